@@ -1,0 +1,1 @@
+"""Load documents with group attributes into OpenSearch or Elasticsearch."""

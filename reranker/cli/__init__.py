@@ -1,0 +1,65 @@
+"""The `evenrank` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from indexer.errors import EvenrankError
+
+COMMANDS = {
+    "demo": "run everything once, on generated data",
+    "cluster": "start, check or stop a local OpenSearch",
+    "index": "load documents with their groups",
+    "init": "write evenrank.toml from an index's mapping",
+    "features": "turn judgments into a training table",
+    "clicks": "turn impressions and clicks into a training table",
+    "simulate": "generate a click log from judgments",
+    "train": "fit a ranking model",
+    "rerank": "apply a model and a constraint to a table",
+    "tradeoff": "show what each tolerance costs on a table",
+    "audit": "report who gets seen, and what fairness costs",
+    "export": "write a linear model in a form that runs inside the cluster",
+    "serve": "run the fair-ranking proxy",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
+    # Progress goes to standard error; the client's own log would repeat our messages.
+    logging.basicConfig(format="%(message)s")
+    for package in ("reranker", "indexer"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger("opensearch").setLevel(logging.CRITICAL)
+    try:
+        return int(arguments.run(arguments) or 0)
+    except BrokenPipeError:  # as in `evenrank ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (EvenrankError, OSError) as error:
+        print(f"evenrank {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="evenrank", description="Fair exposure for OpenSearch and Elasticsearch."
+    )
+    if "--version" in argv:
+        from importlib.metadata import version
+
+        parser.add_argument("--version", action="version", version=version("evenrank"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
+        if name in argv[:1]:
+            module = import_module(f"reranker.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(argv or ["--help"])

@@ -1,0 +1,89 @@
+"""What a feature is: a query clause whose score counts, or a document's own value."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from indexer.atomic import write_text
+from indexer.errors import EvenrankError, did_you_mean
+
+# The engine's own score is a feature that needs no definition.
+ENGINE_SCORE = "engine_score"
+PLACEHOLDER = "{{query}}"
+
+# Negative values count as 0 under the last two, so that no document scores NaN.
+TRANSFORMS: dict[str, Callable[[NDArray[np.float64]], NDArray[np.float64]]] = {
+    "none": lambda values: values,
+    "log1p": lambda values: np.log1p(np.maximum(values, 0)),
+    "sqrt": lambda values: np.sqrt(np.maximum(values, 0)),
+}
+
+Definition = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class FieldFeature:
+    field: str
+    transform: str = "none"
+
+
+@dataclass(frozen=True, slots=True)
+class QueryFeature:
+    clause: Definition
+
+
+def parse_feature(name: str, definition: Mapping[str, Any]) -> FieldFeature | QueryFeature:
+    """Read a definition as settings and model files hold it."""
+    transform = definition.get("transform", "none")
+    if isinstance(definition.get("field"), str) and set(definition) <= {"field", "transform"}:
+        if not isinstance(transform, str) or transform not in TRANSFORMS:
+            raise EvenrankError(
+                f"Feature {name!r} has the unknown transform {transform!r}."
+                f"{did_you_mean(str(transform), TRANSFORMS)} Transforms: {', '.join(TRANSFORMS)}."
+            )
+        return FieldFeature(definition["field"], transform)
+    if len(definition) == 1 and isinstance(next(iter(definition.values())), dict):
+        return QueryFeature(dict(definition))
+    raise EvenrankError(
+        f'Feature {name!r} must be one query clause, like {{ match = {{ title = "{PLACEHOLDER}" }} '
+        '}, or a field, like { field = "votes", transform = "log1p" }. '
+        f"It has the keys {', '.join(definition) or '(none)'}."
+    )
+
+
+def fill(template: Any, text: str) -> Any:
+    """Put the query's text into a clause as a JSON value, so that it cannot change its shape."""
+    if isinstance(template, str):
+        return template.replace(PLACEHOLDER, text)
+    if isinstance(template, dict):
+        return {key: fill(value, text) for key, value in template.items()}
+    if isinstance(template, list):
+        return [fill(value, text) for value in template]
+    return template
+
+
+class Provenance(msgspec.Struct, frozen=True):
+    """How a table's features were computed. It lies beside the table and enters the model."""
+
+    definitions: dict[str, Definition] = {}
+    engine: str | None = None  # such as "opensearch 3.5.0"; BM25's scale depends on it
+
+    def save_beside(self, table: str | Path) -> None:
+        write_text(
+            f"{table}.features.json", msgspec.json.format(msgspec.json.encode(self).decode())
+        )
+
+    @classmethod
+    def beside(cls, table: str | Path) -> "Provenance":
+        path = Path(f"{table}.features.json")
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=cls) if path.exists() else cls()
+        except msgspec.DecodeError as error:
+            raise EvenrankError(
+                f"{path} is damaged ({error}). Delete it, or build {table} again."
+            ) from error

@@ -1,12 +1,24 @@
 """The impression log's record: a UBI query record, plus what training and audits need."""
 
+import gzip
+import logging
+import zlib
+from codecs import BOM_UTF8
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from indexer.errors import EvenrankError
 from reranker.candidates import GroupValue
 
 FORMAT_VERSION = 1
+MAX_LINE = 64 << 20
+TORN = "lines cut short"
+
+logger = logging.getLogger(__name__)
 
 
 class Window(msgspec.Struct, omit_defaults=True, gc=False):
@@ -49,3 +61,98 @@ class Impression(msgspec.Struct, omit_defaults=True, gc=False):
     application: str | None = None
     object_id_field: str | None = None
     query_attributes: dict[str, Any] = {}
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+class _Versioned(msgspec.Struct):
+    """The one field that every format keeps."""
+
+    evenrank: _Format
+
+
+_DECODER = msgspec.json.Decoder(Impression)
+
+
+def read_impressions(
+    paths: str | Path | Iterable[str | Path], skipped: Counter[str] | None = None
+) -> Iterator[Impression]:
+    """Stream the records of log files (gzipped or not) and of folders of `impressions-*.jsonl`.
+
+    A line that a crash or a full disk cut short is left out, reported, and counted in `skipped`.
+    """
+    for path in _log_files([paths] if isinstance(paths, str | Path) else paths):
+        torn = 0
+        for number, line in read_lines(path):
+            try:
+                yield decode_impression(line, f"{path}, line {number}")
+            except msgspec.DecodeError as error:
+                if not is_torn(line, error):
+                    raise EvenrankError(
+                        f"{path}, line {number} is not an impression record ({error}). "
+                        "Give the files that `evenrank serve` wrote under [log] path."
+                    ) from error
+                torn += 1
+        if torn:
+            logger.warning("%s: skipped %d line(s) that were cut short.", path, torn)
+            if skipped is not None:
+                skipped[TORN] += torn
+
+
+def decode_impression(line: bytes, where: str) -> Impression:
+    """Decode one record; raises `msgspec.DecodeError` if it is not one."""
+    try:
+        record = _DECODER.decode(line)
+    except msgspec.ValidationError:
+        # A newer format may differ anywhere, and deserves the clearer message.
+        check_format(msgspec.json.decode(line, type=_Versioned).evenrank.format, where)
+        raise
+    check_format(record.evenrank.format, where)
+    return record
+
+
+def check_format(version: int, where: str) -> None:
+    if version > FORMAT_VERSION:
+        raise EvenrankError(
+            f"{where} has log format {version}, and this evenrank reads up to {FORMAT_VERSION}. "
+            "Upgrade evenrank."
+        )
+
+
+def is_torn(line: bytes, error: msgspec.DecodeError) -> bool:
+    """Whether a line that failed to decode is the start of a record, not something else."""
+    return not isinstance(error, msgspec.ValidationError) and line.lstrip().startswith(b"{")
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line that is not blank, with its number."""
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        try:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), 1):
+                if len(line) == MAX_LINE:
+                    raise EvenrankError(
+                        f"{path}, line {number} is over {MAX_LINE >> 20} MB. "
+                        "A log has one JSON record on each line."
+                    )
+                if not line.isspace():
+                    yield number, line.removeprefix(BOM_UTF8)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise EvenrankError(
+                f"{path} is not a whole gzip file ({error}). Copy it again."
+            ) from error
+
+
+def _log_files(paths: Iterable[str | Path]) -> Iterator[Path]:
+    for path in map(Path, paths):
+        if not path.exists():
+            raise EvenrankError(f"{path} does not exist. Give a log file, or the log's folder.")
+        if not path.is_dir():
+            yield path
+        elif files := [*path.glob("impressions-*.jsonl"), *path.glob("impressions-*.jsonl.gz")]:
+            yield from sorted(files)
+        else:
+            raise EvenrankError(
+                f"{path} holds no impressions-*.jsonl. Give the folder that [log] path names."
+            )

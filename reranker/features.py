@@ -1,6 +1,7 @@
 """What a feature is: a query clause whose score counts, or a document's own value."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,11 @@ TRANSFORMS: dict[str, Callable[[NDArray[np.float64]], NDArray[np.float64]]] = {
 
 Definition = dict[str, Any]
 
+MATCH_CLAUSES = ("match", "match_phrase", "match_phrase_prefix", "match_bool_prefix")
+_CLAUSES_BY_FIELD = (*MATCH_CLAUSES, "term", "terms", "range", "prefix", "fuzzy")
+_CLAUSES_WITH_FIELD_LIST = ("multi_match", "combined_fields", "query_string", "simple_query_string")
+_CLAUSES_WITH_SYNTAX = ("query_string", "simple_query_string", "wildcard", "regexp")
+
 
 @dataclass(frozen=True, slots=True)
 class FieldFeature:
@@ -48,6 +54,12 @@ def parse_feature(name: str, definition: Mapping[str, Any]) -> FieldFeature | Qu
             )
         return FieldFeature(definition["field"], transform)
     if len(definition) == 1 and isinstance(next(iter(definition.values())), dict):
+        for key, value in _entries(dict(definition)):
+            if key in ("script", "source") and isinstance(value, str) and PLACEHOLDER in value:
+                raise EvenrankError(
+                    f"Feature {name!r} puts {PLACEHOLDER} into a script, where a visitor's text "
+                    "would run as code. Pass it in the script's `params`."
+                )
         return QueryFeature(dict(definition))
     raise EvenrankError(
         f'Feature {name!r} must be one query clause, like {{ match = {{ title = "{PLACEHOLDER}" }} '
@@ -61,10 +73,41 @@ def fill(template: Any, text: str) -> Any:
     if isinstance(template, str):
         return template.replace(PLACEHOLDER, text)
     if isinstance(template, dict):
-        return {key: fill(value, text) for key, value in template.items()}
+        return {
+            key: fill(value, _escaped(text) if key in _CLAUSES_WITH_SYNTAX else text)
+            for key, value in template.items()
+        }
     if isinstance(template, list):
         return [fill(value, text) for value in template]
     return template
+
+
+def searched_fields(clause: Any) -> Iterator[str]:
+    """The fields that the common query clauses name, less patterns and boosts."""
+    for kind, body in _entries(clause):
+        if not isinstance(body, dict):
+            continue
+        if kind in _CLAUSES_BY_FIELD:
+            names = [name for name in body if name not in ("boost", "_name")]
+        elif kind in _CLAUSES_WITH_FIELD_LIST:
+            names = body.get("fields", [])
+        else:
+            names = [body["field"]] if kind == "field_value_factor" and "field" in body else []
+        yield from (name.partition("^")[0] for name in names if "*" not in name)
+
+
+def _entries(node: Any) -> Iterator[tuple[str, Any]]:
+    """Every key and value, at any depth."""
+    if isinstance(node, dict):
+        yield from node.items()
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from _entries(child)
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[^\w\s]|\b(?:AND|OR|NOT)\b", r"\\\g<0>", text)
 
 
 class Provenance(msgspec.Struct, frozen=True):

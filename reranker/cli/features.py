@@ -1,0 +1,72 @@
+"""`evenrank features`: judgments in, a training table out."""
+
+import argparse
+from pathlib import Path
+
+from indexer.errors import EvenrankError
+from reranker.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("judgments", type=Path, help="a table with query, docno and label")
+    parser.add_argument(
+        "--index", metavar="NAME", help="a configured index (default: the only one)"
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="TABLE")
+    parser.add_argument(
+        "--queries", type=Path, metavar="FILE", help="qid and query, for judgments without text"
+    )
+    parser.add_argument(
+        "--unjudged",
+        choices=["zero", "blank"],
+        default="zero",
+        help="the label of hits that the judgments do not list (default: zero)",
+    )
+    options.add_column_option(parser)
+    options.add_config_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import pandas as pd
+
+    from reranker.retrieval import Retriever
+    from reranker.tables import feature_names, join_labels, read_table, write_table
+
+    retriever = Retriever.from_settings(options.settings(arguments), arguments.index)
+    judgments = read_table(
+        arguments.judgments, columns=dict(arguments.column), require=("qid", "docno", "label")
+    )
+    topics = judgments
+    if arguments.queries:
+        texts = read_table(arguments.queries, require=("qid", "query"))
+        topics = judgments[["qid"]].drop_duplicates().merge(texts, how="left", on="qid")
+    elif "query" not in judgments:
+        raise EvenrankError(
+            f"{arguments.judgments} has no query text. Name its column with --column query=NAME, "
+            "or give a table of qid and query with --queries."
+        )
+    table = join_labels(retriever.transform(topics), judgments)
+    judged = int(table["label"].count())
+    if not judged:
+        raise EvenrankError(
+            f"No hit from {retriever.index!r} is judged in {arguments.judgments}. Its document ids "
+            "must be the index's `_id`s: load the index with `--id FIELD`, and check `query` in "
+            "the settings."
+        )
+    if arguments.unjudged == "zero":
+        # A row with a blank rating is one that a rater saw and left open, so it stays blank.
+        blank = pd.MultiIndex.from_frame(judgments[judgments["label"].isna()][["qid", "docno"]])
+        left_open = pd.MultiIndex.from_frame(table[["qid", "docno"]]).isin(blank)
+        table.loc[table["label"].isna() & ~left_open, "label"] = 0.0
+    provenance = retriever.provenance
+    write_table(table, arguments.out)
+    provenance.save_beside(arguments.out)
+    queries, blanks = table["qid"].nunique(), int(table["label"].isna().sum())
+    print(
+        f"Wrote {arguments.out}: {len(table):,} rows, {queries:,} queries, "
+        f"{len(feature_names(table))} features.\n"
+        f"Hits: {judged:,} judged, {len(table) - judged - blanks:,} unjudged and labelled 0, "
+        f"{blanks:,} left blank.\n"
+        f"Left out: {judgments['label'].count() - judged:,} judgments outside the top "
+        f"{retriever.k}, {judgments['qid'].nunique() - queries:,} queries with no hit."
+    )

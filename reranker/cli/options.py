@@ -1,0 +1,150 @@
+"""Options that several commands share."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from reranker.config import Settings
+
+
+def add_config_option(parser: argparse.ArgumentParser) -> None:
+    if not any(action.dest == "config" for action in parser._actions):
+        parser.add_argument(
+            "--config", type=Path, metavar="FILE", help="settings (default: ./evenrank.toml)"
+        )
+
+
+def settings(arguments: argparse.Namespace) -> "Settings":
+    from reranker.config import load_settings
+
+    return load_settings(arguments.config)
+
+
+def add_column_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        type=_pair,
+        metavar="OURS=THEIRS",
+        help="name a column, as in --column docno=sku; repeatable",
+    )
+
+
+def add_table_options(parser: argparse.ArgumentParser) -> None:
+    add_column_option(parser)
+    parser.add_argument(
+        "--group",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="the group column, if it is not `group`; repeat for several attributes",
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--groups-from", type=Path, metavar="FILE", help="join groups from a file, by document id"
+    )
+    source.add_argument(
+        "--groups-from-index", metavar="NAME", help="join groups from a configured index"
+    )
+    add_config_option(parser)
+
+
+def read_input(
+    path: str | Path, arguments: argparse.Namespace, require: Sequence[str] = ("qid", "docno")
+) -> "pd.DataFrame":
+    """Read a table as the options of `add_table_options` describe it."""
+    from reranker.tables import join_groups, read_table
+
+    columns = dict(arguments.column)
+    if not (arguments.groups_from or arguments.groups_from_index):
+        return read_table(path, columns=columns, require=require, groups=arguments.group)
+    table = read_table(path, columns=columns, require=[n for n in require if n != "group"])
+    if arguments.groups_from:
+        return join_groups(table, arguments.groups_from, arguments.group)
+    from reranker.retrieval import Retriever
+
+    retriever = Retriever.from_settings(settings(arguments), arguments.groups_from_index)
+    return join_groups(table, retriever.groups_of(table["docno"]))
+
+
+def add_policy_options(
+    parser: argparse.ArgumentParser, constraint: str | None = "demographic_parity"
+) -> None:
+    add = parser.add_argument_group("fairness").add_argument
+    add(
+        "--constraint",
+        default=constraint,
+        metavar="NAME",
+        help="demographic_parity, disparate_treatment, disparate_impact, individual, fa_ir or none"
+        + (f" (default: {constraint})" if constraint else ""),
+    )
+    add("--depth", type=_depth, metavar="N|all", help="ranks that count as seen (default: 10)")
+    add("--tolerance", type=float, default=0.0, metavar="T", help="0.2 is the four-fifths rule")
+    add(
+        "--protected",
+        action="append",
+        metavar="GROUP",
+        help="give only this group a floor; repeatable",
+    )
+    add(
+        "--attention",
+        type=_attention,
+        metavar="CURVE",
+        help="log (default), geometric, weights like 1,0.6,0.3, or a file from `clicks`",
+    )
+    add(
+        "--share",
+        action="append",
+        default=[],
+        type=_share,
+        metavar="GROUP=SHARE",
+        help="a target share of exposure (default: its share of the list); repeatable",
+    )
+    add("--intersect", action="store_true", help="constrain the attributes' intersections")
+    add("--alpha", type=float, default=0.1, help="the significance level of fa_ir (default: 0.1)")
+
+
+def policy_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `make_policy`."""
+    from reranker.config import depth_for, read_attention
+
+    attention = read_attention(arguments.attention)
+    names = ("constraint", "tolerance", "protected", "intersect", "alpha")
+    return {name: getattr(arguments, name) for name in names} | {
+        "attention": attention,
+        "depth": depth_for(arguments.depth, attention),
+        "shares": dict(arguments.share) or None,
+    }
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name and value):
+        raise argparse.ArgumentTypeError(f"write {text!r} as NAME=VALUE")
+    return name, value
+
+
+def _share(text: str) -> tuple[str, float]:
+    group, share = _pair(text)
+    try:
+        return group, float(share)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write {text!r} like female=0.5") from None
+
+
+def _depth(text: str) -> int | str:
+    if text != "all" and not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a positive whole number nor `all`")
+    return text if text == "all" else int(text)
+
+
+def _attention(text: str) -> str | list[float]:
+    try:
+        return [float(weight) for weight in text.split(",")]
+    except ValueError:
+        return text

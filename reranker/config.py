@@ -1,0 +1,233 @@
+"""The settings file, read into checked objects."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_type_hints
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta, Struct
+
+from indexer.errors import EvenrankError, did_you_mean
+from reranker.features import ENGINE_SCORE, Definition, parse_feature
+
+if TYPE_CHECKING:
+    from opensearchpy import OpenSearch
+
+DEFAULT_FILE = Path("evenrank.toml")
+DEFAULT_URL = "http://127.0.0.1:9200"
+MAX_WINDOW = 10_000
+COLUMNS = ("qid", "query", "docno", "group", "label", "score", "rank", ENGINE_SCORE)
+
+Count = Annotated[int, Meta(ge=1)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+
+class ClusterSettings(Struct, kw_only=True):
+    url: str | Annotated[list[str], Meta(min_length=1)] = DEFAULT_URL
+    ca_file: Path | None = None
+    timeout: Seconds = 300.0
+
+    def __post_init__(self) -> None:
+        for url in self.urls:
+            parts = urlsplit(url)
+            if parts.username is not None:
+                raise EvenrankError(
+                    "`url` holds a user name. Remove it, and set EVENRANK_USER and "
+                    "EVENRANK_PASSWORD in the environment."
+                )
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise EvenrankError(f"`url` must look like {DEFAULT_URL}, not {url!r}.")
+
+    @property
+    def urls(self) -> list[str]:
+        return [url.rstrip("/") for url in _listed(self.url)]
+
+    @property
+    def trusted_certificates(self) -> str | Path | None:
+        return self.ca_file or os.environ.get("EVENRANK_CA_FILE")
+
+    def connect(self) -> "OpenSearch":
+        from indexer.connection import connect
+
+        return connect(self.urls, ca_file=self.ca_file)
+
+
+class ServerSettings(Struct, kw_only=True):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65534)] = 9280
+    admin_port: Port | None = None
+    workers: Annotated[int, Meta(ge=1, le=256)] = 1
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    deadline: Seconds = 2.0
+    on_error: Literal["degrade", "fail"] = "degrade"
+    max_search_mb: Count = 16
+    max_concurrent: Count = 1024
+    slice_seconds: Count = 600
+    keyed_slice_seconds: Count = 86_400
+
+    def __post_init__(self) -> None:
+        if self.key_file and not self.cert_file:
+            raise EvenrankError("`key_file` needs `cert_file`.")
+
+
+class LogSettings(Struct, kw_only=True):
+    path: Path | None = None
+    index: str | None = None
+    max_file_mb: Count = 128
+    rerank_endpoint: bool = False
+
+    def __post_init__(self) -> None:
+        if self.path and self.index:
+            raise EvenrankError("set `path` or `index`, not both.")
+
+
+class IndexSettings(Struct, kw_only=True):
+    group: str | Annotated[list[str], Meta(min_length=1)]
+    window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = 100
+    constraint: str = "demographic_parity"
+    depth: Count | Literal["all"] | None = None
+    tolerance: float = 0.0
+    protected: list[str | int | bool] | None = None
+    attention: str | list[float] | None = None
+    shares: Literal["window", "matches"] | dict[str, Any] = "window"
+    intersect: bool = False
+    alpha: float = 0.1
+    relevance: str | None = None
+    model: Path | None = None
+    query: Definition | None = None
+    features: dict[str, Definition] = {}
+    key: str | None = None
+    shadow: bool = False
+    explain: bool = False
+
+    def __post_init__(self) -> None:
+        if self.query is not None:
+            parse_feature("query", self.query)
+        for name, definition in self.features.items():
+            if name in COLUMNS:
+                raise EvenrankError(f"rename the feature {name!r}: tables have such a column.")
+            parse_feature(name, definition)
+
+    @property
+    def groups(self) -> list[str]:
+        return _listed(self.group)
+
+    @property
+    def policy_options(self) -> dict[str, Any]:
+        """The arguments of `make_policy`."""
+        names = ("constraint", "tolerance", "protected", "attention", "intersect", "alpha")
+        options = {name: getattr(self, name) for name in names}
+        options["depth"] = depth_for(self.depth, self.attention)
+        options["shares"] = self.shares if isinstance(self.shares, dict) else None
+        return options
+
+
+class Settings(Struct, kw_only=True):
+    cluster: ClusterSettings = msgspec.field(default_factory=ClusterSettings)
+    server: ServerSettings = msgspec.field(default_factory=ServerSettings)
+    log: LogSettings = msgspec.field(default_factory=LogSettings)
+    indices: dict[str, IndexSettings] = {}
+
+    def index_name(self, name: str | None) -> str:
+        """`name`, checked; or the only index when there is no name."""
+        if name is None and len(self.indices) == 1:
+            return next(iter(self.indices))
+        if name not in self.indices:
+            problem = "Choose an index with --index."
+            if name:
+                problem = (
+                    f"The settings have no [indices.{name}].{did_you_mean(name, self.indices)}"
+                )
+            raise EvenrankError(f"{problem} Configured: {', '.join(self.indices) or 'none'}.")
+        return name
+
+    def index(self, name: str | None) -> IndexSettings:
+        return self.indices[self.index_name(name)]
+
+
+def load_settings(path: str | Path | None = None) -> Settings:
+    """Read `path`, or ./evenrank.toml. Paths in the file are relative to its folder."""
+    path = Path(path or DEFAULT_FILE)
+    if not path.exists():
+        raise EvenrankError(
+            f"There is no settings file at {path}. Write one with `evenrank init`, "
+            "or name one with --config."
+        )
+    try:
+        return parse_settings(tomllib.loads(path.read_text("utf-8-sig")), path.absolute().parent)
+    except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
+        raise EvenrankError(f"{path} is not TOML in UTF-8: {error}.") from error
+    except EvenrankError as error:
+        raise EvenrankError(f"{path}: {error}") from error
+
+
+def parse_settings(tables: dict[str, Any], folder: Path = Path()) -> Settings:
+    """Check settings that are given as a dictionary, shaped like the file."""
+    settings = _section(tables, Settings, "", folder)
+    for index in settings.indices.values():
+        index.attention = read_attention(index.attention, folder)
+    return settings
+
+
+def depth_for(depth: int | str | None, attention: object) -> int | None:
+    """Unless a depth is given, a list of attention counts whole and a curve to rank 10."""
+    if depth is None:
+        return len(attention) if isinstance(attention, list) else 10
+    return None if depth == "all" else int(depth)
+
+
+def read_attention(
+    attention: str | list[float] | None, folder: Path = Path()
+) -> str | list[float] | None:
+    """Replace the name of a file from `evenrank clicks --propensities` by its weights."""
+    if not (isinstance(attention, str) and attention.lower().endswith(".json")):
+        return attention
+    path = folder / attention
+    try:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=_Propensities).attention
+    except (OSError, ValueError) as error:
+        raise EvenrankError(
+            f'Cannot read attention from {path} ({error}). It should hold {{"attention": [1.0, ...]}}.'
+        ) from error
+
+
+class _Propensities(Struct):
+    attention: list[float]
+
+
+Section = TypeVar("Section", bound=Struct)
+
+
+def _section(table: object, kind: type[Section], title: str, folder: Path) -> Section:
+    """Convert one table at a time, so that a mistake is reported under its own heading."""
+    where = f"[{title}]" if title else "the top level"
+    if not isinstance(table, dict):
+        raise EvenrankError(f"{where} must be a table of keys.")
+    hints, table = get_type_hints(kind), dict(table)
+    for key, value in table.items():
+        if key not in hints:
+            raise EvenrankError(
+                f"{where} has the unknown key {key!r}.{did_you_mean(key, hints)} "
+                f"Keys: {', '.join(hints)}."
+            )
+        if key == "indices" and isinstance(value, dict):
+            table[key] = {
+                name: _section(index, IndexSettings, f"indices.{name}", folder)
+                for name, index in value.items()
+            }
+        elif kind is Settings and key != "indices":
+            table[key] = _section(value, hints[key], key, folder)
+    try:
+        return msgspec.convert(
+            table, kind, dec_hook=lambda _, name: folder / Path(name).expanduser()
+        )
+    except msgspec.ValidationError as error:
+        raise EvenrankError(f"in {where}, {str(error).replace('`$.', '`')}") from error
+
+
+def _listed(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value

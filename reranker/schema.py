@@ -1,0 +1,120 @@
+"""Ask the cluster how an index's fields can be read."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opensearchpy import NotFoundError, OpenSearch
+
+from indexer.connection import explained
+from indexer.errors import EvenrankError, did_you_mean
+
+NUMBER_TYPES = frozenset(
+    {"long", "integer", "short", "byte", "unsigned_long"}
+    | {"double", "float", "half_float", "scaled_float", "rank_feature"}
+)
+DATE_TYPES = frozenset({"date", "date_nanos"})
+CONTAINER_TYPES = frozenset({"object", "nested", "flat_object", "flattened"})
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a field's values are read: doc values where they exist, since those are cheap."""
+
+    path: str
+    in_source: bool = False
+    is_date: bool = False
+
+
+@dataclass(frozen=True)
+class Schema:
+    """An index's fields. With none, the mapping could not be read and doc values are assumed."""
+
+    index: str
+    fields: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # as in _field_caps
+    id_field: str | None = None  # a copy of `_id` with doc values, written by the indexer
+
+    def types(self, name: str) -> set[str]:
+        return set(self.fields.get(name, ()))
+
+    def has_doc_values(self, name: str) -> bool:
+        kinds = self.fields.get(name, {})
+        return (
+            bool(kinds)
+            and "text" not in kinds  # its fielddata holds words, not values
+            and all(kind["aggregatable"] for kind in kinds.values())
+            and not self.is_nested(name)
+        )
+
+    def is_nested(self, name: str) -> bool:
+        return any("nested" in self.types(parent) for parent in _parents(name))
+
+    def is_subfield(self, name: str) -> bool:
+        """Whether it indexes another field's value a second way, like `title.keyword`."""
+        return bool(self.types(name.rpartition(".")[0]) - CONTAINER_TYPES)
+
+    def locate(self, name: str, role: str) -> Location:
+        """Find a field, or say why it cannot serve as `role`, such as "the group"."""
+        if not self.fields:
+            return Location(name)
+        if any(self.types(parent) & {"flat_object", "flattened"} for parent in _parents(name)):
+            return Location(name, in_source=True)
+        self.require(name, role)
+        if self.types(name) & CONTAINER_TYPES:
+            inside = [other for other in self.fields if other.startswith(f"{name}.")]
+            raise EvenrankError(
+                f"In index {self.index!r}, {name!r} ({role}) is an object. "
+                f"Name a field inside it: {', '.join(inside)}."
+            )
+        for path in (name, f"{name}.keyword"):
+            if self.has_doc_values(path):
+                return Location(path, is_date=self.types(path) <= DATE_TYPES)
+        return Location(name.rpartition(".")[0] if self.is_subfield(name) else name, in_source=True)
+
+    def locate_number(self, name: str, role: str) -> Location:
+        location = self.locate(name, role)
+        if self.types(name) - NUMBER_TYPES - {"boolean"} and not location.is_date:
+            raise EvenrankError(
+                f"In index {self.index!r}, {name!r} ({role}) is mapped as "
+                f"{' and '.join(sorted(self.types(name)))}. Name a number, a date or a boolean."
+            )
+        return location
+
+    def require(self, name: str, role: str) -> None:
+        if self.fields and name not in self.fields:
+            known = sorted(other for other in self.fields if not other.startswith("_"))
+            raise EvenrankError(
+                f"Index {self.index!r} has no field {name!r} ({role}).{did_you_mean(name, known)} "
+                f"Fields: {', '.join(known[:40])}{', ...' if len(known) > 40 else '.'}"
+            )
+
+
+def read_schema(client: OpenSearch, index: str) -> Schema:
+    with explained(client, f"read the mapping of {index!r}"):
+        try:
+            mappings = client.indices.get_mapping(index=index)
+        except NotFoundError:
+            mappings = {}
+        if not mappings:
+            names = client.indices.get_alias()
+            known = [*names, *(alias for entry in names.values() for alias in entry["aliases"])]
+            raise EvenrankError(
+                f"The cluster has no index {index!r}.{did_you_mean(index, known)} "
+                "Load one with `evenrank index`."
+            )
+        fields = client.field_caps(index=index, fields="*")["fields"]
+    keys = {
+        m["mappings"].get("_meta", {}).get("evenrank", {}).get("key") for m in mappings.values()
+    }
+    return Schema(index, fields, keys.pop() if len(keys) == 1 else None)
+
+
+def engine_version(client: OpenSearch) -> str:
+    """Such as "opensearch 3.5.0"."""
+    with explained(client, "read the engine's version"):
+        version = client.info()["version"]
+    return f"{version.get('distribution', 'elasticsearch')} {version['number'].split('-')[0]}"
+
+
+def _parents(name: str) -> Iterable[str]:
+    return (name[:position] for position, letter in enumerate(name) if letter == ".")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import docker
+from docker.client import DockerClient
 from docker.errors import DockerException, ImageNotFound, NotFound
 from tqdm import tqdm
 
@@ -24,7 +24,7 @@ _LABEL = "evenrank.engine-version"
 def docker_client() -> Any:
     """A client for the user's Docker engine, if that answers and runs on this machine."""
     with _explained():
-        client = docker.from_env(timeout=5)  # asks the engine for its version
+        client = DockerClient.from_env(timeout=5)  # asks the engine for its version
     address = urlsplit(client.api.base_url)
     by_socket = address.scheme == "http+docker" and address.hostname != "ssh"
     if not by_socket and address.hostname not in (HOST, "localhost", "::1"):

@@ -192,6 +192,10 @@ def _wait_for_end(process: psutil.Process) -> None:
     deadline = time.monotonic() + STOP_SECONDS
     while time.monotonic() < deadline:
         # In a container nobody may reap it; its files are closed once its last thread ends.
-        if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1:
+        ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        try:
+            process.wait(0.05)
             return
-        time.sleep(0.02)
+        except psutil.TimeoutExpired:
+            if ended:
+                return

@@ -1,0 +1,215 @@
+"""A distribution over rankings, and the attention that each rank gets."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from indexer.errors import EvenrankError, did_you_mean
+from reranker.kernels import kernel
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
+Attention = str | ArrayLike | Mapping[str, Sequence[float]] | None
+Depth = int | Literal["auto"] | None
+Status = Literal["fair", "already_fair", "closest", "single_group"]
+
+DEFAULT_DEPTH = 10
+CURVES = {
+    "log": lambda ranks: 1 / np.log2(2 + ranks),
+    "geometric": lambda ranks: 0.5**ranks,
+}
+_64_BITS = 2**64 - 1
+
+
+def position_weights(attention: Attention, n: int, depth: Depth = "auto") -> Floats:
+    """The attention of ranks 1 to n (the paper's v). Ranks past `depth` or a list's end get 0.
+
+    A depth of "auto" is 10 for a named curve, and the whole of a list.
+    """
+    whole = isinstance(depth, int | np.integer) and not isinstance(depth, bool)
+    if not (depth is None or depth == "auto" or (whole and int(depth) >= 1)):
+        raise EvenrankError(f"depth must be a whole number of ranks, at least 1; got {depth!r}.")
+    name = "log" if attention is None else attention
+    if not isinstance(name, str):
+        curve = _listed_attention(name)
+    elif name in CURVES:
+        curve = CURVES[name](np.arange(n, dtype=np.float64))
+        depth = DEFAULT_DEPTH if depth == "auto" else depth
+    else:
+        raise EvenrankError(
+            f"Unknown attention {name!r}.{did_you_mean(name, CURVES)} "
+            f"Give {', '.join(CURVES)}, or a list with one weight per rank."
+        )
+    seen = curve[: n if depth is None or depth == "auto" else min(n, depth)]
+    weights = np.zeros(n)
+    weights[: len(seen)] = seen
+    return weights
+
+
+def _listed_attention(attention: ArrayLike | Mapping[str, Sequence[float]]) -> Floats:
+    listed = attention.get("attention", ()) if isinstance(attention, Mapping) else attention
+    try:
+        curve = np.array(listed, dtype=np.float64)
+    except (TypeError, ValueError):
+        curve = np.empty(0)
+    if curve.ndim != 1 or not curve.any() or not np.isfinite(curve).all() or curve.min() < 0:
+        raise EvenrankError(
+            "attention must be a list of finite numbers, one per rank, none negative and the "
+            "first above 0, such as [1.0, 0.6, 0.4]."
+        )
+    if len(rises := np.flatnonzero(np.diff(curve) > 0)):
+        rank = rises[0] + 1
+        raise EvenrankError(
+            f"attention rises from {curve[rank - 1]:g} at rank {rank} to {curve[rank]:g} at rank "
+            f"{rank + 1}. Give weights that never rise with rank."
+        )
+    return curve
+
+
+class RankingDistribution:
+    """Weighted rankings of n documents.
+
+    The rankings divide the interval [0, 1) among them, and a draw is a point in it. Documents
+    with the same label in `ties` are interchangeable, and take turns in each other's places.
+    What a draw does not need is computed on first use.
+    """
+
+    missing_groups: tuple[str, ...] = ()  # have a share, but no document
+
+    def __init__(
+        self,
+        rankings: Indices,
+        weights: Floats,
+        utilities: Floats,
+        attention: Floats,
+        status: Status = "fair",
+        shortfall: float = 0.0,
+        ties: Indices | None = None,
+    ) -> None:
+        self._rankings = rankings
+        self._weights = weights
+        self._ties = ties
+        self.utilities = utilities
+        self.attention = attention
+        self.status = status
+        self.shortfall = shortfall
+
+    def __repr__(self) -> str:
+        return (
+            f"RankingDistribution({len(self.utilities)} documents, status={self.status!r}, "
+            f"utility={self.utility:.6g}, cost_of_fairness={self.cost_of_fairness:.6g})"
+        )
+
+    def sample(self, rng: np.random.Generator) -> Indices:
+        """One permutation: document indices, best first."""
+        return self._at(rng.random())[0]
+
+    def draw(self, seed: int) -> tuple[Indices, float]:
+        """The permutation that a 64-bit seed always gives, and its probability."""
+        # SplitMix64, so that consecutive seeds spread evenly and no library's stream matters.
+        bits = (int(seed) + 0x9E3779B97F4A7C15) & _64_BITS
+        bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _64_BITS
+        bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _64_BITS
+        return self._at(((bits ^ (bits >> 31)) >> 11) / 2**53)
+
+    @cached_property
+    def rankings(self) -> Indices:
+        """(m, n) document indices, best first: every permutation that a draw can give."""
+        if self._ties is None:
+            return self._rankings
+        middles = (self._turns[:-1] + self._turns[1:]) / 2
+        return np.array(
+            [_rotate(base, self._ties, turn)[0] for base in self._rankings for turn in middles]
+        )
+
+    @cached_property
+    def weights(self) -> Floats:
+        """(m,) the probability of each ranking."""
+        return np.outer(self._weights, np.diff(self._turns)).ravel()
+
+    @cached_property
+    def exposure(self) -> Floats:
+        """(n,) the expected attention of each document."""
+        exposure = np.zeros(len(self.utilities))
+        for ranking, weight in zip(self._rankings, self._weights.tolist(), strict=True):
+            exposure[ranking] += weight * self.attention
+        if self._ties is None:
+            return exposure
+        return np.bincount(self._ties, exposure)[self._ties] / np.bincount(self._ties)[self._ties]
+
+    @property
+    def utility(self) -> float:
+        return float(self.utilities @ self.exposure)
+
+    @property
+    def cost_of_fairness(self) -> float:
+        """The utility given up against sorting by utility."""
+        if self.status in ("already_fair", "single_group"):
+            return 0.0
+        return max(0.0, float(np.sort(self.utilities)[::-1] @ self.attention) - self.utility)
+
+    def matrix(self) -> Floats:
+        """The doubly stochastic P, where P[i, j] is the chance of document i at rank j."""
+        n = len(self.utilities)
+        matrix = np.zeros((n, n))
+        np.add.at(matrix, (self.rankings, np.arange(n)), self.weights[:, None])
+        return matrix
+
+    def _at(self, point: float) -> tuple[Indices, float]:
+        """The ranking that owns this point of [0, 1), and its probability."""
+        weights = self._weights.tolist()
+        ends = list(accumulate(weights))
+        chosen = bisect_right(ends, point, hi=len(ends) - 1)
+        weight = weights[chosen]
+        if self._ties is None:
+            return self._rankings[chosen].copy(), weight
+        turn = (point - ends[chosen]) / weight + 1
+        ranking, share = _rotate(self._rankings[chosen], self._ties, turn)
+        return ranking, weight * share
+
+    @cached_property
+    def _turns(self) -> Floats:
+        """The points of [0, 1] at which some tie moves on by one place."""
+        sizes = {1} if self._ties is None else set(np.bincount(self._ties).tolist()) - {0}
+        return np.unique(np.concatenate([np.arange(size + 1) / size for size in sizes]))
+
+
+def sorted_plan(utilities: ArrayLike, weights: Floats) -> RankingDistribution:
+    """The plain sort as a plan. Tied documents keep their order."""
+    values = np.asarray(utilities, dtype=np.float64)
+    order = (-values).argsort(kind="stable")
+    return RankingDistribution(order[None], np.ones(1), values, weights, "already_fair")
+
+
+@kernel(error_model="numpy")
+def _rotate(ranking: Indices, ties: Indices, turn: float) -> tuple[Indices, float]:
+    """Shift each tie by `turn` of a full circle. Also, the share of turns with this result."""
+    n = len(ranking)
+    scratch = np.zeros(4 * n, np.int64)
+    size, start, filled, members = scratch[:n], scratch[n:], scratch[2 * n :], scratch[3 * n :]
+    for document in ranking:
+        size[ties[document]] += 1
+    earliest, latest, taken = 0.0, 1.0, 0
+    for tie in range(n):
+        start[tie] = taken
+        taken += size[tie]
+        if size[tie] > 1:
+            filled[tie] = max(0, min(int(turn * size[tie]), size[tie] - 1))
+            earliest = max(earliest, filled[tie] / size[tie])
+            latest = min(latest, (filled[tie] + 1) / size[tie])
+    shifted = filled[:n].copy()
+    for document in ranking:
+        tie = ties[document]
+        members[start[tie] + filled[tie] - shifted[tie]] = document
+        filled[tie] += 1
+    rotated = np.zeros(n, np.int64)
+    for rank in range(n):
+        tie = ties[ranking[rank]]
+        rotated[rank] = members[start[tie] + shifted[tie]]
+        shifted[tie] = shifted[tie] + 1 if shifted[tie] + 1 < size[tie] else 0
+    return rotated, latest - earliest

@@ -1,0 +1,101 @@
+"""Group values to the integer codes that the kernels read."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count, product, zip_longest
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from indexer.errors import EvenrankError
+from indexer.groups import group_key, group_names
+from reranker.distribution import Indices
+from reranker.fairness.rates import CAP, FLOOR, MAX_ATTRIBUTES
+
+JOINER = " & "  # between the parts of an intersection's name
+REMEMBERED = 50_000  # values; then a codebook starts again
+_CODE = np.dtype(np.int64)
+
+
+class Codebook:
+    """The codes of one attribute's groups, remembered between windows because lookups are fast."""
+
+    def __init__(self, attribute: int, protected: frozenset[str], intersect: bool) -> None:
+        self.keys: dict[int, str] = {}
+        self._attribute, self._protected, self._intersect = attribute, protected, intersect
+        self._numbers = count(1)
+        self._by_key: dict[str, int] = {}
+        self._by_value: dict[Any, tuple[int, ...]] = {}
+        self._packed: dict[Any, bytes] = {}  # only values with at most one group
+
+    def encode(self, values: Sequence[Any]) -> Indices:
+        """Layers of len(values) codes, one after another; a document with fewer groups has 0."""
+        if len(values) > 1:
+            try:
+                return np.frombuffer(bytearray().join(itemgetter(*values)(self._packed)), _CODE)
+            except (KeyError, TypeError):  # a new value, or one with several groups
+                pass
+        layers = list(zip_longest(*map(self._codes, values), fillvalue=0))
+        return np.array(layers, _CODE).ravel() if layers else np.zeros(len(values), _CODE)
+
+    @property
+    def full(self) -> bool:
+        return len(self._by_value) > REMEMBERED
+
+    def _codes(self, value: Any) -> tuple[int, ...]:
+        try:
+            return self._by_value[value]
+        except KeyError:
+            codes = self._by_value[value] = self._read(value)
+            if len(codes) < 2:
+                self._packed[value] = np.int64(sum(codes)).tobytes()
+            return codes
+        except TypeError:  # a list
+            return self._read(value)
+
+    def _read(self, value: Any) -> tuple[int, ...]:
+        parts = map(_keys_of, value if self._intersect else [value])
+        return tuple(self._code(JOINER.join(keys), keys) for keys in product(*parts))
+
+    def _code(self, key: str, parts: Sequence[str]) -> int:
+        bounds = FLOOR | CAP
+        if self._protected:
+            bounds = CAP if self._protected.isdisjoint([key, *parts]) else FLOOR
+        fresh = (next(self._numbers) * MAX_ATTRIBUTES + self._attribute) * 4 + bounds
+        code = self._by_key.setdefault(key, fresh)  # atomic, so threads agree
+        self.keys[code] = key
+        return code
+
+
+class Membership:
+    """Encodes windows for one policy."""
+
+    def __init__(self, protected: frozenset[str], intersect: bool) -> None:
+        self._protected, self._intersect = protected, intersect
+        self._books: dict[int, Codebook] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Membership, (self._protected, self._intersect)
+
+    def encode(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, tuple[Indices, Codebook]]:
+        """The codes of each constrained attribute. An intersection counts as one attribute."""
+        if len(columns) > MAX_ATTRIBUTES:
+            raise EvenrankError(
+                f"Got {len(columns)} group attributes; the limit is {MAX_ATTRIBUTES}."
+            )
+        if self._intersect and columns:
+            columns = {JOINER.join(columns): list(zip(*columns.values(), strict=True))}
+        encoded: dict[str, tuple[Indices, Codebook]] = {}
+        for name, values in columns.items():
+            book = self._books.get(attribute := len(encoded))
+            if book is None or book.full:
+                book = Codebook(attribute, self._protected, self._intersect)
+                self._books[attribute] = book
+            encoded[name] = book.encode(values), book
+        return encoded
+
+
+def _keys_of(value: Any) -> list[str]:
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    names = group_names(list(plain) if isinstance(plain, set | frozenset) else plain)
+    return sorted({key for name in names if (key := group_key(name))})

@@ -1,0 +1,256 @@
+"""The exposure LP by column generation: a revised simplex whose columns are rankings.
+
+The master program mixes rankings so that every row of `Rates` holds. Given its dual prices,
+the best next ranking is a sort by utility less the price of each document's groups.
+
+Each row may be violated at a penalty, so the sorted ranking is a feasible start and no first
+phase is needed. The penalty grows until nothing is violated, or until it outweighs all utility:
+the result then has the least total violation, and the best utility for it.
+"""
+
+import numpy as np
+
+from reranker.distribution import Floats, Indices
+from reranker.fairness.rates import CAP, FLOOR, Rates
+from reranker.fairness.sorting import select_head
+from reranker.kernels import kernel
+
+RANKING, LEVEL, SLACK, VIOLATION = range(4)  # kinds of column
+
+FIRST_PENALTY = 1.0
+PENALTY_STEP = 32.0
+LAST_PENALTY = 1e9
+OPTIMAL = 1e-13  # a smaller gain, relative to the largest price, is rounding
+SMOOTHING = 0.8
+
+
+@kernel(error_model="numpy")
+def mix_rankings(
+    utilities: Floats, attention: Floats, rates: Rates, max_steps: int
+) -> tuple[Indices, Floats, int]:
+    """Return the heads of the rankings, one after another, their weights, and the steps taken.
+
+    Utilities fall from 1 to 0; `attention` is positive and sums to 1. Unused heads weigh 0.
+    """
+    n, k, rows = len(utilities), len(attention), len(rates.row_group)
+    size = rows + 1  # the last row makes the weights sum to 1
+    matrices = np.zeros(2 * size * size).reshape(2, size, size)
+    basis, inverse = matrices[0], matrices[1]  # basis[j] is a column
+    vectors = np.zeros(8 * size).reshape(8, size)
+    value, gain, price, centre = vectors[0], vectors[1], vectors[2], vectors[3]
+    trial, column, direction, target = vectors[4], vectors[5], vectors[6], vectors[7]
+    heads, kinds = np.zeros((size + 1) * k, np.int64), np.zeros(size, np.int64)
+    head, scratch = heads[size * k :], np.zeros(n + rates.groups)
+
+    # Start from the sorted ranking, with each row's excess in a column of its own.
+    best_bound = gain[rows] = _best_ranking(
+        utilities, attention, rates, price, scratch, head, column
+    )
+    for row in range(size):
+        basis[rows, row] = column[row]
+        target[row] = 1.0 if row == rows else 0.0
+    for place in range(k):
+        heads[rows * k + place] = head[place]
+    for row in range(rows):
+        basis[row, row] = inverse[row, row] = -1.0
+        inverse[row, rows] = value[row] = column[row]
+        kinds[row] = VIOLATION if rates.row_bounds[row] & CAP else SLACK
+    inverse[rows, rows] = value[rows] = 1.0
+
+    penalty, stale, since_inversion = FIRST_PENALTY, True, 0
+    for step in range(max_steps):
+        if stale:
+            for row in range(size):
+                price[row] = 0.0
+            for slot in range(size):
+                cost = -penalty if kinds[slot] == VIOLATION else gain[slot]
+                for row in range(size):
+                    price[row] += cost * inverse[slot, row]
+        threshold = OPTIMAL
+        for row in range(size):
+            threshold = max(threshold, OPTIMAL * abs(price[row]))
+
+        worth = 0.0
+        kind, reduced = _best_simple_column(rates, price, penalty, column)
+        if reduced <= threshold:
+            kind = RANKING
+            # Prices swing widely between steps; sorting nearer the best ones so far converges faster.
+            pull = SMOOTHING if rows > 4 else 0.0
+            while True:
+                for row in range(size):
+                    trial[row] = price[row] + pull * (centre[row] - price[row])
+                worth = _best_ranking(utilities, attention, rates, trial, scratch, head, column)
+                bound, reduced = worth, worth - price[rows]
+                for row in range(rows):
+                    bound -= trial[row] * column[row]
+                    reduced -= price[row] * column[row]
+                if bound < best_bound:
+                    best_bound = bound
+                    for row in range(size):
+                        centre[row] = trial[row]
+                if reduced > threshold or pull == 0:
+                    break
+                pull = max(0.0, pull - 0.4)
+
+        if reduced <= threshold or since_inversion > 50 + 2 * size:
+            if since_inversion > 12:
+                if not _invert(basis, inverse):
+                    break
+                for slot in range(size):
+                    value[slot] = max(0.0, inverse[slot, rows])
+                stale, since_inversion = True, 0
+                continue
+            violation = 0.0
+            for slot in range(size):
+                violation += value[slot] if kinds[slot] == VIOLATION else 0.0
+            if violation < 1e-12 or penalty > LAST_PENALTY:
+                for slot in range(size):
+                    value[slot] = value[slot] if kinds[slot] == RANKING else 0.0
+                return heads, value, step
+            penalty, stale = penalty * PENALTY_STEP, True
+            continue
+
+        slot = _leaving(inverse, column, value, direction)
+        if slot < 0:
+            break
+        length = value[slot] / direction[slot]
+        _eliminate(inverse, direction, slot)
+        for row in range(size):
+            value[row] = max(0.0, value[row] - length * direction[row])
+            price[row] += reduced * inverse[slot, row]
+            basis[slot, row] = column[row]
+        value[slot], gain[slot], kinds[slot] = length, worth, kind
+        if kind == RANKING:
+            for place in range(k):
+                heads[slot * k + place] = head[place]
+        stale = False
+        since_inversion += 1
+    return heads, value, -1
+
+
+@kernel(error_model="numpy")
+def _best_ranking(
+    utilities: Floats,
+    attention: Floats,
+    rates: Rates,
+    price: Floats,
+    scratch: Floats,
+    head: Indices,
+    column: Floats,
+) -> float:
+    """Fill `head` with the best ranking at these prices and `column` with its rates."""
+    n, rows = len(utilities), len(rates.row_group)
+    scores, by_group = scratch[:n], scratch[n:]
+    for number in range(rates.groups):
+        by_group[number] = 0.0
+    for row in range(rows):
+        by_group[rates.row_group[row]] += price[row]
+    for document in range(n):
+        scores[document] = utilities[document]
+    for layer in range(0, len(rates.group), n):
+        group, coefficient = rates.group[layer:], rates.coefficient[layer:]
+        for document in range(n):
+            scores[document] -= by_group[group[document]] * coefficient[document]
+    select_head(scores, head)
+
+    for number in range(rates.groups):
+        by_group[number] = 0.0
+    utility = 0.0
+    for place in range(len(head)):
+        utility += utilities[head[place]] * attention[place]
+        entry = head[place]
+        while entry < len(rates.group):
+            by_group[rates.group[entry]] += rates.coefficient[entry] * attention[place]
+            entry += n
+    for row in range(rows):
+        column[row] = by_group[rates.row_group[row]]
+    column[rows] = 1.0
+    return utility
+
+
+@kernel(error_model="numpy")
+def _best_simple_column(
+    rates: Rates, price: Floats, penalty: float, column: Floats
+) -> tuple[int, float]:
+    """Fill `column` with the best level, slack or violation; return its kind and reduced cost."""
+    rows = len(rates.row_group)
+    kind, best, chosen, attributes = LEVEL, 0.0, 0, 0
+    for row in range(rows):
+        attributes = max(attributes, rates.row_attribute[row] + 1)
+        violates = rates.row_bounds[row] & (CAP if price[row] > 0 else FLOOR)
+        reduced = abs(price[row]) - (penalty if violates else 0.0)
+        if reduced > best:
+            kind, best, chosen = VIOLATION if violates else SLACK, reduced, row
+    for attribute in range(attributes):
+        reduced = 0.0
+        for row in range(rows):
+            if rates.row_attribute[row] == attribute:
+                reduced += price[row] * (rates.ratio if rates.row_bounds[row] == FLOOR else 1.0)
+        if reduced > best:
+            kind, best, chosen = LEVEL, reduced, attribute
+    for row in range(rows):
+        column[row] = 0.0
+        if kind == LEVEL and rates.row_attribute[row] == chosen:
+            column[row] = -rates.ratio if rates.row_bounds[row] == FLOOR else -1.0
+    if kind != LEVEL:
+        column[chosen] = -1.0 if price[chosen] > 0 else 1.0
+    column[rows] = 0.0
+    return kind, best
+
+
+@kernel(error_model="numpy", fastmath={"reassoc", "contract"})
+def _leaving(inverse: Floats, column: Floats, value: Floats, direction: Floats) -> int:
+    """Fill `direction` and choose the slot to leave: of near ties, the largest pivot (Harris)."""
+    size = len(value)
+    longest = np.inf
+    for slot in range(size):
+        total = 0.0
+        for row in range(size):
+            total += inverse[slot, row] * column[row]
+        direction[slot] = total
+        if total > 1e-11:
+            longest = min(longest, (value[slot] + 1e-13) / total)
+    chosen, pivot = -1, 1e-11
+    for slot in range(size):
+        if direction[slot] > pivot and value[slot] <= longest * direction[slot]:
+            chosen, pivot = slot, direction[slot]
+    return chosen
+
+
+@kernel(error_model="numpy")
+def _eliminate(inverse: Floats, direction: Floats, slot: int) -> None:
+    """Update the inverse for a column that enters at `slot`."""
+    pivot_row, scale = inverse[slot], 1 / direction[slot]
+    for row in range(len(direction)):
+        pivot_row[row] *= scale
+    for other in range(len(direction)):
+        factor, other_row = direction[other], inverse[other]
+        if other != slot and factor != 0:
+            for row in range(len(direction)):
+                other_row[row] -= factor * pivot_row[row]
+
+
+@kernel(error_model="numpy", fastmath={"reassoc", "contract"})
+def _invert(basis: Floats, inverse: Floats) -> bool:
+    """Compute the inverse afresh, to shed rounding errors. False if the basis is singular."""
+    size = len(basis)
+    direction = np.zeros(size)
+    for slot in range(size):
+        for row in range(size):
+            inverse[slot, row] = 1.0 if slot == row else 0.0
+    for slot in range(size):
+        largest = slot
+        for other in range(size):
+            total = 0.0
+            for row in range(size):
+                total += inverse[other, row] * basis[slot, row]
+            direction[other] = total
+            if other > slot and abs(total) > abs(direction[largest]):
+                largest = other
+        if direction[largest] == 0:
+            return False
+        direction[slot], direction[largest] = direction[largest], direction[slot]
+        for row in range(size):
+            inverse[slot, row], inverse[largest, row] = inverse[largest, row], inverse[slot, row]
+        _eliminate(inverse, direction, slot)
+    return True

@@ -1,0 +1,113 @@
+"""Find the separator and the header of a CSV or TSV file, and read its rows."""
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from indexer.errors import EvenrankError
+from indexer.files import Reject, open_text, suffix
+
+SEPARATORS = ",\t;|"
+SAMPLE_LINES = 50
+MAX_CELL_CHARACTERS = 2**24
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    separator: str
+    names: list[str]  # "" for a column with no name
+    header_end: int  # the line on which the header ends
+    spaced: bool  # typed as "a, b, c"
+
+
+def name_key(name: str) -> str:
+    """What "Doc ID", "docId" and "doc_id" share."""
+    return re.sub(r"[\s_-]+", "", name.casefold())
+
+
+def sniff(path: Path, expected: Collection[str] = ()) -> Layout:
+    """Find the header: the row with most `expected` names, else the first as wide as the table."""
+    with open_text(path, newline="") as text:
+        sample = list(islice(text, SAMPLE_LINES))
+    keys = {name_key(name) for name in expected}
+    usual = "\t" if suffix(path) in (".tsv", ".tab") else ","
+    candidates = []
+    for separator in SEPARATORS:
+        rows = [row for row in _split(sample, separator) if _filled(row[2])]
+        widths = Counter(len(cells) for _, _, cells in rows)
+        fullest = max((_filled(cells) for _, _, cells in rows), default=0)
+        for start, end, cells in rows:
+            known = len(keys.intersection(map(name_key, cells)))
+            wide = _filled(cells) > max(1, fullest // 2)
+            merit = (known, wide, wide * widths[len(cells)], -start, separator == usual)
+            candidates.append((merit, separator, end, cells))
+    if not candidates:
+        raise EvenrankError(f"{path} is empty. It needs a header line and rows under it.")
+    _, separator, end, cells = max(candidates)
+    names = [cell.strip() for cell in cells]
+    if any("\0" in name for name in names):
+        raise EvenrankError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.")
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise EvenrankError(
+            f"{path}, line {end}: the header has {repeated[0]!r} twice. "
+            "The file needs a header line that gives each column its own name."
+        )
+    return Layout(separator, names, end, spaced=f"{separator} " in sample[end - 1])
+
+
+def read_rows(path: Path, layout: Layout, reject: Reject) -> Iterator[tuple[int, list[str]]]:
+    """Yield (line, one cell per name) for the rows under the header, skipping empty lines."""
+    width = len(layout.names)
+    with open_text(path, newline="") as text:
+        for line, _, cells in _split(text, layout.separator):
+            if line <= layout.header_end or cells == [""]:
+                continue
+            if len(cells) != width:
+                if _filled(cells[width:]):
+                    reject(
+                        line,
+                        f"{len(cells)} cells under a header of {width}. "
+                        f"Put quotes around cells that contain {layout.separator!r}.",
+                    )
+                    continue
+                cells = (cells + [""] * width)[:width]  # editors leave out trailing blanks
+            yield line, cells
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def _split(text: Iterable[str], separator: str) -> Iterator[tuple[int, int, list[str]]]:
+    """Yield (first line, last line, cells). A quote that opens no proper cell is plain text."""
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    lines = iter(text)
+    put_back: deque[str] = deque()
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        while line := put_back.popleft() if put_back else next(lines, ""):
+            taken.append(line)
+            yield line
+
+    end = 0
+    while True:
+        try:
+            for cells in csv.reader(
+                feed(), delimiter=separator, strict=True, skipinitialspace=True
+            ):
+                start, end = end + 1, end + len(taken)
+                taken.clear()
+                yield start, end, cells or [""]
+            return
+        except csv.Error:
+            # Reading on would swallow the following rows into one cell.
+            end += 1
+            cells = taken[0].rstrip("\r\n").split(separator)
+            put_back.extendleft(reversed(taken[1:]))
+            taken.clear()
+            yield end, end, cells

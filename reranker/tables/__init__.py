@@ -1,0 +1,24 @@
+"""Tables with one row per query and document: reading, writing, and their standard columns."""
+
+from reranker.tables.grouping import group_columns, group_frame, group_values
+from reranker.tables.joins import join_groups, join_labels
+from reranker.tables.queries import by_query, check_unique
+from reranker.tables.reading import read_batches, read_table
+from reranker.tables.standard import feature_names, standardize
+from reranker.tables.writing import check_writable, write_table
+
+__all__ = [
+    "by_query",
+    "check_unique",
+    "check_writable",
+    "feature_names",
+    "group_columns",
+    "group_frame",
+    "group_values",
+    "join_groups",
+    "join_labels",
+    "read_batches",
+    "read_table",
+    "standardize",
+    "write_table",
+]

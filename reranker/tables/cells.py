@@ -1,0 +1,158 @@
+"""Turn a column's cells into text or numbers, a whole column at a time."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# How programs write "no value" among numbers. Among text, these are words like any other.
+_NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"])
+_EXPONENT = r"([eE][+-]?\d+)?"
+_PLAIN = rf"^[+-]?((\d+\.?\d*|\.\d+){_EXPONENT}|(?i:inf|infinity))$"
+_SPACE = " '’\u00a0\u202f"  # noqa: RUF001
+_DECIMAL_POINT = rf"^[+-]?([1-9]\d{{0,2}}([,{_SPACE}]\d{{3}})+|\d+)(\.\d+)?{_EXPONENT}$"
+_DECIMAL_COMMA = rf"^[+-]?([1-9]\d{{0,2}}([.{_SPACE}]\d{{3}})+|\d+)(,\d+)?{_EXPONENT}$"
+# Zip codes and long ids would lose digits as numbers.
+_CODE = r"^(0\d+|\d{19,})$"
+PROBE_ROWS = 200
+
+
+def from_arrow(text: Any, index: "pd.Index[Any]") -> "pd.Series[Any]":
+    return pd.Series(pd.array(text, dtype="str"), index=index, copy=False)
+
+
+def to_arrow(text: "pd.Series[Any]") -> Any:
+    array = pa.array(text.array)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def from_values(values: list[Any]) -> "pd.Series[Any]":
+    """A column of JSON values. Long integers stay exact, even beside blanks."""
+    kinds = set(map(type, values))
+    if kinds <= {str, type(None)}:
+        return pd.Series(values, dtype="str")
+    if kinds == {int} or (float in kinds and kinds <= {int, float, type(None)}):
+        return pd.Series(values)
+    return pd.Series(values, dtype=object)
+
+
+def as_text(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Trimmed text, with blanks missing. The number 7.0 becomes "7"."""
+    if column.dtype.kind in "iu":
+        return from_arrow(pa.array(column).cast(pa.large_string()), column.index)
+    if not isinstance(column.dtype, pd.StringDtype):
+        column = column.astype(object).map(_cell_text, na_action="ignore")
+    text = pc.utf8_trim_whitespace(to_arrow(column.astype("str")))
+    if pc.any(blank := pc.equal(text, "")).as_py():
+        text = pc.if_else(blank, None, text)
+    return from_arrow(text, column.index)
+
+
+def as_numbers(column: "pd.Series[Any]") -> "pd.Series[Any] | None":
+    """The column as int64, bool or float64 with NaN for blanks; None if any cell is no number."""
+    if column.dtype.kind in "iufb":
+        plain = isinstance(column.dtype, np.dtype)
+        return column if plain else column.astype("float64")
+    if column.dtype.kind != "O":
+        return None
+    # Arrow is slow to fail, so the first rows choose what to try on the rest.
+    head = column.iloc[:PROBE_ROWS]
+    if isinstance(column.dtype, pd.StringDtype):
+        for kind in (pa.int64(), pa.float64()):
+            if _cast(to_arrow(head), kind) and (numbers := _cast(to_arrow(column), kind)):
+                return _series(numbers, column)
+    if pc.any(pc.invert(_numberlike(_values(head)))).as_py():
+        return None
+    numbers = _parse(_values(column))
+    return None if numbers is None else _series(numbers, column)
+
+
+def holds_codes(column: "pd.Series[Any]") -> bool:
+    """Whether a text column has cells such as 007, which must not become numbers."""
+    if not isinstance(column.dtype, pd.StringDtype):
+        return False
+    text = to_arrow(column)
+    if pc.any(pc.match_substring(text.slice(0, PROBE_ROWS), ".")).as_py():
+        return False
+    suspects = pc.or_(
+        pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1)),
+        pc.greater(pc.binary_length(text), 18),
+    )
+    return bool(pc.any(pc.match_substring_regex(text.filter(suspects), _CODE)).as_py())
+
+
+def first_non_number(column: "pd.Series[Any]") -> tuple[int, str]:
+    """The position of the cell that made `as_numbers` fail, and what is wrong with it."""
+    values = _values(column)
+    styles = [pc.match_substring_regex(values, style) for style in (_PLAIN, _DECIMAL_COMMA)]
+    if pc.all(styles[1]).as_py():
+        position = pc.index(pc.match_substring(values, ","), True).as_py()
+        problem = "has a comma that may mark decimals or thousands. Write it as 1.234 or 1234"
+    else:
+        position = pc.index(_numberlike(values), False).as_py()
+        if position < 0:
+            position = pc.index(max(styles, key=lambda fits: fits.true_count), False).as_py()
+        problem = "is not a number. Write it like 1234.5, or leave the cell blank"
+    return position, f"{str(column.iloc[position])[:60]!r} {problem}."
+
+
+def is_spoilt_numbers(column: "pd.Series[Any]") -> bool:
+    """Whether a text column is numbers but for a few cells, or for signs such as % and $."""
+    for rows in (column.iloc[:PROBE_ROWS], column):
+        bare = pc.utf8_trim(_values(rows), "%$€£¥ \u00a0").drop_null()
+        numbers = _numberlike(bare).true_count
+        if len(bare) > 10 and numbers < len(bare) / 2:
+            return False
+    strays = len(bare) - numbers
+    mostly = numbers > strays and (strays <= len(bare) / 10 or _few_words(bare))
+    return mostly and as_numbers(column) is None and not holds_codes(column)
+
+
+def _few_words(values: Any) -> bool:
+    return len(values.filter(pc.invert(_numberlike(values))).unique()) <= 2
+
+
+def _cell_text(value: object) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _values(column: "pd.Series[Any]") -> Any:
+    text = pc.replace_substring(pc.utf8_lower(to_arrow(as_text(column))), "\u2212", "-")
+    return pc.if_else(pc.is_in(text, _NO_NUMBER.cast(text.type)), None, text)
+
+
+def _numberlike(values: Any) -> Any:
+    return pc.match_substring_regex(
+        values, f"{_PLAIN}|{_DECIMAL_POINT}|{_DECIMAL_COMMA}|^(true|false)$"
+    )
+
+
+def _parse(values: Any) -> Any | None:
+    def all_match(pattern: str) -> bool:
+        return bool(pc.all(pc.match_substring_regex(values, pattern), min_count=0).as_py())
+
+    if values.null_count < len(values) and all_match("^(true|false)$"):
+        return values.cast(pa.bool_())
+    if not all_match(_PLAIN):
+        point, comma = all_match(_DECIMAL_POINT), all_match(_DECIMAL_COMMA)
+        if not (point or comma) or (point and comma and not all_match("^[^,]*$")):
+            return None
+        values = pc.replace_substring_regex(values, f"[{'.' if comma else ','}{_SPACE}]", "")
+        values = pc.replace_substring(values, ",", ".")
+    return values.cast(pa.int64() if all_match(r"^-?\d{1,18}$") else pa.float64())
+
+
+def _cast(text: Any, kind: Any) -> Any | None:
+    try:
+        return text.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _series(numbers: Any, like: "pd.Series[Any]") -> "pd.Series[Any]":
+    if numbers.null_count:
+        numbers = numbers.cast(pa.float64(), safe=False)
+    values = numbers.to_numpy(zero_copy_only=False, writable=True)
+    return pd.Series(values, index=like.index, copy=False)

@@ -1,0 +1,78 @@
+"""Move groups between a table's text columns and arrays of values."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from reranker.candidates import GroupValue
+from reranker.groups import Spellings
+from reranker.tables.names import ATTRIBUTE
+
+
+def group_columns(frame: pd.DataFrame) -> dict[str, str]:
+    """Map each attribute to its column. A lone attribute is called "group"."""
+    names = [name for name in map(str, frame.columns) if name.startswith(ATTRIBUTE)]
+    if names:
+        return {name.removeprefix(ATTRIBUTE): name for name in names}
+    return {"group": "group"} if "group" in frame else {}
+
+
+def group_values(frame: pd.DataFrame) -> dict[str, NDArray[np.object_]]:
+    """For each attribute, an array holding a name, a tuple of names or None per row."""
+    values = {}
+    for attribute, column in group_columns(frame).items():
+        codes, cells = _factorize(frame[column])
+        distinct = np.fromiter(map(Spellings().__getitem__, [*cells, None]), dtype=object)
+        values[attribute] = distinct[codes]
+    return values
+
+
+def group_frame(groups: Mapping[str, Sequence[GroupValue]]) -> dict[str, Any]:
+    """The table columns that hold `groups`, which maps each attribute to one value per row."""
+    columns = {
+        ATTRIBUTE + attribute: group_text(pd.Series(list(values), dtype=object), Spellings())
+        for attribute, values in groups.items()
+    }
+    if len(columns) < 2:
+        return dict(zip(["group"], columns.values(), strict=False))
+    return {"group": intersection(list(columns.values())), **columns}
+
+
+def group_text(column: "pd.Series[Any]", spellings: Spellings) -> Any:
+    """Raw cells as a text array with one spelling per group, several joined by "|"."""
+
+    def text(cell: object) -> str | None:
+        value = spellings[cell]
+        return "|".join(value) if isinstance(value, tuple) else value
+
+    return _spread(text, *_factorize(column))
+
+
+def intersection(attributes: Sequence[Any]) -> Any:
+    """Combine text arrays into cells such as "female & 30-39", missing where any is."""
+    combined = attributes[0]
+    for attribute in attributes[1:]:
+        combined = _spread(_cross, *_factorize(pd.Series(combined + "\n" + attribute)))
+    return combined
+
+
+def _cross(pair: str) -> str:
+    sides = (side.split("|") for side in pair.split("\n"))
+    return "|".join(map(" & ".join, product(*sides)))
+
+
+def _spread(text: Callable[[Any], str | None], codes: NDArray[np.intp], cells: list[Any]) -> Any:
+    return pd.array([*map(text, cells), None], dtype="str").take(codes)
+
+
+def _factorize(column: "pd.Series[Any]") -> tuple[NDArray[np.intp], list[Any]]:
+    """Codes into the distinct cells, with -1 for a missing one."""
+    if column.dtype == object or isinstance(column.dtype, pd.ArrowDtype):
+        lists = (list, np.ndarray, set)
+        column = pd.Series([tuple(c) if isinstance(c, lists) else c for c in column], dtype=object)
+    codes, cells = pd.factorize(column)
+    return codes, cells.tolist()

@@ -1,0 +1,63 @@
+"""Bring groups or labels into a table from elsewhere."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from indexer.errors import EvenrankError
+from reranker.tables.names import is_group
+from reranker.tables.reading import read_batches
+from reranker.tables.standard import standardize
+
+log = logging.getLogger(__name__)
+
+
+def join_groups(frame: pd.DataFrame, path: str | Path, groups: Sequence[str] = ()) -> pd.DataFrame:
+    """Replace the table's groups with those in a file that has one row per document."""
+    known = pd.concat(
+        batch[["docno", *filter(is_group, batch.columns)]].drop_duplicates()
+        for batch in read_batches(path, require=("docno", "group"), groups=groups)
+    )
+    used = known[known["docno"].isin(frame["docno"].unique())].dropna(thresh=2).drop_duplicates()
+    if used.empty and len(frame):
+        raise EvenrankError(
+            f"{path} gives a group to none of the table's documents. Its ids look like "
+            f"{known['docno'].head(3).tolist()}, and the table's like "
+            f"{frame['docno'].head(3).tolist()}."
+        )
+    if (repeated := used["docno"].duplicated()).any():
+        raise EvenrankError(
+            f"{path} gives document {used['docno'][repeated].iloc[0]!r} different groups on "
+            'different rows. Keep one row; join its groups with "|" if it has several.'
+        )
+    if absent := frame["docno"].nunique() - len(used):
+        log.info("%s documents have no group in %s, and count as unknown.", f"{absent:,}", path)
+    kept = [name for name in frame.columns if not is_group(str(name))]
+    return frame[kept].join(used.set_index("docno"), on="docno")
+
+
+def join_labels(frame: pd.DataFrame, qrels: pd.DataFrame) -> pd.DataFrame:
+    """Set `label` by query and document. It is NaN where `qrels` has no judgment."""
+    keys = ["qid", "docno"]
+    judged = standardize(qrels, require=(*keys, "label"), source="the judgments")
+    # Where one side has only the queries' text, that text is all they can share.
+    tables = (frame, judged)
+    if all("query" in t for t in tables) and any(t["qid"].equals(t["query"]) for t in tables):
+        keys[0] = "query"
+    judged = judged[[*keys, "label"]].dropna().drop_duplicates()
+    if (repeated := judged.duplicated(keys)).any():
+        query, docno, _ = judged[repeated].iloc[0]
+        raise EvenrankError(
+            f"The judgments give document {docno!r} different labels for query {query!r}. "
+            "Keep one, such as their mean."
+        )
+    labels = frame[keys].merge(judged, on=keys, how="left")["label"]
+    if len(frame) and labels.isna().all():
+        raise EvenrankError(
+            "The judgments cover no row of the table. Their queries and documents look like "
+            f"{judged[keys].head(2).to_numpy().tolist()}, and the table's like "
+            f"{frame[keys].head(2).to_numpy().tolist()}."
+        )
+    return frame.assign(label=labels.to_numpy())

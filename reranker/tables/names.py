@@ -1,0 +1,125 @@
+"""Which of a table's columns plays which part."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from indexer.delimited import name_key
+from indexer.errors import EvenrankError, did_you_mean
+from reranker.features import ENGINE_SCORE
+
+# Letter case, spaces, "_" and "-" do not matter. An earlier spelling wins over a later one.
+SPELLINGS = {
+    "qid": ("qid", "query_id", "topic_id"),
+    "docno": ("docno", "doc_id", "document_id", "id"),
+    "query": ("query", "query_text", "keywords", "user_query"),
+    "label": ("label", "grade", "relevance", "judgment", "judgement", "rel", "rating"),
+    "group": ("group",),
+    "score": ("score",),
+    "rank": ("rank",),
+    "search_id": ("search_id",),
+    ENGINE_SCORE: (ENGINE_SCORE,),
+}
+NUMBER_COLUMNS = ("label", "score", "rank")
+ATTRIBUTE = "group."
+# Put before the name of a column whose part was given to another.
+DISPLACED = "original."
+
+_ID_KEYS = {name_key(name) for ours in ("qid", "docno", "search_id") for name in SPELLINGS[ours]}
+_ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__|__null_dask_index__")
+
+
+def is_text(name: str) -> bool:
+    """Whether a column holds ids or words, even where they look like numbers."""
+    return name == "query" or name_key(name) in _ID_KEYS
+
+
+def is_group(name: str) -> bool:
+    return name == "group" or name.startswith(ATTRIBUTE)
+
+
+def may_be_feature(name: str) -> bool:
+    return not (
+        name in NUMBER_COLUMNS or is_text(name) or is_group(name) or name.startswith(DISPLACED)
+    )
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What a caller asks of a table's columns; `read_table` describes the fields."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    require: Sequence[str] = ()
+    groups: Sequence[str] = ()
+    features: Sequence[str] = ()
+
+    def expected(self) -> list[str]:
+        """Names by which to recognise the header."""
+        usual = [name for names in SPELLINGS.values() for name in names]
+        return [*usual, *self.columns.values(), *self.require, *self.groups, *self.features]
+
+    def resolve(self, names: Sequence[str], source: str) -> dict[str, str]:
+        """Map standard name -> the table's name, for every column to keep, in the table's order."""
+        chosen = {
+            ours: self._asked_for(theirs, names, source) for ours, theirs in self.columns.items()
+        }
+        for attribute in self.groups:
+            ours = ATTRIBUTE + attribute.removeprefix(ATTRIBUTE)
+            theirs = ours if ours in names else self._asked_for(attribute, names, source)
+            chosen[ours if len(self.groups) > 1 else "group"] = theirs
+        regrouped = any(map(is_group, chosen))
+
+        wanted: dict[str, Sequence[str]] = {name: (name,) for name in self.features}
+        wanted |= SPELLINGS | {name: (name,) for name in self.require if name not in SPELLINGS}
+        if ENGINE_SCORE in names:  # retrieval wrote this table, so its `rating` is a feature
+            wanted["label"] = ("label",)
+        for ours, spellings in wanted.items():
+            free = [name for name in names if name not in chosen.values()]
+            skip = ours in chosen or (regrouped and ours == "group")
+            if not skip and (found := _find(spellings, free)):
+                chosen[ours] = found
+
+        kept = {}
+        for name in names:
+            parts = [ours for ours, theirs in chosen.items() if theirs == name]
+            if not parts and not _ROW_NUMBERS.fullmatch(name):
+                displaced = name in chosen or (regrouped and is_group(name))
+                parts = [DISPLACED + name if displaced else name]
+            kept |= dict.fromkeys(parts, name)
+        for ours in filter(is_group, chosen if len(self.groups) > 1 else ()):
+            kept[ours] = kept.pop(ours)  # the order asked for is the order in an intersection
+        if "qid" not in kept and "query" in kept:
+            kept = {"qid": kept["query"], **kept}
+        self._check_required(kept, names, source)
+        return kept
+
+    def _check_required(self, kept: Mapping[str, str], names: Sequence[str], source: str) -> None:
+        for ours in self.require:
+            if ours in kept or (ours == "group" and any(map(is_group, kept))):
+                continue
+            option = "--group COLUMN" if ours == "group" else f"--column {ours}=COLUMN"
+            raise EvenrankError(
+                f"{_missing(ours, names, source)} If it has another name, give that with {option}."
+            )
+
+    @staticmethod
+    def _asked_for(theirs: str, names: Sequence[str], source: str) -> str:
+        if found := _find([theirs], names):
+            return found
+        raise EvenrankError(_missing(theirs, names, source))
+
+
+def _find(spellings: Iterable[str], names: Sequence[str]) -> str | None:
+    by_key = {name_key(name): name for name in reversed(names)}
+    for spelling in spellings:
+        if found := spelling if spelling in names else by_key.get(name_key(spelling)):
+            return found
+    return None
+
+
+def _missing(name: str, names: Sequence[str], source: str) -> str:
+    shown = ", ".join(name[:40] for name in names[:30]) + (", ..." if len(names) > 30 else "")
+    message = f"{source} has no column {name!r}.{did_you_mean(name, names)} Columns: {shown}."
+    if any(re.fullmatch(r"-?[\d.]+", name) for name in names):
+        message += " These look like values: is the header line missing?"
+    return message

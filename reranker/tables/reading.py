@@ -1,0 +1,134 @@
+"""Tell a table's format, and read it whole or in batches."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from urllib.parse import unquote
+
+import pandas as pd
+
+from indexer import files
+from indexer.delimited import sniff
+from indexer.errors import EvenrankError
+from indexer.json_files import read_json
+from indexer.parquet import parquet_batches
+from reranker.tables import cells, spreadsheet, svmlight, trec
+from reranker.tables.names import Naming
+from reranker.tables.spreadsheet import BATCH_ROWS
+from reranker.tables.standard import Standardizer
+
+
+def read_table(
+    path: str | Path,
+    *,
+    columns: Mapping[str, str] | None = None,
+    require: Sequence[str] = ("qid", "docno"),
+    groups: Sequence[str] = (),
+    features: Sequence[str] = (),
+) -> pd.DataFrame:
+    """Read any supported file, or a folder of Parquet parts, into the standard columns.
+
+    `columns` maps a standard name to the file's. `require` lists the columns that must exist.
+    `groups` names the file's group columns, if not `group`. `features` names columns that must be
+    numbers and play no other part, such as a model's: `rating` is then not taken for the label.
+    """
+    batches = list(
+        read_batches(path, columns=columns, require=require, groups=groups, features=features)
+    )
+    if len(batches) == 1:
+        return batches[0]
+    # A column can look like numbers in one batch and turn out to be text in another.
+    text = {name for batch in batches for name, kind in batch.dtypes.items() if kind == "str"}
+    for batch in batches:
+        for name in text.intersection(batch.columns):
+            if batch[name].dtype.kind in "iufb":
+                batch[name] = cells.as_text(batch[name])
+    frame = pd.concat(batches, ignore_index=True)
+    for name in frame.columns[frame.dtypes == "object"]:
+        if (numbers := cells.as_numbers(frame[name].replace({True: 1, False: 0}))) is not None:
+            frame[name] = numbers
+    return frame
+
+
+def read_batches(
+    path: str | Path,
+    *,
+    columns: Mapping[str, str] | None = None,
+    require: Sequence[str] = ("qid", "docno"),
+    groups: Sequence[str] = (),
+    features: Sequence[str] = (),
+) -> Iterator[pd.DataFrame]:
+    """`read_table` in pieces, at least one. TREC and SVMlight files come as a single piece."""
+    naming = Naming(columns or {}, require, groups, features)
+    frames, where = _open(Path(path), naming)
+    standardizer = Standardizer(naming, str(path), where)
+    for frame in frames:
+        yield standardizer.convert(frame, drop_empty=True).reset_index(drop=True)
+
+
+def _open(path: Path, naming: Naming) -> tuple[Iterator[pd.DataFrame], Callable[[int], str]]:
+    """The file's raw batches, and how to name the place of a row by its index."""
+    if path.is_dir() or files.suffix(path) in files.PARQUET_SUFFIXES:
+        return _parquet_frames(path), "row {}".format
+    line = "line {}".format
+    with files.open_text(path) as text:
+        sample = list(islice((row.strip() for row in text if row.strip()[:1] not in "#"), 20))
+
+    def mostly(pattern: str) -> bool:
+        return sum(bool(re.fullmatch(pattern, row[:1000])) for row in sample) > len(sample) / 2
+
+    if files.suffix(path) in files.JSON_SUFFIXES or mostly(r'\{\s*".*'):
+        return _json_frames(path), line
+    if mostly(svmlight.SVMLIGHT_START):
+        return iter([svmlight.read_svmlight(path, naming.features)]), line
+    # A table with a header can have rows of the same shape as TREC's.
+    if sample and re.search(r"\s[-+.]?\d", sample[0]):
+        if mostly(trec.QRELS_LINE):
+            return iter([trec.read_qrels(path)]), line
+        if mostly(trec.RUN_LINE):
+            return iter([trec.read_run(path)]), line
+    layout = sniff(path, naming.expected())
+    frames = spreadsheet.spreadsheet_batches(path, layout)
+    return frames, lambda row: line(spreadsheet.line_of(path, layout, row))
+
+
+def _json_frames(path: Path) -> Iterator[pd.DataFrame]:
+    records = read_json(path, files.refuse(path))
+    names: dict[str, None] = {}
+    while batch := list(islice(records, BATCH_ROWS)):
+        lines, rows, _ = zip(*batch, strict=True)
+        names |= dict.fromkeys(chain.from_iterable(rows))
+        columns = {name: cells.from_values([row.get(name) for row in rows]) for name in names}
+        yield pd.DataFrame(columns, copy=False).set_axis(list(lines))
+    if not names:
+        raise EvenrankError(f"{path} is empty. It needs one JSON object per row.")
+
+
+def _parquet_frames(path: Path) -> Iterator[pd.DataFrame]:
+    done = 0
+    for part in _parquet_parts(path) if path.is_dir() else [path]:
+        # A partitioned folder keeps a column in its names, as in day=2025-01-31/part.0.parquet.
+        folders = (name.partition("=") for name in part.relative_to(path).parent.parts)
+        partition = {name: unquote(value) for name, is_pair, value in folders if is_pair}
+        for batch in parquet_batches(part, BATCH_ROWS):
+            frame = batch.to_pandas(ignore_metadata=True, integer_object_nulls=True)
+            for name, value in partition.items():
+                frame[name] = None if value == "__HIVE_DEFAULT_PARTITION__" else value
+            frame.index += done + 1
+            done += len(frame)
+            yield frame
+
+
+def _parquet_parts(folder: Path) -> list[Path]:
+    parts = [
+        part
+        for part in folder.rglob("*")
+        if files.suffix(part) in files.PARQUET_SUFFIXES
+        and part.is_file()
+        and not any(name[0] in "._" for name in part.relative_to(folder).parts)
+    ]
+    if not parts:
+        raise EvenrankError(f"{folder} is a folder with no .parquet files. Give a file's name.")
+    # part.10 follows part.9.
+    return sorted(parts, key=lambda part: re.sub(r"\d+", lambda n: n[0].zfill(20), str(part)))

@@ -1,0 +1,96 @@
+"""Read CSV and TSV as batches of text cells, with Arrow wherever the file is regular."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from indexer.delimited import Layout, read_rows
+from indexer.files import is_gzipped, refuse
+
+BLOCK_BYTES = 2**22
+BATCH_ROWS = 50_000
+# Text that a spreadsheet would run. It is saved behind an apostrophe, which reading removes.
+FORMULA = r"'*(=|[-+@].*[(|!])"
+
+
+def spreadsheet_batches(path: Path, layout: Layout) -> Iterator[pd.DataFrame]:
+    """Each frame's index counts rows from the header; `line_of` turns that into a line."""
+    done = 0
+    for columns in _text_columns(path, layout):
+        named = {n: _unescaped(c) for n, c in zip(layout.names, columns, strict=True) if n}
+        frame = pa.table(named).to_pandas(use_threads=False)
+        frame.index += done
+        done += len(frame)
+        # Files joined end to end repeat their header.
+        repeated = frame[frame.iloc[:, 0] == frame.columns[0]]
+        yield frame.drop(repeated.index[(repeated == frame.columns).all(axis=1)])
+
+
+def line_of(path: Path, layout: Layout, row: int) -> int:
+    return next(islice(read_rows(path, layout, refuse(path)), row, None))[0]
+
+
+def _text_columns(path: Path, layout: Layout) -> Iterator[list[Any]]:
+    done = 0
+    try:
+        for batch in _regular_batches(path, layout):
+            done += len(batch)
+            yield batch.columns
+        if done:
+            return
+    except (pa.ArrowInvalid, OSError):
+        pass  # the careful reader goes on from here, or says what is wrong and where
+    rows = (cells for _, cells in islice(read_rows(path, layout, refuse(path)), done, None))
+    while (batch := list(islice(rows, BATCH_ROWS))) or not done:
+        done += BATCH_ROWS
+        columns = zip(*batch, strict=True) if batch else [()] * len(layout.names)
+        arrays = [pa.array(column, pa.large_string()) for column in columns]
+        yield [pc.if_else(pc.equal(array, ""), None, array) for array in arrays]
+
+
+def _regular_batches(path: Path, layout: Layout) -> Iterator[Any]:
+    """Raises ArrowInvalid at the first batch that Arrow cannot read, or might misread."""
+    if layout.spaced or len(layout.names) == 1:
+        return
+    tabs = layout.separator == "\t"
+    numbered = [str(number) for number in range(len(layout.names))]
+    with pa.input_stream(path, compression="gzip" if is_gzipped(path) else None) as stream:
+        for batch in csv.open_csv(
+            stream,
+            csv.ReadOptions(
+                column_names=numbered, skip_rows=layout.header_end, block_size=BLOCK_BYTES
+            ),
+            csv.ParseOptions(
+                delimiter=layout.separator,
+                quote_char=False if tabs else '"',
+                newlines_in_values=not tabs,
+            ),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(numbered, pa.large_string()),
+                null_values=[""],
+                strings_can_be_null=True,
+            ),
+        ):
+            # A stray quote makes Arrow take the following lines for one cell.
+            if any(has_byte(column, '"' if tabs else "\n\r") for column in batch.columns):
+                raise pa.ArrowInvalid("quotes need a closer look")
+            yield batch
+
+
+def has_byte(text: Any, characters: str) -> bool:
+    """Whether any cell may hold one of these ASCII characters: one pass over the raw bytes."""
+    data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
+    return any((data == code).any() for code in characters.encode())
+
+
+def _unescaped(text: Any) -> Any:
+    if has_byte(text, "'"):
+        return pc.replace_substring_regex(text, f"^'({FORMULA})", r"\1")
+    return text

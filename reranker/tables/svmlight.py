@@ -1,0 +1,122 @@
+"""RankLib and SVMlight files, and LightGBM's variant with query sizes in a side file."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from indexer.errors import EvenrankError
+from indexer.files import is_gzipped
+from reranker.tables.lines import NUMBER, Lines, read_lines
+
+SVMLIGHT_START = rf"{NUMBER}\s+(?i:qid|\d+):\S.*"
+MAX_FEATURES = 5_000
+
+_PAIR = rf"\d{{1,9}}:(?:{NUMBER}|(?i:nan))"
+_HEAD = rf"(?P<label>{NUMBER})(?:\s+(?i:qid):(?P<qid>\S+))?"
+_FORM = "`grade qid:1 1:0.5 2:0.25 # document`"
+_KEYWORDS = re.compile(r"#\s*qid:\s*([^\s:]+):\s*(.*?)(?:\*[\d.]+)?", re.IGNORECASE)
+# LETOR writes "docid = GX008-86-4444840 inc = 1".
+_COMMENT = r"^\s*(?:(?i:doc_?id|docno)\s*[=:]\s*)?(?P<docno>\S*)\s*(?P<rest>.*)$"
+
+
+def read_svmlight(path: Path, features: Sequence[str]) -> pd.DataFrame:
+    """Feature 3 becomes the column `f3`. An absent value is 0, in all of `features` too."""
+    heads, blocks, keywords = [], [], {}
+    for lines in read_lines(path):
+        keywords |= {m[1]: m[2] for m in map(_KEYWORDS.fullmatch, lines.comments) if m}
+        if len(lines.numbers):
+            head, block = _parse(lines)
+            heads.append(head)
+            blocks.append(block)
+    frame = pd.concat(heads)
+    frame["qid"] = _query_ids(frame["qid"], path)
+    row_numbers = pd.Series(np.arange(1, len(frame) + 1), index=frame.index).astype("str")
+    frame["docno"] = frame["docno"].where(frame["docno"] != "", row_numbers)
+    rest = frame.pop("rest")
+    if keywords:
+        frame["query"] = frame["qid"].map(keywords)
+    elif _is_query_text(rest, frame["qid"]):
+        frame["query"] = rest
+
+    used = {int(number) for block in blocks for number in block.columns}
+    if used:
+        used |= {int(name[1:]) for name in features if re.fullmatch(r"f\d+", name)}
+    _check_width(len(used), path)
+    values = pd.concat([block.reindex(columns=sorted(used), fill_value=0.0) for block in blocks])
+    return pd.concat([frame, values.add_prefix("f")], axis=1)
+
+
+def _parse(lines: Lines) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """One block's ids and labels, and its features by number."""
+    halves = pc.split_pattern(
+        pc.binary_join_element_wise(lines.text, *_large("", "#")), "#", max_splits=1
+    )
+    data = pc.utf8_rtrim_whitespace(pc.list_element(halves, 0))
+    well_formed = pc.match_substring_regex(data, rf"^{_HEAD}(?:\s+{_PAIR})*$")
+    if well_formed.false_count:
+        lines.refuse(pc.index(well_formed, False).as_py(), f"expected {_FORM}")
+    head = pc.extract_regex(pc.utf8_slice_codeunits(data, 0, 200), f"^{_HEAD}")
+    comment = pc.extract_regex(pc.utf8_slice_codeunits(pc.list_element(halves, 1), 0, -1), _COMMENT)
+    ids = {"qid": head.field("qid"), "docno": comment.field("docno"), "label": head.field("label")}
+    frame = pa.table({**ids, "rest": comment.field("rest")}).to_pandas().set_axis(lines.numbers)
+
+    words = pc.ascii_split_whitespace(data)
+    rows = pc.list_parent_indices(words).to_numpy()
+    first_pair = words.offsets.to_numpy()[:-1] + 1 + (frame["qid"] != "").to_numpy()
+    is_pair = np.arange(len(rows)) >= first_pair[rows]
+    pairs = pc.split_pattern(words.flatten().filter(is_pair), ":")
+    columns, numbers = pd.factorize(pc.list_element(pairs, 0).cast(pa.int64()).to_numpy())
+    _check_width(len(numbers), lines.path)
+    values = np.zeros((len(frame), len(numbers)))
+    places = rows[is_pair] * len(numbers) + columns
+    if len(places) and (counts := np.bincount(places)).max() > 1:
+        lines.refuse(int(counts.argmax()) // len(numbers), "each feature may be given once")
+    values.ravel()[places] = pc.list_element(pairs, 1).cast(pa.float64()).to_numpy()
+    return frame, pd.DataFrame(values, index=lines.numbers, columns=numbers, copy=False)
+
+
+def _large(*texts: str) -> list[Any]:
+    return [pa.scalar(text, pa.large_string()) for text in texts]
+
+
+def _check_width(count: int, path: Path) -> None:
+    if count > MAX_FEATURES:
+        raise EvenrankError(f"{path} has over {MAX_FEATURES:,} features. Keep fewer of them.")
+
+
+def _is_query_text(rest: "pd.Series[str]", qids: "pd.Series[str]") -> bool:
+    """What follows the document's id is its title in some files, and the query in others."""
+    queries = qids.nunique()
+    constant = rest.groupby(qids).nunique().sum() == queries < len(rest)
+    return bool(constant and (rest != "").all() and not rest.str.contains(" = ").any())
+
+
+def _query_ids(given: "pd.Series[str]", path: Path) -> Any:
+    missing = given == ""
+    if not missing.any():
+        return given
+    if not missing.all():
+        raise EvenrankError(f"{path}, line {missing.idxmax()}: no `qid:`, unlike other lines.")
+    side = Path(f"{path.with_suffix('') if is_gzipped(path) else path}.query")
+    if not side.is_file():
+        raise EvenrankError(
+            f"{path} has no `qid:` in its lines, and no {side.name} lies beside it. "
+            "Add that file, with each query's number of rows on a line."
+        )
+    sizes = [
+        int(size)
+        for lines in read_lines(side)
+        for size in lines.fields(r"(?P<size>\d{1,12})", "a number of rows")["size"].to_pylist()
+    ]
+    if sum(sizes) != len(given):
+        raise EvenrankError(
+            f"{side} counts {sum(sizes):,} rows, but {path} has {len(given):,}. "
+            "Check that the two files belong together."
+        )
+    return np.repeat(np.arange(1, len(sizes) + 1), sizes)

@@ -1,0 +1,92 @@
+"""Write a table in the format that its extension names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv, parquet
+
+from indexer.atomic import atomic_path
+from indexer.errors import EvenrankError
+from indexer.files import PARQUET_SUFFIXES, is_gzipped, suffix
+from reranker.tables.spreadsheet import BATCH_ROWS, FORMULA, has_byte
+from reranker.tables.trec import RUN_SUFFIXES, run_columns
+
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_JSON_SUFFIXES = (".jsonl", ".ndjson")
+_JSON = msgspec.json.Encoder(enc_hook=lambda value: getattr(value, "tolist", value.__str__)())
+
+
+def check_writable(path: str | Path) -> None:
+    """Refuse a name that `write_table` would refuse, before any long work is done."""
+    known = [*_SEPARATORS, *_JSON_SUFFIXES, *PARQUET_SUFFIXES, *RUN_SUFFIXES]
+    if suffix(Path(path)) not in known:
+        raise EvenrankError(f"Cannot write {path}: end its name in one of {', '.join(known)}.")
+
+
+def write_table(frame: pd.DataFrame, path: str | Path) -> None:
+    """Write CSV, TSV, JSON Lines, Parquet or a TREC run, gzipped if the name ends in .gz."""
+    path = Path(path)
+    check_writable(path)
+    kind = suffix(path)
+    table = _arrow_table(run_columns(frame, path) if kind in RUN_SUFFIXES else frame)
+    with _output(path) as stream:
+        if kind in PARQUET_SUFFIXES:
+            parquet.write_table(table, stream)
+        elif kind in RUN_SUFFIXES:
+            options = csv.WriteOptions(include_header=False, delimiter=" ", quoting_style="none")
+            csv.write_csv(table, stream, options)
+        elif kind in _JSON_SUFFIXES:
+            for batch in table.to_batches(BATCH_ROWS):
+                stream.write(_JSON.encode_lines(batch.to_pylist()))
+        else:
+            _write_delimited(table, stream, _SEPARATORS[kind])
+
+
+@contextmanager
+def _output(path: Path) -> Iterator[Any]:
+    compression = "gzip" if is_gzipped(path) else None
+    with atomic_path(path) as scratch, pa.output_stream(scratch, compression) as stream:
+        yield stream
+
+
+def _arrow_table(frame: pd.DataFrame) -> Any:
+    columns = {}
+    for name, column in frame.items():
+        try:
+            columns[str(name)] = pa.array(column, from_pandas=True)
+        except (pa.ArrowException, OverflowError):  # cells of mixed types
+            columns[str(name)] = pa.array(column.astype("str"))
+    return pa.table(columns)
+
+
+def _write_delimited(table: Any, stream: Any, separator: str) -> None:
+    def write(rows: Any, texts: list[Any]) -> None:
+        # Arrow quotes all text or none, so quotes appear only in the batches that need some.
+        quoted = any(has_byte(text, separator + '"\r\n') for text in texts)
+        style = "needed" if quoted else "none"
+        options = csv.WriteOptions(include_header=False, delimiter=separator, quoting_style=style)
+        csv.write_csv(rows, stream, options)
+
+    header = pa.record_batch({name: [name] for name in table.column_names})
+    for batch in [header, *table.to_batches(BATCH_ROWS)]:
+        columns = [_as_cells(column) for column in batch.columns]
+        texts = [column for column in columns if pa.types.is_large_string(column.type)]
+        write(pa.record_batch(columns, batch.schema.names), texts)
+
+
+def _as_cells(column: Any) -> Any:
+    if pa.types.is_nested(column.type):
+        values = column.to_pylist()
+        column = pa.array([None if v is None else _JSON.encode(v).decode() for v in values])
+    if pa.types.is_primitive(column.type):
+        return column
+    text = pa.concat_arrays([column.cast(pa.large_string())])  # a copy, without other rows' bytes
+    if has_byte(text, "=(|!"):
+        return pc.replace_substring_regex(text, f"^{FORMULA}", r"'\0")
+    return text

@@ -36,8 +36,11 @@ class Linear(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
     def _means(self) -> NDArray[np.float64]:
         return np.array(self.means, dtype=np.float64)
 
-    def add_scores(self, inputs: NDArray[np.float64], scores: NDArray[np.float64]) -> None:
+    def scores(self, inputs: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Score `inputs` of shape (inputs, rows)."""
+        scores = np.zeros(inputs.shape[1])
         _add_terms(inputs, self._means, self.slopes, scores)
+        return scores
 
 
 # Not a matrix product: BLAS rounds a row by its position, which would break ties between equal

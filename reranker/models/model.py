@@ -76,12 +76,10 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
     ) -> NDArray[np.float64]:
         """Score documents. Features are bound by name; NaN and infinities count as missing."""
         inputs = self._inputs(features, groups or {})
-        scores = np.zeros(inputs.shape[1])
-        if self.linear is not None:
-            self.linear.add_scores(inputs, scores)
-        if self.trees:
-            self._forest.add_scores(inputs, scores)
-        return scores
+        if self.linear is None:
+            return self._forest.scores(inputs)
+        scores = self.linear.scores(inputs)
+        return scores + self._forest.scores(inputs) if self.trees else scores
 
     def relevance(self, scores: ArrayLike) -> NDArray[np.float64]:
         """The expected label at each score: positive and strictly increasing."""

@@ -37,8 +37,9 @@ class Tree(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if not np.isfinite(self.thresholds + self.leaves).all():
             raise ValueError("a tree's thresholds and leaves must be finite")
 
-    def scaled(self, factor: float) -> "Tree":
-        return msgspec.structs.replace(self, leaves=tuple(factor * leaf for leaf in self.leaves))
+    def scaled(self, factor: float, shift: float) -> "Tree":
+        leaves = tuple(factor * leaf + shift for leaf in self.leaves)
+        return msgspec.structs.replace(self, leaves=leaves)
 
 
 class Forest:
@@ -53,13 +54,16 @@ class Forest:
         self._leaves = np.array([leaf for tree in trees for leaf in tree.leaves], dtype=float)
         self._offsets = np.cumsum([0, *(len(tree.inputs) for tree in trees)])
 
-    def add_scores(self, inputs: NDArray[np.float64], scores: NDArray[np.float64]) -> None:
+    def scores(self, inputs: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The sum of the trees for `inputs` of shape (inputs, rows)."""
+        scores = np.zeros(inputs.shape[1])
         for start in range(0, len(scores), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             block = np.ascontiguousarray(inputs[:, rows])
             _add_leaves(
                 block, self._splits, self._thresholds, self._leaves, self._offsets, scores[rows]
             )
+        return scores
 
 
 @kernel()

@@ -1,0 +1,6 @@
+"""Learning to rank: estimators that turn a judged table into a `reranker.models.Model`."""
+
+from reranker.training.methods import DELTR, BoostedDELTR, LambdaMART
+from reranker.training.report import Report
+
+__all__ = ["DELTR", "BoostedDELTR", "LambdaMART", "Report"]

@@ -1,0 +1,192 @@
+"""What every estimator does: prepare the data, settle γ, train, calibrate and report."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any, ClassVar, Literal, Self
+
+import pandas as pd
+
+from indexer.errors import EvenrankError, did_you_mean
+from reranker.features import Provenance
+from reranker.measures import Floats
+from reranker.models import Model
+from reranker.tables import join_labels, standardize
+from reranker.training.calibrate import calibrate
+from reranker.training.data import TrainingData, describe, with_features
+from reranker.training.gamma import search_gamma
+from reranker.training.learner import Learner, Scorer
+from reranker.training.lists import Lists, judged_lists
+from reranker.training.parts import LocalParts, Parts
+from reranker.training.report import Report
+from reranker.training.trials import Trial, measure
+
+log = logging.getLogger(__name__)
+
+ROWS_PER_PART = 2**16
+MAX_GAMMA = 1e15
+
+
+@dataclass(kw_only=True, eq=False)
+class Estimator(ABC):
+    """Settings are keywords; `fit` leaves `model_`, `gamma_` and `report_`."""
+
+    protected: Sequence[str] | None = None  # None protects every group against the rest
+    gamma: float | Literal["auto"] = "auto"
+    colorblind: bool = False  # groups shape the loss, but the score never reads them
+    target: float = 0.99  # the exposure ratio that "auto" aims for
+    depth: int | None = None  # ranks that count in that ratio; None is the whole list
+    features: Sequence[str] | None = None  # None is every numeric column
+    random_state: int = 0  # decides which queries are held out
+
+    model_: Model = field(init=False, repr=False)
+    gamma_: float = field(init=False, repr=False)
+    report_: Report = field(init=False, repr=False)
+
+    _method: ClassVar[str]
+    _gamma_precision: ClassVar[float]
+
+    @abstractmethod
+    def _learner(self, data: TrainingData) -> Learner: ...
+
+    def fit(
+        self,
+        frame: pd.DataFrame,
+        qrels: pd.DataFrame | None = None,
+        *,
+        provenance: Provenance | None = None,
+    ) -> Self:
+        """Train on a table with a `label` column, or with labels from `qrels`.
+
+        `provenance` holds the features' definitions, which the model then carries to the proxy.
+        """
+        self._check_settings()
+        if qrels is None:
+            frame = standardize(frame, require=("qid", "docno", "label"))
+        else:
+            qrels = standardize(qrels, require=("qid", "docno", "label"), source="the judgments")
+            frame = join_labels(standardize(frame), qrels)
+        frame, features = with_features(frame, _as_list(self.features))
+        parts = judged_lists(frame, features, self.random_state).split(ROWS_PER_PART)
+        return self.fit_parts(LocalParts(parts), features, provenance)
+
+    def fit_parts(
+        self, parts: Parts[Lists], features: Sequence[str], provenance: Provenance | None = None
+    ) -> Self:
+        """Train on data that is already in parts, here or on a cluster."""
+        self._check_settings()
+        needs_groups = not (self.colorblind and self.gamma == 0)
+        data = describe(parts, features, _as_list(self.protected), needs_groups)
+        if self.gamma not in ("auto", 0) and not data.schema.protected:
+            raise EvenrankError(
+                f"γ = {self.gamma:g} needs two or more groups, and the table has fewer. "
+                "Name its group column with --group, or train with --gamma 0."
+            )
+        learner = self._learner(data)
+        trials, chosen, scores = self._try_gammas(learner, data)
+        scorer = learner.fit(chosen.gamma)
+        provenance = provenance or Provenance()
+        self.gamma_ = chosen.gamma
+        self.model_ = Model(
+            training=self._record(data, chosen),
+            feature_names=tuple(features),
+            group_inputs=() if self.colorblind else data.schema.protected,
+            provenance=Provenance(
+                {name: d for name, d in provenance.definitions.items() if name in features},
+                provenance.engine,
+            ),
+            linear=scorer.linear,
+            trees=scorer.trees,
+            calibration=calibrate(scores, learner.held_out.labels),
+        )
+        self.report_ = self._report(data, scorer, trials, chosen, len(scores))
+        return self
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in fields(self) if item.init}
+
+    def set_params(self, **settings: Any) -> Self:
+        for name, value in settings.items():
+            if name not in (known := self.get_params()):
+                raise EvenrankError(f"There is no setting {name!r}.{did_you_mean(name, known)}")
+            setattr(self, name, value)
+        return self
+
+    def _check_settings(self) -> None:
+        if self.gamma != "auto" and not _between(self.gamma, 0, MAX_GAMMA):
+            raise EvenrankError(
+                f"gamma must be 'auto' or a number from 0 to {MAX_GAMMA:g}, not {self.gamma!r}."
+            )
+        if not _between(self.target, 0, 1):
+            raise EvenrankError(f"target must be a ratio from 0 to 1, not {self.target!r}.")
+        if self.depth is not None and not _between(self.depth, 1, math.inf):
+            raise EvenrankError(f"depth must be 1 or more, or None, not {self.depth!r}.")
+
+    def _try_gammas(
+        self, learner: Learner, data: TrainingData
+    ) -> tuple[list[Trial], Trial, Floats]:
+        """Every trial, the chosen one, and its held-out scores."""
+        trials, scores = [], {}
+
+        def run(gamma: float) -> Trial:
+            scores[gamma] = learner.held_out_scores(gamma)
+            groups = data.schema.group_names
+            trial = measure(gamma, scores[gamma], learner.held_out, groups, self.depth)
+            if self.gamma == "auto" and trial.ratios:
+                log.info("Tried γ = %.3g: exposure ratio %.3f", gamma, trial.ratio)
+            trials.append(trial)
+            return trial
+
+        if self.gamma == "auto":
+            list_length = data.summary.rows / len(data.summary.keys)
+            chosen = search_gamma(run, self.target, list_length, self._gamma_precision)
+        else:
+            chosen = run(float(self.gamma))
+        return trials, chosen, scores[chosen.gamma]
+
+    def _record(self, data: TrainingData, chosen: Trial) -> dict[str, Any]:
+        return {
+            "method": self._method,
+            "gamma": chosen.gamma,
+            "protected": data.schema.group_names,
+            "rows": data.summary.rows,
+            "queries": len(data.summary.keys),
+            "held_out_ndcg_at_10": None if math.isnan(chosen.ndcg) else round(chosen.ndcg, 4),
+            "held_out_exposure_ratios": {g: round(ratio, 4) for g, ratio in chosen.ratios.items()},
+        }
+
+    def _report(
+        self, data: TrainingData, scorer: Scorer, trials: list[Trial], chosen: Trial, held_out: int
+    ) -> Report:
+        names = self.model_.input_names
+        weights = dict(zip(names, scorer.linear.weights, strict=True)) if scorer.linear else {}
+        if scorer.tree_weight is not None:
+            weights["(LambdaMART score)"] = scorer.tree_weight
+        return Report(
+            method=self._method,
+            rows=data.summary.rows,
+            queries=len(data.summary.keys),
+            unjudged=data.summary.unjudged,
+            held_out_rows=held_out,
+            trials=tuple(sorted(trials, key=lambda trial: trial.gamma)),
+            chosen=chosen,
+            target=self.target if self.gamma == "auto" else None,
+            depth=self.depth,
+            weights=weights,
+            importances=dict(zip(names, scorer.importances, strict=False)),
+            trees=len(scorer.trees),
+        )
+
+
+def _as_list(names: Sequence[str] | None) -> list[str] | None:
+    """A lone name means a list of one, not of its letters."""
+    if names is None:
+        return None
+    return [names] if isinstance(names, str | Real) else list(names)
+
+
+def _between(value: object, low: float, high: float) -> bool:
+    return isinstance(value, Real) and low <= float(value) <= high

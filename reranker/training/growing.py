@@ -1,0 +1,128 @@
+"""Grow trees with LightGBM on this machine, and read them into the model's own form."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import lightgbm
+import numpy as np
+from numpy.typing import NDArray
+
+from reranker.measures import Floats, Ints
+from reranker.models import Tree
+from reranker.training.data import Judgments, Schema
+from reranker.training.lists import Lists
+from reranker.training.objectives import Objective
+from reranker.training.parts import Parts
+
+# Threads that wait for each other cost more than they give on a small table or a busy machine.
+CELLS_PER_THREAD = 5_000_000
+
+Grown = tuple[Tree, list[float]]  # a tree and the gain of each of its splits
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Inputs as LightGBM takes them, shape (rows, inputs), in an order of our own."""
+
+    inputs: Floats
+    judgments: Judgments
+    keys: NDArray[np.uint64]  # each row's query
+
+    @classmethod
+    def of(cls, lists: Lists, schema: Schema, reads_groups: bool) -> "Rows":
+        judgments, keys = schema.judgments(lists), lists.per_row(lists.keys)
+        columns = [lists.feature(name) for name in schema.features]
+        if reads_groups:
+            columns += map(judgments.membership, range(len(judgments.sides)))
+        # Tied scores rank in row order, which in a table sorted by label would give labels away.
+        order = np.lexsort((lists.document_keys(), keys))
+        return cls(np.column_stack(columns), judgments, keys).take(order)
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        keys = np.concatenate([part.keys for part in parts])
+        inputs = np.concatenate([part.inputs for part in parts])
+        joined = cls(inputs, Judgments.join([part.judgments for part in parts]), keys)
+        return joined.take(np.argsort(keys, kind="stable"))
+
+    def take(self, rows: Ints) -> "Rows":
+        return Rows(self.inputs[rows], self.judgments.take(rows), self.keys[rows])
+
+    def within(self, folds: Collection[int], invert: bool = False) -> "Rows":
+        return self.take(np.flatnonzero(np.isin(self.judgments.folds, list(folds), invert=invert)))
+
+
+class Grower(Protocol):
+    def grow(self, gamma: float, held_out: Collection[int]) -> Iterator[Grown]:
+        """Boost on the rows outside these folds, for as long as a split can be found."""
+
+
+class LocalGrower:
+    def __init__(self, rows: Parts[Rows], objective: Objective, seed: int) -> None:
+        self._rows = Rows.join(rows.collect(lambda part: part))
+        self._objective = objective
+        threads = min(os.cpu_count() or 1, 1 + self._rows.inputs.size // CELLS_PER_THREAD)
+        self._parameters = tree_parameters(objective, seed) | {"num_threads": threads}
+
+    def grow(self, gamma: float, held_out: Collection[int]) -> Iterator[Grown]:
+        rows = self._rows.within(held_out, invert=True) if held_out else self._rows
+        judgments = rows.judgments
+        task, derivatives = self._objective.task(judgments), self._objective.derivatives(gamma)
+        data = lightgbm.Dataset(
+            rows.inputs, task.labels, group=task.list_sizes, params=self._parameters
+        ).construct()
+        del rows  # LightGBM keeps its own, binned copy
+        if not any(data.feature_num_bin(column) for column in range(data.num_feature())):
+            return
+        booster = lightgbm.Booster(self._parameters, data)
+        custom: Any = derivatives and (lambda scores, _: derivatives(scores, judgments))
+        while not booster.update(fobj=custom):
+            yield from read_trees(booster, booster.current_iteration() - 1)
+
+
+def tree_parameters(objective: Objective, seed: int) -> dict[str, Any]:
+    return objective.parameters() | {
+        "learning_rate": 0.1,
+        "num_leaves": 31,
+        "min_child_samples": 20,
+        "reg_lambda": 1.0,
+        "seed": seed % 2**31,
+        "deterministic": True,
+        "force_col_wise": True,
+        "metric": "None",
+        "verbosity": -1,
+    }
+
+
+def read_trees(booster: lightgbm.Booster, first: int = 0) -> list[Grown]:
+    trees = booster.dump_model(start_iteration=first, num_iteration=-1)["tree_info"]
+    return [_read_tree(tree) for tree in trees if tree["num_leaves"] > 1]
+
+
+def _read_tree(dumped: dict[str, Any]) -> Grown:
+    count = dumped["num_leaves"] - 1
+
+    def number(node: dict[str, Any]) -> int:
+        return int(node["split_index"] if "split_index" in node else count + node["leaf_index"])
+
+    def missing(split: dict[str, Any]) -> int:
+        # Where training saw no missing value, LightGBM reads one as 0.
+        left = split["default_left"] if split["missing_type"] == "NaN" else split["threshold"] >= 0
+        return number(split["left_child" if left else "right_child"])
+
+    nodes = [dumped["tree_structure"]]
+    for node in nodes:
+        nodes.extend(node[side] for side in ("left_child", "right_child") if side in node)
+    nodes.sort(key=number)
+    splits = nodes[:count]
+    tree = Tree(
+        inputs=tuple(split["split_feature"] for split in splits),
+        thresholds=tuple(float(split["threshold"]) for split in splits),
+        left=tuple(number(split["left_child"]) for split in splits),
+        right=tuple(number(split["right_child"]) for split in splits),
+        missing=tuple(map(missing, splits)),
+        leaves=tuple(float(leaf["leaf_value"]) for leaf in nodes[count:]),
+    )
+    return tree, [split["split_gain"] for split in splits]

@@ -1,0 +1,26 @@
+"""What an estimator asks of a method of training."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from reranker.measures import Floats
+from reranker.models import Linear, Tree
+from reranker.training.data import Judgments
+
+
+@dataclass(frozen=True)
+class Scorer:
+    linear: Linear | None = None
+    trees: tuple[Tree, ...] = ()
+    importances: tuple[float, ...] = ()  # each input's share of the trees' gain
+    tree_weight: float | None = None  # where the trees' score is a feature; already in the leaves
+
+
+class Learner(Protocol):
+    held_out: Judgments
+
+    def held_out_scores(self, gamma: float) -> Floats:
+        """Score each held-out row with a model that was trained without its fold."""
+
+    def fit(self, gamma: float) -> Scorer:
+        """Train on every row, at a γ that `held_out_scores` has seen."""

@@ -1,0 +1,172 @@
+"""Fit DELTR's weights with L-BFGS."""
+
+import logging
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from threadpoolctl import ThreadpoolController
+
+from reranker.kernels import kernel
+from reranker.measures import Floats
+from reranker.models import Linear
+from reranker.training.data import Judgments, Schema, TrainingData
+from reranker.training.learner import Scorer
+from reranker.training.lists import Lists
+from reranker.training.loss import NO_FOLD, TOP_ONE, weight_loss
+
+log = logging.getLogger(__name__)
+
+RIDGE = 0.001  # for each query; it keeps nearly collinear features apart
+# The error left in the scores, as a share of their spread.
+TOLERANCE, HELD_OUT_TOLERANCE = 1e-6, 1e-3
+MAX_EVALUATIONS = 2000
+
+
+@dataclass(frozen=True)
+class Block:
+    inputs: NDArray[np.float32]  # (inputs, rows), standardised; single precision halves each pass
+    judgments: Judgments
+
+
+class LinearLearner:
+    def __init__(self, data: TrainingData, reads_groups: bool) -> None:
+        self._folds = data.schema.folds
+        self._queries = len(data.summary.keys)
+        self._means, self._scales = _scaling(data, reads_groups)
+        self._blocks = data.parts.apply(_block, data.schema, self._means, self._scales)
+        self._held_out = self._blocks.apply(_held_out_rows, self._folds.tried)
+        self.held_out = Judgments.join(self._held_out.collect(_judgments))
+        with _one_blas_thread():
+            self._curvatures = np.sum(self._held_out.collect(_curvatures), axis=0)
+        self._curvatures /= len(self.held_out.offsets) - 1
+        self._weights = {0.0: np.zeros(len(self._means))}  # where to start, by γ
+
+    def held_out_scores(self, gamma: float) -> Floats:
+        by_fold = []
+        for fold in range(self._folds.tried):
+            by_fold.append(self._minimize(gamma, fold, HELD_OUT_TOLERANCE))
+            self._weights[gamma] = np.mean(by_fold, axis=0)
+        return np.concatenate(self._held_out.collect(_scores_by_fold, np.array(by_fold)))
+
+    def fit(self, gamma: float) -> Scorer:
+        return Scorer(self.weights(gamma))
+
+    def weights(self, gamma: float) -> Linear:
+        weights = self._minimize(gamma, NO_FOLD, TOLERANCE)
+        return Linear(*(tuple(array.tolist()) for array in (weights, self._means, self._scales)))
+
+    def _loss(self, weights: Floats, gamma: float, held_out: int) -> tuple[float, Floats]:
+        """Per query, ridge included."""
+        losses, gradients = zip(*self._blocks.collect(_loss, weights, gamma, held_out), strict=True)
+        loss = sum(losses) / self._queries + RIDGE * (weights @ weights) / 2
+        return loss, sum(gradients) / self._queries + RIDGE * weights
+
+    def _minimize(self, gamma: float, held_out: int, tolerance: float) -> Floats:
+        # L-BFGS works in coordinates where the loss is nearly round, and where its first step,
+        # which always has length 1, is Newton's. That saves most of the passes over the data.
+        start = self._weights[min(self._weights, key=lambda tried: abs(tried - gamma))]
+        listnet, penalty = self._curvatures
+        with _one_blas_thread():
+            factor = np.linalg.cholesky(listnet + gamma * penalty + RIDGE * np.eye(len(start)))
+            basis = np.linalg.inv(factor).T
+            start_loss, start_gradient = self._loss(start, gamma, held_out)
+            step = float(np.linalg.norm(start_gradient @ basis))
+            good_enough = tolerance * max(step, float(np.linalg.norm(start @ factor)))
+            if step <= good_enough:
+                return start
+
+            def objective(point: Floats) -> tuple[float, Floats]:
+                loss, gradient = start_loss, start_gradient
+                if point.any():
+                    loss, gradient = self._loss(start + step * basis @ point, gamma, held_out)
+                return (loss - start_loss) / step**2, gradient @ basis / step
+
+            options = {"gtol": good_enough / step, "ftol": 1e-14, "maxfun": MAX_EVALUATIONS}
+            result = minimize(objective, 0 * start, jac=True, method="L-BFGS-B", options=options)
+        if result.nfev >= MAX_EVALUATIONS:
+            log.warning("The fit at γ = %g stopped before it converged. Try a smaller γ.", gamma)
+        weights: Floats = start + step * basis @ result.x
+        return weights
+
+
+def _scaling(data: TrainingData, reads_groups: bool) -> tuple[Floats, Floats]:
+    summary = data.summary
+    means, variances = [summary.means], [summary.squares / np.maximum(summary.present, 1)]
+    for inputs in data.schema.protected if reads_groups else ():
+        counts = summary.groups[inputs.attribute]
+        member, rows = inputs.encode(list(counts)), np.array(list(counts.values()))
+        share = np.nan_to_num(member) @ rows / (np.isfinite(member) @ rows)
+        means.append(share)
+        variances.append(share * (1 - share))
+    variance = np.concatenate(variances)
+    return np.concatenate(means), np.sqrt(np.where(variance > 0, variance, 1))
+
+
+def _block(lists: Lists, schema: Schema, means: Floats, scales: Floats) -> Block:
+    judgments = schema.judgments(lists)
+    inputs = np.empty((len(means), len(lists)), np.float32)
+    for column in range(len(inputs)):
+        if column < len(schema.features):
+            values = lists.feature(schema.features[column])
+        else:
+            values = judgments.membership(column - len(schema.features))
+        _standardize(values, means[column], scales[column], inputs[column])
+    return Block(inputs, judgments)
+
+
+@kernel()
+def _standardize(values: Floats, mean: float, scale: float, out: NDArray[np.float32]) -> None:
+    inverse = 1 / scale
+    for row in range(len(values)):
+        out[row] = (values[row] - mean) * inverse if values[row] == values[row] else 0.0
+
+
+def _loss(block: Block, weights: Floats, gamma: float, held_out: int) -> tuple[float, Floats]:
+    return weight_loss(block.inputs, weights, block.judgments, gamma, held_out)
+
+
+def _held_out_rows(block: Block, tried: int) -> Block:
+    rows = np.flatnonzero(block.judgments.folds < tried)
+    return Block(block.inputs.take(rows, axis=1), block.judgments.take(rows))
+
+
+def _judgments(block: Block) -> Judgments:
+    return block.judgments
+
+
+def _scores_by_fold(block: Block, weights: Floats) -> Floats:
+    scores, folds = np.zeros(block.inputs.shape[1]), block.judgments.folds
+    for values, weight_by_fold in zip(block.inputs, weights.T, strict=True):
+        scores += values * weight_by_fold[folds]
+    return scores
+
+
+def _curvatures(block: Block) -> Floats:
+    """The Hessians of the ListNet term and of the penalty at zero weights, summed over queries."""
+    inputs, offsets = block.inputs.astype(np.float64), block.judgments.offsets
+    starts, sizes = offsets[:-1], np.diff(offsets)
+    inputs -= np.repeat(np.add.reduceat(inputs, starts, axis=1) / sizes, sizes, axis=1)
+    weighted = inputs / np.sqrt(np.repeat(sizes, sizes))
+    penalty = np.zeros((len(inputs), len(inputs)))
+    for sides in block.judgments.sides:
+        counts = [np.add.reduceat(sides == side, starts, dtype=np.int64) for side in (-1, 1)]
+        others, members = (np.repeat(np.maximum(count, 1), sizes) for count in counts)
+        gaps = np.add.reduceat(inputs * ((sides < 0) / others - (sides > 0) / members), starts, 1)
+        gaps *= TOP_ONE / sizes * np.all(counts, axis=0)
+        penalty += gaps @ gaps.T  # not doubled, since the penalty is active about half the time
+    return np.array([weighted @ weighted.T, penalty])
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _one_blas_thread() -> AbstractContextManager[object]:
+    """BLAS threads make small products many times slower on a busy machine."""
+    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
+    return limit

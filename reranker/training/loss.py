@@ -1,0 +1,147 @@
+"""The DELTR loss, as a function of the scores.
+
+    p = softmax(scores), t = softmax(labels), exposure(G) = mean of p over G / ln 2
+    loss = sum over queries of  -t·log p + γ·sum over G of max(0, exposure(rest) - exposure(G))²
+
+(Zehlike and Castillo, Reducing Disparate Exposure in Ranking, WWW 2020.)
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reranker.kernels import kernel
+from reranker.measures import Floats, Ints
+from reranker.training.data import Judgments
+
+NO_FOLD = -1
+TOP_ONE = 1 / math.log(2)
+_CACHE_BYTES = 2**18
+
+
+def score_loss(
+    scores: Floats, judgments: Judgments, gamma: float, held_out: int = NO_FOLD
+) -> tuple[float, Floats, Floats]:
+    """The loss over the rows outside the fold `held_out`, and its slope and curvature by row."""
+    slopes, curvature = np.empty(len(scores)), np.empty(len(scores))
+    arrays = (judgments.offsets, judgments.targets, judgments.sides, judgments.folds)
+    loss = _listwise(scores, *arrays, np.int64(held_out), float(gamma), slopes, curvature)
+    return loss, slopes, curvature
+
+
+def weight_loss(
+    inputs: NDArray[np.float32],
+    weights: Floats,
+    judgments: Judgments,
+    gamma: float,
+    held_out: int = NO_FOLD,
+) -> tuple[float, Floats]:
+    """The loss of the scores `weights @ inputs`, and its gradient."""
+    gradient = np.zeros(len(weights))
+    arrays = (judgments.offsets, judgments.targets, judgments.sides, judgments.folds)
+    block = max(256, _CACHE_BYTES // (inputs.itemsize * len(weights)))
+    loss = _linear(inputs, weights, *arrays, np.int64(held_out), float(gamma), block, gradient)
+    return loss, gradient
+
+
+@kernel(fastmath=True, error_model="numpy")
+def _listwise(
+    scores: Floats,
+    offsets: Ints,
+    targets: Floats,
+    sides: NDArray[np.int8],
+    folds: NDArray[np.int32],
+    held_out: np.int64,
+    gamma: float,
+    slopes: Floats,
+    curvature: Floats,
+) -> float:
+    loss = 0.0
+    chances = np.empty(offsets[-1] - offsets[0])
+    for query in range(len(offsets) - 1):
+        # Unsigned indices cannot wrap around, which lets these loops run several rows at a time.
+        first, end = np.uint64(offsets[query]), np.uint64(offsets[query + 1])
+        used, top = 0.0, -1e300
+        for row in range(first, end):
+            used += folds[row] != held_out
+            top = max(top, scores[row] if folds[row] != held_out else -1e300)
+        total, mass, agreement = 0.0, 0.0, 0.0
+        for row in range(first, end):
+            chances[row - first] = math.exp(scores[row] - top) if folds[row] != held_out else 0.0
+        for row in range(first, end):
+            target = targets[row] if folds[row] != held_out else 0.0
+            total += chances[row - first]
+            mass += target
+            agreement += target * (scores[row] - top)
+        if not used:
+            total = mass = 1.0
+        loss += math.log(total) - agreement / mass
+        for row in range(first, end):
+            chance = chances[row - first] = chances[row - first] / total
+            slopes[row] = chance - (targets[row] / mass if folds[row] != held_out else 0.0)
+            curvature[row] = chance * (1 - chance)
+        # Holding rows out shortens a list and so raises its exposures; this keeps γ's meaning.
+        unit = TOP_ONE * used / (end - first)
+        for group in range(len(sides) if gamma else 0):
+            members, others, member_chance, other_chance = 0.0, 0.0, 0.0, 0.0
+            for row in range(first, end):
+                side = sides[group, row] if folds[row] != held_out else 0
+                members += side > 0
+                others += side < 0
+                member_chance += chances[row - first] if side > 0 else 0.0
+                other_chance += chances[row - first] if side < 0 else 0.0
+            if not (members and others):
+                continue
+            per_member, per_other = unit / members, unit / others
+            gap = per_other * other_chance - per_member * member_chance
+            if gap <= 0:
+                continue
+            loss += gamma * gap * gap
+            both = per_other * other_chance + per_member * member_chance
+            for row in range(first, end):
+                side = sides[group, row]
+                share = per_other if side < 0 else -per_member if side > 0 else 0.0
+                pull = 2 * gamma * chances[row - first] * (share - gap)
+                slopes[row] += pull * gap
+                # A bound, not the diagonal: a tree's leaf moves many rows of a group together.
+                curvature[row] += abs(pull) * both
+    return loss
+
+
+@kernel(fastmath=True)
+def _linear(
+    inputs: NDArray[np.float32],
+    weights: Floats,
+    offsets: Ints,
+    targets: Floats,
+    sides: NDArray[np.int8],
+    folds: NDArray[np.int32],
+    held_out: np.int64,
+    gamma: float,
+    block: int,
+    gradient: Floats,
+) -> float:
+    scores, slopes, curvature = np.empty(len(folds)), np.empty(len(folds)), np.empty(len(folds))
+    loss, query, queries = 0.0, 0, len(offsets) - 1
+    # A few queries at a time, so that their inputs are still in the cache for the gradient.
+    while query < queries:
+        last = query + 1
+        while last < queries and offsets[last] - offsets[query] < block:
+            last += 1
+        first, end = np.uint64(offsets[query]), np.uint64(offsets[last])
+        for row in range(first, end):
+            scores[row] = 0.0
+        for column in range(len(weights)):
+            weight = weights[column]
+            for row in range(first, end):
+                scores[row] += weight * inputs[column, row]
+        some = offsets[query : last + 1]
+        loss += _listwise(scores, some, targets, sides, folds, held_out, gamma, slopes, curvature)
+        for column in range(len(weights)):
+            total = 0.0
+            for row in range(first, end):
+                total += slopes[row] * inputs[column, row]
+            gradient[column] += total
+        query = last
+    return loss

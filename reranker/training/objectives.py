@@ -1,0 +1,95 @@
+"""What LightGBM minimises, and what early stopping watches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from reranker.measures import Floats, Ints, ideal_dcg, ndcg, rank_order
+from reranker.training.data import Judgments, Schema
+from reranker.training.loss import score_loss
+
+# LightGBM refuses very long lists, and learns only from the top of each.
+LONGEST_LIST = 1000
+
+
+@dataclass(frozen=True)
+class Task:
+    """The arguments of one LightGBM fit."""
+
+    labels: Floats
+    list_sizes: Ints
+
+
+class Objective(Protocol):
+    def task(self, judgments: Judgments) -> Task: ...
+
+    def parameters(self) -> dict[str, Any]: ...
+
+    def derivatives(self, gamma: float) -> "Derivatives | None":
+        """None for an objective that LightGBM has built in."""
+
+    def held_out_loss(self, judgments: Judgments, gamma: float) -> Callable[[Floats], float]: ...
+
+
+Derivatives = Callable[[Floats, Judgments], tuple[Floats, Floats]]
+
+
+@dataclass(frozen=True)
+class LambdaRank:
+    """LightGBM wants small whole labels, so each label becomes a level whose gain is its grade."""
+
+    schema: Schema
+
+    def task(self, judgments: Judgments) -> Task:
+        levels = self.schema.label_levels - min(self.schema.label_levels[0], 0)
+        cuts = np.concatenate([judgments.offsets, *self._cuts_within(judgments.offsets)])
+        labels = np.searchsorted(levels, judgments.labels, "right") - 1.0
+        return Task(labels, np.diff(np.sort(cuts)))
+
+    def parameters(self) -> dict[str, Any]:
+        gains = self.schema.grades(self.schema.label_levels)
+        return {"objective": "lambdarank", "label_gain": (gains / gains[-1]).tolist()}
+
+    def derivatives(self, gamma: float) -> None:
+        return None
+
+    def held_out_loss(self, judgments: Judgments, gamma: float) -> Callable[[Floats], float]:
+        labels, offsets = judgments.labels, judgments.offsets
+        ideal = ideal_dcg(labels, offsets, None)
+        # Over the whole list, since nDCG@10 of a few queries moves in jumps.
+        return lambda scores: (
+            -float(np.nansum(ndcg(labels[rank_order(scores, offsets)], offsets, None, ideal)))
+        )
+
+    @staticmethod
+    def _cuts_within(offsets: Ints) -> list[Ints]:
+        sizes = np.diff(offsets)
+        pieces = -(-sizes // LONGEST_LIST)
+        return [
+            offsets[query] + sizes[query] * np.arange(1, pieces[query]) // pieces[query]
+            for query in np.flatnonzero(pieces > 1)
+        ]
+
+
+class DeltrObjective:
+    def task(self, judgments: Judgments) -> Task:
+        return Task(judgments.targets, np.diff(judgments.offsets))
+
+    def parameters(self) -> dict[str, Any]:
+        return {"objective": "none"}
+
+    def derivatives(self, gamma: float) -> Derivatives:
+        return partial(_derivatives, gamma)
+
+    def held_out_loss(self, judgments: Judgments, gamma: float) -> Callable[[Floats], float]:
+        return lambda scores: score_loss(scores, judgments, gamma)[0]
+
+
+def _derivatives(gamma: float, scores: Floats, judgments: Judgments) -> tuple[Floats, Floats]:
+    _, slopes, curvature = score_loss(np.ascontiguousarray(scores, np.float64), judgments, gamma)
+    # LightGBM counts a leaf's rows by their curvature, and expects about 1 for each.
+    scale = len(scores) / curvature.sum()
+    return slopes * scale, curvature * scale

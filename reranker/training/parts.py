@@ -1,0 +1,35 @@
+"""Training data lies in parts, so that one piece of code runs on threads and on a cluster."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, Protocol, TypeVar
+
+Part = TypeVar("Part")
+Part_co = TypeVar("Part_co", covariant=True)
+Result = TypeVar("Result")
+
+# Memory bandwidth, not arithmetic, limits a pass over the data; more threads only contend.
+MAX_THREADS = 8
+
+
+class Parts(Protocol[Part_co]):
+    def apply(self, function: Callable[..., Result], *arguments: Any) -> "Parts[Result]":
+        """Call `function(part, *arguments)` on every part, and leave the results where they are."""
+
+    def collect(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:
+        """The same, but bring the results here, in the parts' order."""
+
+
+class LocalParts(Generic[Part]):
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+
+    def apply(self, function: Callable[..., Result], *arguments: Any) -> "LocalParts[Result]":
+        return LocalParts(self.collect(function, *arguments))
+
+    def collect(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:
+        if len(self._parts) == 1:
+            return [function(self._parts[0], *arguments)]
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as threads:
+            return list(threads.map(lambda part: function(part, *arguments), self._parts))

@@ -1,0 +1,90 @@
+"""What training saw, as data and as text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from reranker.training.trials import NDCG_DEPTH, Trial
+
+MOST_INPUTS_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Report:
+    method: str
+    rows: int
+    queries: int
+    unjudged: int
+    held_out_rows: int
+    trials: tuple[Trial, ...]  # by rising γ
+    chosen: Trial
+    target: float | None  # None if γ was given
+    depth: int | None
+    weights: dict[str, float]  # per standard deviation of each input
+    importances: dict[str, float]  # each input's share of the trees' gain
+    trees: int
+
+    @property
+    def out_of_reach(self) -> bool:
+        return self.target is not None and self.chosen.ratio < self.target
+
+    def __str__(self) -> str:
+        queries = f"{self.queries:,} {'query' if self.queries == 1 else 'queries'}"
+        heading = f"{self.method} on {self.rows:,} rows of {queries}"
+        if self.unjudged:
+            heading += f"; left out {self.unjudged:,} unjudged (blank label)"
+        sections = [
+            heading,
+            self._trade_off(),
+            self._verdict(),
+            self._held_out(),
+            _listing("Weights, per standard deviation", self.weights, "+.4g"),
+            _listing(f"Importances in {self.trees} trees", self.importances, ".1%"),
+        ]
+        return "\n\n".join(filter(None, sections))
+
+    def _trade_off(self) -> str:
+        if len(self.trials) < 2:
+            return ""
+        lines = [f"{'γ':>10}  nDCG@{NDCG_DEPTH}  correlation  lowest exposure ratio"]
+        for trial in self.trials:
+            figures = f"{trial.ndcg:7.3f}  {trial.correlation:11.3f}  {trial.ratio:.3f}"
+            mark = "  <- chosen" if trial is self.chosen else ""
+            lines.append(f"{trial.gamma:10.3g}  {figures}{mark}")
+        return "\n".join(lines)
+
+    def _verdict(self) -> str:
+        if self.target is None:
+            return ""
+        gamma = f"γ = {self.chosen.gamma:.3g}"
+        if math.isnan(self.chosen.ratio):
+            return f"{gamma}: no held-out list holds both a protected group and another group."
+        if self.out_of_reach:
+            return (
+                f"The target ratio {self.target:g} is out of reach: no γ met it with a useful "
+                f"ranking. {gamma} comes closest at little cost in relevance. "
+                "A constraint in `evenrank serve` or `evenrank rerank` can close the rest."
+            )
+        if self.chosen.gamma == 0:
+            return f"{gamma}: exposure meets the target ratio {self.target:g} with no penalty."
+        return f"{gamma} is the smallest that meets the target ratio {self.target:g}."
+
+    def _held_out(self) -> str:
+        ranks = f"top {self.depth}" if self.depth else "whole list"
+        figures = {f"nDCG@{NDCG_DEPTH}": self.chosen.ndcg} | {
+            f"exposure of {group} / the rest ({ranks})": ratio
+            for group, ratio in self.chosen.ratios.items()
+        }
+        return _table(f"Held out ({self.held_out_rows:,} rows)", list(figures.items()), ".3f")
+
+
+def _listing(title: str, figures: dict[str, float], style: str) -> str:
+    largest = sorted(figures.items(), key=lambda item: -abs(item[1]))[:MOST_INPUTS_SHOWN]
+    if len(largest) < len(figures):
+        title += f" (the largest {len(largest)} of {len(figures)})"
+    return _table(title, largest, style) if figures else ""
+
+
+def _table(title: str, rows: Sequence[tuple[str, float]], style: str) -> str:
+    width = max(len(name) for name, _ in rows)
+    return "\n".join([title, *(f"  {name:{width}}  {value:{style}}" for name, value in rows)])

@@ -1,0 +1,111 @@
+"""One pass over the data that learns its sizes, scales and groups."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from indexer.errors import EvenrankError
+from reranker.candidates import GroupValue
+from reranker.kernels import kernel
+from reranker.measures import Floats
+from reranker.training.lists import Lists
+from reranker.training.parts import Parts
+
+MAX_LABEL_LEVELS = 256
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int
+    unjudged: int
+    keys: NDArray[np.uint64]  # of the queries, sorted
+    present: Floats  # for each feature: how many rows have it,
+    means: Floats  # their mean,
+    squares: Floats  # and their summed squared distance from it
+    groups: dict[str, Counter[GroupValue]]  # rows by attribute and value
+    label_levels: Floats  # distinct labels, rising, with the lowest and the highest among them
+    labels_differ: bool  # within some query
+
+
+def summarize(parts: Parts[Lists], features: Sequence[str]) -> Summary:
+    return _merge(parts.collect(_of_part, features))
+
+
+def _of_part(lists: Lists, features: Sequence[str]) -> Summary:
+    moments = np.array([_moments(lists.feature(name)) for name in features])
+    for name, row in zip(features, moments, strict=True):
+        if not np.isfinite(row).all():
+            raise EvenrankError(
+                f"The feature {name!r} has an infinite value, or one too large to square. "
+                "Give a number, or a blank for a missing value."
+            )
+    groups: dict[str, Counter[GroupValue]] = {name: Counter() for name in lists.attributes}
+    for name, attribute in lists.attributes.items():
+        counts = np.bincount(attribute.codes[lists.rows])
+        for code in np.flatnonzero(counts):
+            groups[name][attribute.values[code]] += int(counts[code])
+    labels = lists.labels
+    return Summary(
+        rows=len(lists),
+        unjudged=lists.unjudged,
+        keys=lists.keys,
+        present=moments[:, 0],
+        means=moments[:, 1],
+        squares=moments[:, 2],
+        groups=groups,
+        label_levels=_levels(labels),
+        labels_differ=bool((labels != lists.per_row(labels[lists.offsets[:-1]])).any()),
+    )
+
+
+def _merge(parts: Sequence[Summary]) -> Summary:
+    present = np.array([part.present for part in parts])
+    means = np.array([part.means for part in parts])
+    # Measured from one part's mean, a constant feature keeps a variance of exactly zero.
+    origin = np.take_along_axis(means, present.argmax(axis=0)[None], axis=0)[0]
+    mean = origin + (present * (means - origin)).sum(axis=0) / np.maximum(present.sum(axis=0), 1)
+    between = (present * (means - mean) ** 2).sum(axis=0)
+    groups: dict[str, Counter[GroupValue]] = {name: Counter() for name in parts[0].groups}
+    for part in parts:
+        for name, counts in part.groups.items():
+            groups[name].update(counts)
+    return Summary(
+        rows=sum(part.rows for part in parts),
+        unjudged=sum(part.unjudged for part in parts),
+        keys=np.sort(np.concatenate([part.keys for part in parts])),
+        present=present.sum(axis=0),
+        means=mean,
+        squares=np.sum([part.squares for part in parts], axis=0) + between,
+        groups=groups,
+        label_levels=_levels(np.concatenate([part.label_levels for part in parts])),
+        labels_differ=any(part.labels_differ for part in parts),
+    )
+
+
+def _levels(labels: Floats) -> Floats:
+    levels = np.unique(labels)
+    kept = np.linspace(0, len(levels) - 1, min(len(levels), MAX_LABEL_LEVELS))
+    return levels[kept.round().astype(np.int64)]
+
+
+@kernel(fastmath={"reassoc", "contract"})
+def _moments(values: Floats) -> tuple[float, float, float]:
+    # Sums are taken around a real value, so that large ones such as timestamps do not cancel.
+    origin = 0.0
+    for row in range(len(values)):
+        if values[row] == values[row]:
+            origin = values[row]
+            break
+    count, total, squares = 0.0, 0.0, 0.0
+    for row in range(len(values)):
+        distance = values[row] - origin
+        present = values[row] == values[row]
+        distance = distance if present else 0.0
+        count += 1.0 if present else 0.0
+        total += distance
+        squares += distance * distance
+    shift = total / count if count else 0.0
+    return count, origin + shift, squares - total * shift

@@ -191,7 +191,8 @@ def read_attention(
         return msgspec.json.decode(path.read_text("utf-8-sig"), type=_Propensities).attention
     except (OSError, ValueError) as error:
         raise EvenrankError(
-            f'Cannot read attention from {path} ({error}). It should hold {{"attention": [1.0, ...]}}.'
+            f"Cannot read attention from {path} ({error}). "
+            'It should hold {"attention": [1.0, ...]}.'
         ) from error
 
 

@@ -3,7 +3,8 @@
 Training and serving both go through `WindowReader`, so their features agree.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -29,6 +30,7 @@ class Hit(msgspec.Struct, gc=False):
     index: str = msgspec.field(name="_index")
     score: float = msgspec.field(name="_score")
     id: str = msgspec.field(name="_id", default="")
+    routing: str | None = msgspec.field(name="_routing", default=None)
     seq_no: int = msgspec.field(name="_seq_no", default=-1)
     primary_term: int = msgspec.field(name="_primary_term", default=-1)
     fields: dict[str, tuple[Any, ...]] = msgspec.field(default_factory=lambda: _NOTHING)
@@ -43,7 +45,7 @@ class WindowReader:
         self, schema: Schema, groups: Sequence[str], features: Mapping[str, Definition]
     ) -> None:
         self.groups = {name: schema.locate(name, "the group") for name in groups}
-        self._spellings = {name: Spellings() for name in groups}
+        self._spellings = {name: lru_cache(4096)(Spellings().__getitem__) for name in groups}
         self._values: dict[str, tuple[Location, str]] = {}
         self._clauses: dict[str, Definition] = {}
         self._order = [ENGINE_SCORE, *features]
@@ -64,10 +66,6 @@ class WindowReader:
             if not at.in_source
         ]
         self.params = {"include_named_queries_score": "true"} if self._clauses else {}
-
-    @property
-    def needs_text(self) -> bool:
-        return bool(self._clauses)
 
     def request(self, search: Mapping[str, Any], text: str) -> dict[str, Any]:
         """The body to send, along with `self.params`. It finds the same hits as `search`."""
@@ -103,8 +101,8 @@ class WindowReader:
         }
         return Candidates(scores, groups, {name: features[name] for name in self._order})
 
-    def spelled(self, attribute: str, values: Sequence[object]) -> list[GroupValue]:
-        return list(map(self._spellings[attribute].__getitem__, values))
+    def spelled(self, attribute: str, values: Sequence[Hashable]) -> list[GroupValue]:
+        return list(map(self._spellings[attribute], values))
 
 
 def shard_failure(response: Mapping[str, Any]) -> str | None:

@@ -29,14 +29,15 @@ port = 9280  # point your application here
 [indices.{index}]
 group = {group}
 window = 100  # hits considered
-constraint = "demographic_parity"  # or disparate_treatment, disparate_impact, individual, fa_ir, none
+# Also: disparate_treatment, disparate_impact, individual, fa_ir, none.
+constraint = "demographic_parity"
 depth = 10  # ranks that count as seen
 # tolerance = 0.2  # allow the four-fifths rule's gap
 # shadow = true  # compute and log the fair order, but return the engine's
 # model = "model.json"  # from `evenrank train`
 
 # The search that `evenrank features` runs. Make it the one that your application sends.
-{query}
+query = {{ multi_match = {{ {query} }} }}
 
 # What a model may learn from, beside the engine's own score. Remove any field that stands
 # in for the group.
@@ -69,7 +70,7 @@ def starter_settings(cluster: ClusterSettings, index: str, groups: Sequence[str]
         url=_quoted(cluster.urls[0]),
         index=_key(index),
         group=_quoted(groups[0] if len(groups) == 1 else list(groups)),
-        query=f'query = {{ multi_match = {{ query = "{PLACEHOLDER}", type = "most_fields", {fields} }} }}',
+        query=f'query = "{PLACEHOLDER}", type = "most_fields", {fields}',
         features="\n".join(
             f"{'# ' if position >= MOST_FEATURES else ''}{_key(_feature_name(name))} = {definition}"
             for kind in (matches, values)

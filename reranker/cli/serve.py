@@ -1,0 +1,40 @@
+"""`evenrank serve`: run the proxy until it is stopped."""
+
+import argparse
+import logging
+import os
+import tempfile
+
+from reranker.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config_option(parser)
+    parser.add_argument(
+        "--check", action="store_true", help="check the settings, models and indices, then exit"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = options.settings(arguments)
+    # Libraries read these as they load. Thread pools would not survive the workers' fork.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    with tempfile.TemporaryDirectory(prefix="evenrank-metrics-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        try:
+            from reranker.proxy.json_log import JsonFormatter
+            from reranker.proxy.server import Listeners
+            from reranker.proxy.service import prepare
+            from reranker.proxy.workers import supervise
+
+            catalog = prepare(settings)
+            if arguments.check:
+                print("\n".join(catalog.problems.values()) or "Ready to serve.")
+                return 1 if catalog.problems else 0
+            listeners = Listeners.open(settings.server)
+            logging.getLogger().handlers[0].setFormatter(JsonFormatter())
+            print(f"Serving {', '.join(catalog.indices)} at {listeners.url}", flush=True)
+            supervise(arguments.config, catalog, listeners)
+        finally:
+            del os.environ["PROMETHEUS_MULTIPROC_DIR"]
+    return 0

@@ -1,0 +1,5 @@
+"""The reverse proxy that reranks searches."""
+
+from reranker.proxy.server import running
+
+__all__ = ["running"]

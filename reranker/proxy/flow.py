@@ -1,0 +1,142 @@
+"""One fair search: window, ranking, page."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from reranker.proxy.catalog import Catalog
+from reranker.proxy.draw import choose_draw
+from reranker.proxy.fair_index import FairIndex, Ranked
+from reranker.proxy.inspection import Key, Layout
+from reranker.proxy.outcomes import Degraded, NotReranked, Refused, Skipped
+from reranker.proxy.page import fetch_page
+from reranker.proxy.search import Search, normalise
+from reranker.proxy.upstream import Headers, Upstream
+from reranker.proxy.visit import Visit
+from reranker.proxy.window import (
+    StaleWindow,
+    Window,
+    ask,
+    fetch_window,
+    object_id,
+    object_id_field,
+    usable_key,
+)
+
+ATTEMPTS_BY_ID = 2
+
+
+@dataclass(slots=True)
+class FairPage:
+    headers: Headers
+    response: dict[str, Any]
+    ranked: Ranked
+    shown: list[str] | None  # the page's ids, if they came with the window
+
+
+class FairSearch:
+    """Each method raises `NotReranked` if the engine's own answer should go out instead."""
+
+    def __init__(
+        self, upstream: Upstream, catalog: Catalog, index: FairIndex, visit: Visit
+    ) -> None:
+        self.upstream, self.catalog, self.index, self.visit = upstream, catalog, index, visit
+        self.explain = index.settings.explain and visit.options.explain is True
+        self.seconds: dict[str, float] = {}  # by stage
+        self._started = self._lap = time.perf_counter()
+
+    async def page(self) -> FairPage:
+        async with self._guarded():
+            search, layout, draw = self._prepare()
+            key = usable_key(self.index, layout, search, self.index.logged or self.explain)
+            for attempt in [key] * bool(key) + [None] * ATTEMPTS_BY_ID:
+                try:
+                    return await self._page(search, layout, draw, attempt)
+                except StaleWindow:
+                    continue
+            raise Degraded("index_changing")
+
+    async def ranking(self) -> Ranked:
+        """The fair order with no page, for shadow mode."""
+        async with self._guarded():
+            search, layout, draw = self._prepare()
+            window = await fetch_window(self.upstream, self.index, layout, search, None, False)
+            return self._rank(search, layout, draw, window)
+
+    @asynccontextmanager
+    async def _guarded(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self.catalog.settings.server.deadline):
+                yield
+        except (NotReranked, Refused):
+            raise
+        except TimeoutError:
+            raise Degraded("deadline") from None
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise Degraded("unreadable_json", str(error)) from error
+        except Exception as error:  # fairness must never take search down
+            raise Degraded("internal_error", repr(error)) from error
+
+    def _prepare(self) -> tuple[Search, Layout, str]:
+        index, visit = self.index, self.visit
+        search = normalise(visit, index.settings.window)
+        if (layout := self.catalog.layouts.get(index.name)) is None:
+            self.catalog.refresh_soon()
+            raise Degraded("index_not_ready", self.catalog.problems.get(index.name, ""))
+        server = self.catalog.settings.server
+        draw = choose_draw(search.selection, visit.key, visit.options.draw, server, time.time())
+        # Replicas score and break ties differently; every step and page must see the same ones.
+        search.params.setdefault("preference", draw)
+        return search, layout, draw
+
+    async def _page(self, search: Search, layout: Layout, draw: str, key: Key | None) -> FairPage:
+        index, end = self.index, search.start + search.size
+        beyond = search.start >= index.settings.window
+        window = await fetch_window(self.upstream, index, layout, search, key, not beyond)
+        ranked = self._rank(search, layout, draw, window)
+        positions = ranked.order[search.start : end].tolist()
+        if positions:
+            positions += range(len(ranked.order), min(end, len(window.hits)))
+        wanted = [window.hits[position] for position in positions]
+
+        answer = window.answer
+        if not (wanted and window.has_summaries):
+            paged = {**search.body, "from": search.start, "size": search.size}
+            answer = await ask(self.upstream, search, search.params, paged)
+        if wanted:
+            hits = await fetch_page(self.upstream, search, window, wanted)
+            # Each position keeps the engine's score, so that scores never rise down the list.
+            for hit, in_its_place in zip(hits, window.hits[search.start :], strict=False):
+                hit["_score"] = in_its_place.score
+            answer.hits["hits"] = hits
+        self._stage("page")
+        took = int((self._lap - self._started) * 1000)
+        response = {**answer.parts, "took": took, "hits": answer.hits}
+        id_field = object_id_field(index, search)
+        shown = [object_id(hit, id_field) for hit in wanted] if wanted and ranked.ids else None
+        return FairPage(answer.headers, response, ranked, shown)
+
+    def _rank(self, search: Search, layout: Layout, draw: str, window: Window) -> Ranked:
+        self._stage("window")
+        index = self.index
+        hits = window.hits[: index.settings.window]
+        if self.visit.target != index.name and layout.indices:
+            ours = [hit.index in layout.indices for hit in hits]
+            # A model knows nothing of other indices' documents; a policy only needs their groups.
+            if hits and not (all(ours) if index.model else any(ours)):
+                raise Skipped("other_indices")
+        ranked = index.rank(layout.reader.candidates(hits), draw, window.shares)
+        if index.logged or self.explain:
+            id_field = object_id_field(index, search)
+            ranked.ids = [object_id(hit, id_field) for hit in hits]
+        self._stage("rank")
+        return ranked
+
+    def _stage(self, name: str) -> None:
+        started, self._lap = self._lap, time.perf_counter()
+        self.seconds[name] = self.seconds.get(name, 0.0) + self._lap - started

@@ -1,0 +1,77 @@
+"""Check a configured index against the cluster, and learn how to read it.
+
+This is the only use of the proxy's own credentials besides the impression log.
+"""
+
+from dataclasses import dataclass
+
+from opensearchpy import OpenSearch
+
+from indexer.connection import explained
+from indexer.errors import EvenrankError
+from reranker.hits import WindowReader, shard_failure
+from reranker.proxy.fair_index import FairIndex
+from reranker.schema import Schema, engine_version, read_schema
+
+SEQ_NO = "_seq_no"
+
+
+@dataclass(frozen=True)
+class Key:
+    """A doc-value field that finds a hit again, so that the window needs no stored fields."""
+
+    field: str
+    is_id: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    reader: WindowReader
+    key: Key | None = None
+    indices: frozenset[str] = frozenset()  # the concrete ones; empty if we may not ask
+
+
+def assumed_layout(index: FairIndex) -> Layout:
+    return Layout(WindowReader(Schema(index.name), index.settings.groups, index.features))
+
+
+def inspect(client: OpenSearch, index: FairIndex, indices: frozenset[str]) -> Layout:
+    schema, engine = read_schema(client, index.name), engine_version(client)
+    reader = WindowReader(schema, index.settings.groups, index.features)
+    if index.settings.shares == "matches" and any(at.in_source for at in reader.groups.values()):
+        raise EvenrankError(
+            'shares = "matches" counts groups with an aggregation. '
+            "Map the group as a keyword with doc values, outside any nested field."
+        )
+    trained_on = index.model and index.model.provenance.engine
+    if trained_on and _drops_bm25_factor(trained_on) != _drops_bm25_factor(engine):
+        raise EvenrankError(
+            f"{index.settings.model} was trained on {trained_on}, whose BM25 scores differ "
+            f"2.2 times from those of {engine}. Run `evenrank features` and `train` again."
+        )
+    doing = f"fetch a window of {index.settings.window} hits with its groups and features"
+    with explained(client, doing):
+        body = reader.request({"size": index.settings.window, "track_total_hits": False}, "test")
+        response = client.search(index=index.name, body=body, params={**reader.params})
+    if failure := shard_failure(response):
+        raise EvenrankError(f"Cannot {doing}: {failure}")
+    one_shard = response["_shards"]["total"] == 1 and engine.startswith("opensearch")
+    return Layout(reader, _key(index, schema, one_shard), indices)
+
+
+def _key(index: FairIndex, schema: Schema, one_shard: bool) -> Key | None:
+    named = index.settings.key
+    if named:
+        location = schema.locate(named, "the key")
+        if location.in_source:
+            raise EvenrankError(f"The key {named!r} has no doc values. Name a keyword or a number.")
+        return Key(location.path, is_id=named == schema.id_field)
+    # Within one shard, the sequence number names one version of one document.
+    if one_shard and not index.logged:
+        return Key(SEQ_NO)
+    return Key(schema.id_field, is_id=True) if schema.id_field else None
+
+
+def _drops_bm25_factor(engine: str) -> bool:
+    name, _, version = engine.partition(" ")
+    return name == "opensearch" and version.partition(".")[0] not in ("1", "2")

@@ -1,0 +1,124 @@
+"""What one worker holds: settings, connections, the log and the metrics."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+from indexer.errors import EvenrankError
+from reranker.config import Settings
+from reranker.proxy.catalog import Catalog
+from reranker.proxy.fair_index import FairIndex, Ranked
+from reranker.proxy.impression_log import ImpressionLog, impression
+from reranker.proxy.metrics import Metrics
+from reranker.proxy.outcomes import Degraded, NotReranked
+from reranker.proxy.sinks import open_sink
+from reranker.proxy.upstream import Upstream, trust
+from reranker.proxy.visit import Visit
+
+log = logging.getLogger(__name__)
+
+REFRESH_SECONDS = 5.0
+QUIET_SECONDS = 10.0  # between log lines about one kind of fault
+FIXED_AT_START = ("host", "port", "admin_port", "workers", "cert_file", "key_file")
+
+
+def prepare(settings: Settings, running: Settings | None = None) -> Catalog:
+    """Load and check everything that `settings` name, or raise `EvenrankError`."""
+    for name in FIXED_AT_START if running else ():
+        if running and getattr(settings.server, name) != getattr(running.server, name):
+            raise EvenrankError(f"[server] {name} cannot change in a reload. Restart the proxy.")
+    trust(settings.cluster)
+    open_sink(settings)
+    return Catalog(settings)
+
+
+class Service:
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self.metrics = Metrics()
+        self.upstream = Upstream(catalog.settings.cluster)
+        self._log = self._open_log()
+        self._retired: list[Upstream] = []
+        self._background: set[asyncio.Task[None]] = set()
+        self._reported_at: dict[tuple[str, str], float] = {}
+        self._refresher = asyncio.create_task(self._keep_fresh())
+
+    @property
+    def settings(self) -> Settings:
+        return self.catalog.settings
+
+    async def adopt(self, catalog: Catalog) -> None:
+        """Switch to new settings. Requests under way finish with the old ones."""
+        before, self.catalog = self.settings, catalog
+        if self.settings.cluster != before.cluster:
+            self._retired.append(self.upstream)
+            self.upstream = Upstream(self.settings.cluster)
+        if (self.settings.log, self.settings.cluster) != (before.log, before.cluster):
+            old_log, self._log = self._log, self._open_log()
+            if old_log:
+                await asyncio.to_thread(old_log.close)
+
+    async def close(self) -> None:
+        self._refresher.cancel()
+        await asyncio.gather(*self._background)
+        await asyncio.sleep(0)  # lets the last records reach the log
+        for upstream in (*self._retired, self.upstream):
+            await upstream.close()
+        if self._log:
+            self._log.close()
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work` after the response, unless too much of it is waiting already."""
+        if len(self._background) >= self.settings.server.max_concurrent:
+            work.close()
+            self.metrics.impressions("dropped").inc()
+            return
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    def record(
+        self,
+        index: FairIndex,
+        visit: Visit,
+        outcome: Ranked | NotReranked,
+        shown: list[str] | None,
+        seconds: Mapping[str, float],
+    ) -> None:
+        """Count and log a search, once its response has gone out. None shown is not logged."""
+        asyncio.get_running_loop().call_soon(self._record, index, visit, outcome, shown, seconds)
+
+    def report(self, index: str, reason: str, detail: str) -> None:
+        """Tell the operator of a fault, without a line for every search that meets it."""
+        now = time.monotonic()
+        if now - self._reported_at.get((index, reason), -QUIET_SECONDS) >= QUIET_SECONDS:
+            self._reported_at[index, reason] = now
+            fields = {"index": index, "reason": reason, "detail": detail}
+            log.warning("A request was degraded or refused.", extra={"fields": fields})
+
+    def _record(
+        self,
+        index: FairIndex,
+        visit: Visit,
+        outcome: Ranked | NotReranked,
+        shown: list[str] | None,
+        seconds: Mapping[str, float],
+    ) -> None:
+        self.metrics.count(index.name, outcome.status, outcome.reason)
+        if isinstance(outcome, Ranked):
+            self.metrics.observe(index.name, outcome, seconds)
+        elif isinstance(outcome, Degraded):
+            self.report(index.name, outcome.reason, outcome.detail)
+        if self._log and index.logged and shown is not None:
+            self._log.add(impression(index, visit, outcome, shown))
+
+    def _open_log(self) -> ImpressionLog | None:
+        sink = open_sink(self.settings)
+        return ImpressionLog(sink, self.metrics) if sink else None
+
+    async def _keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(1.0 if self.catalog.problems else REFRESH_SECONDS)
+            await asyncio.wait([self.catalog.refresh_soon()])

@@ -1,7 +1,6 @@
 """Find the separator and the header of a CSV or TSV file, and read its rows."""
 
 import csv
-import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 
 from indexer.errors import EvenrankError
-from indexer.files import Reject, open_text, suffix
+from indexer.fields import name_key
+from indexer.files import MAX_RECORD_CHARACTERS, Reject, open_text, read_lines, suffix
 
 SEPARATORS = ",\t;|"
 SAMPLE_LINES = 50
-MAX_CELL_CHARACTERS = 2**24
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,15 +23,10 @@ class Layout:
     spaced: bool  # typed as "a, b, c"
 
 
-def name_key(name: str) -> str:
-    """What "Doc ID", "docId" and "doc_id" share."""
-    return re.sub(r"[\s_-]+", "", name.casefold())
-
-
 def sniff(path: Path, expected: Collection[str] = ()) -> Layout:
     """Find the header: the row with most `expected` names, else the first as wide as the table."""
     with open_text(path, newline="") as text:
-        sample = list(islice(text, SAMPLE_LINES))
+        sample = list(islice(read_lines(text, path), SAMPLE_LINES))
     keys = {name_key(name) for name in expected}
     usual = "\t" if suffix(path) in (".tsv", ".tab") else ","
     candidates = []
@@ -49,8 +43,6 @@ def sniff(path: Path, expected: Collection[str] = ()) -> Layout:
         raise EvenrankError(f"{path} is empty. It needs a header line and rows under it.")
     _, separator, end, cells = max(candidates)
     names = [cell.strip() for cell in cells]
-    if any("\0" in name for name in names):
-        raise EvenrankError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.")
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise EvenrankError(
             f"{path}, line {end}: the header has {repeated[0]!r} twice. "
@@ -63,7 +55,7 @@ def read_rows(path: Path, layout: Layout, reject: Reject) -> Iterator[tuple[int,
     """Yield (line, one cell per name) for the rows under the header, skipping empty lines."""
     width = len(layout.names)
     with open_text(path, newline="") as text:
-        for line, _, cells in _split(text, layout.separator):
+        for line, _, cells in _split(read_lines(text, path), layout.separator):
             if line <= layout.header_end or cells == [""]:
                 continue
             if len(cells) != width:
@@ -84,7 +76,7 @@ def _filled(cells: list[str]) -> int:
 
 def _split(text: Iterable[str], separator: str) -> Iterator[tuple[int, int, list[str]]]:
     """Yield (first line, last line, cells). A quote that opens no proper cell is plain text."""
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
     lines = iter(text)
     put_back: deque[str] = deque()
     taken: list[str] = []

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from indexer.errors import EvenrankError
 # Told the line and the reason when one record cannot be read.
 Reject = Callable[[int, str], None]
 
+MAX_RECORD_CHARACTERS = 2**24
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".bulk")
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
@@ -37,7 +39,7 @@ def check_readable(path: Path) -> None:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     """Open for reading. Bad gzip or UTF-8 met inside the block becomes a message."""
     check_readable(path)
     try:
@@ -55,7 +57,27 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 @contextmanager
 def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
     with open_bytes(path) as stream, io.TextIOWrapper(stream, "utf-8-sig", newline=newline) as text:
+        if b"\0" in stream.peek(4)[:4]:
+            raise EvenrankError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.")
         yield text
+
+
+def read_lines(text: IO[str], path: Path) -> Iterator[str]:
+    """The stream's lines, without ever holding one of unbounded length."""
+    while line := text.readline(MAX_RECORD_CHARACTERS):
+        if len(line) == MAX_RECORD_CHARACTERS:
+            raise EvenrankError(
+                f"{path} has a line of over {MAX_RECORD_CHARACTERS:,} characters. "
+                "Put each record on a line of its own."
+            )
+        yield line
+
+
+def holds_json(path: Path) -> bool:
+    if suffix(path) in JSON_SUFFIXES:
+        return True
+    with open_text(path) as text:
+        return bool(re.match(r'[\s\[]*\{\s*"', text.read(1000)))
 
 
 def refuse(path: Path) -> Reject:

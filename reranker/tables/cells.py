@@ -7,15 +7,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# How programs write "no value" among numbers. Among text, these are words like any other.
-_NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n"])
-_EXPONENT = r"([eE][+-]?\d+)?"
-_PLAIN = rf"^[+-]?((\d+\.?\d*|\.\d+){_EXPONENT}|(?i:inf|infinity))$"
-_SPACE = " '’\u00a0\u202f"  # noqa: RUF001
-_DECIMAL_POINT = rf"^[+-]?([1-9]\d{{0,2}}([,{_SPACE}]\d{{3}})+|\d+)(\.\d+)?{_EXPONENT}$"
-_DECIMAL_COMMA = rf"^[+-]?([1-9]\d{{0,2}}([.{_SPACE}]\d{{3}})+|\d+)(,\d+)?{_EXPONENT}$"
-# Zip codes and long ids would lose digits as numbers.
-_CODE = r"^(0\d+|\d{19,})$"
+from indexer.numbers import CODE, DECIMAL_COMMA, DECIMAL_POINT, NO_NUMBER, PLAIN, SPACES
+
+_PLAIN = f"^({PLAIN}|[+-]?(inf|infinity))$"
+_DECIMAL_POINT, _DECIMAL_COMMA, _CODE = (f"^({p})$" for p in (DECIMAL_POINT, DECIMAL_COMMA, CODE))
 PROBE_ROWS = 200
 
 
@@ -78,7 +73,7 @@ def holds_codes(column: "pd.Series[Any]") -> bool:
         return False
     suspects = pc.or_(
         pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1)),
-        pc.greater(pc.binary_length(text), 18),
+        pc.or_(pc.starts_with(text, "+"), pc.greater(pc.binary_length(text), 18)),
     )
     return bool(pc.any(pc.match_substring_regex(text.filter(suspects), _CODE)).as_py())
 
@@ -120,7 +115,7 @@ def _cell_text(value: object) -> str:
 
 def _values(column: "pd.Series[Any]") -> Any:
     text = pc.replace_substring(pc.utf8_lower(to_arrow(as_text(column))), "\u2212", "-")
-    return pc.if_else(pc.is_in(text, _NO_NUMBER.cast(text.type)), None, text)
+    return pc.if_else(pc.is_in(text, pa.array(NO_NUMBER, text.type)), None, text)
 
 
 def _numberlike(values: Any) -> Any:
@@ -139,7 +134,7 @@ def _parse(values: Any) -> Any | None:
         point, comma = all_match(_DECIMAL_POINT), all_match(_DECIMAL_COMMA)
         if not (point or comma) or (point and comma and not all_match("^[^,]*$")):
             return None
-        values = pc.replace_substring_regex(values, f"[{'.' if comma else ','}{_SPACE}]", "")
+        values = pc.replace_substring_regex(values, f"[{'.' if comma else ','}{SPACES}]", "")
         values = pc.replace_substring(values, ",", ".")
     return values.cast(pa.int64() if all_match(r"^-?\d{1,18}$") else pa.float64())
 

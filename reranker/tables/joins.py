@@ -14,26 +14,33 @@ from reranker.tables.standard import standardize
 log = logging.getLogger(__name__)
 
 
-def join_groups(frame: pd.DataFrame, path: str | Path, groups: Sequence[str] = ()) -> pd.DataFrame:
-    """Replace the table's groups with those in a file that has one row per document."""
+def join_groups(
+    frame: pd.DataFrame, source: str | Path | pd.DataFrame, groups: Sequence[str] = ()
+) -> pd.DataFrame:
+    """Replace the table's groups with those in a file or a table of documents."""
+    require = ("docno", "group")
+    if isinstance(source, pd.DataFrame):
+        batches = iter([standardize(source, require=require, groups=groups)])
+        source = "the table of groups"
+    else:
+        batches = read_batches(source, require=require, groups=groups)
     known = pd.concat(
-        batch[["docno", *filter(is_group, batch.columns)]].drop_duplicates()
-        for batch in read_batches(path, require=("docno", "group"), groups=groups)
+        batch[["docno", *filter(is_group, batch.columns)]].drop_duplicates() for batch in batches
     )
     used = known[known["docno"].isin(frame["docno"].unique())].dropna(thresh=2).drop_duplicates()
     if used.empty and len(frame):
         raise EvenrankError(
-            f"{path} gives a group to none of the table's documents. Its ids look like "
+            f"None of the table's documents has a group in {source}. Ids there look like "
             f"{known['docno'].head(3).tolist()}, and the table's like "
             f"{frame['docno'].head(3).tolist()}."
         )
     if (repeated := used["docno"].duplicated()).any():
         raise EvenrankError(
-            f"{path} gives document {used['docno'][repeated].iloc[0]!r} different groups on "
-            'different rows. Keep one row; join its groups with "|" if it has several.'
+            f"Document {used['docno'][repeated].iloc[0]!r} has different groups in {source}. "
+            'Keep one row for it; join its groups with "|" if it has several.'
         )
     if absent := frame["docno"].nunique() - len(used):
-        log.info("%s documents have no group in %s, and count as unknown.", f"{absent:,}", path)
+        log.info("%s documents have no group in %s, and count as unknown.", f"{absent:,}", source)
     kept = [name for name in frame.columns if not is_group(str(name))]
     return frame[kept].join(used.set_index("docno"), on="docno")
 

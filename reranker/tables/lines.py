@@ -14,7 +14,6 @@ from indexer.errors import EvenrankError
 from indexer.files import open_text
 
 BLOCK_CHARACTERS = 2**22
-NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Lines:
         )
 
 
-def read_lines(path: Path) -> Iterator[Lines]:
+def read_blocks(path: Path) -> Iterator[Lines]:
     done = 0
     with open_text(path) as file:
         while block := file.readlines(BLOCK_CHARACTERS):

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from indexer.delimited import name_key
 from indexer.errors import EvenrankError, did_you_mean
+from indexer.fields import ID_NAMES, is_row_number, name_key
 from reranker.features import ENGINE_SCORE
 
 # Letter case, spaces, "_" and "-" do not matter. An earlier spelling wins over a later one.
 SPELLINGS = {
     "qid": ("qid", "query_id", "topic_id"),
-    "docno": ("docno", "doc_id", "document_id", "id"),
+    "docno": ID_NAMES,
     "query": ("query", "query_text", "keywords", "user_query"),
     "label": ("label", "grade", "relevance", "judgment", "judgement", "rel", "rating"),
     "group": ("group",),
@@ -26,7 +26,6 @@ ATTRIBUTE = "group."
 DISPLACED = "original."
 
 _ID_KEYS = {name_key(name) for ours in ("qid", "docno", "search_id") for name in SPELLINGS[ours]}
-_ROW_NUMBERS = re.compile(r"|Unnamed: \d+|__index_level_\d+__|__null_dask_index__")
 
 
 def is_text(name: str) -> bool:
@@ -82,7 +81,7 @@ class Naming:
         kept = {}
         for name in names:
             parts = [ours for ours, theirs in chosen.items() if theirs == name]
-            if not parts and not _ROW_NUMBERS.fullmatch(name):
+            if not parts and not is_row_number(name):
                 displaced = name in chosen or (regrouped and is_group(name))
                 parts = [DISPLACED + name if displaced else name]
             kept |= dict.fromkeys(parts, name)

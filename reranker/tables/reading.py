@@ -72,14 +72,15 @@ def _open(path: Path, naming: Naming) -> tuple[Iterator[pd.DataFrame], Callable[
     if path.is_dir() or files.suffix(path) in files.PARQUET_SUFFIXES:
         return _parquet_frames(path), "row {}".format
     line = "line {}".format
+    if files.holds_json(path):
+        return _json_frames(path), line
     with files.open_text(path) as text:
-        sample = list(islice((row.strip() for row in text if row.strip()[:1] not in "#"), 20))
+        rows = map(str.strip, files.read_lines(text, path))
+        sample = list(islice((row for row in rows if row and row[0] != "#"), 20))
 
     def mostly(pattern: str) -> bool:
         return sum(bool(re.fullmatch(pattern, row[:1000])) for row in sample) > len(sample) / 2
 
-    if files.suffix(path) in files.JSON_SUFFIXES or mostly(r'\{\s*".*'):
-        return _json_frames(path), line
     if mostly(svmlight.SVMLIGHT_START):
         return iter([svmlight.read_svmlight(path, naming.features)]), line
     # A table with a header can have rows of the same shape as TREC's.

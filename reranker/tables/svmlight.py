@@ -12,13 +12,14 @@ import pyarrow.compute as pc
 
 from indexer.errors import EvenrankError
 from indexer.files import is_gzipped
-from reranker.tables.lines import NUMBER, Lines, read_lines
+from indexer.numbers import PLAIN
+from reranker.tables.lines import Lines, read_blocks
 
-SVMLIGHT_START = rf"{NUMBER}\s+(?i:qid|\d+):\S.*"
+SVMLIGHT_START = rf"{PLAIN}\s+(?i:qid|\d+):\S.*"
 MAX_FEATURES = 5_000
 
-_PAIR = rf"\d{{1,9}}:(?:{NUMBER}|(?i:nan))"
-_HEAD = rf"(?P<label>{NUMBER})(?:\s+(?i:qid):(?P<qid>\S+))?"
+_PAIR = rf"\d{{1,9}}:(?:{PLAIN}|(?i:nan))"
+_HEAD = rf"(?P<label>{PLAIN})(?:\s+(?i:qid):(?P<qid>\S+))?"
 _FORM = "`grade qid:1 1:0.5 2:0.25 # document`"
 _KEYWORDS = re.compile(r"#\s*qid:\s*([^\s:]+):\s*(.*?)(?:\*[\d.]+)?", re.IGNORECASE)
 # LETOR writes "docid = GX008-86-4444840 inc = 1".
@@ -28,7 +29,7 @@ _COMMENT = r"^\s*(?:(?i:doc_?id|docno)\s*[=:]\s*)?(?P<docno>\S*)\s*(?P<rest>.*)$
 def read_svmlight(path: Path, features: Sequence[str]) -> pd.DataFrame:
     """Feature 3 becomes the column `f3`. An absent value is 0, in all of `features` too."""
     heads, blocks, keywords = [], [], {}
-    for lines in read_lines(path):
+    for lines in read_blocks(path):
         keywords |= {m[1]: m[2] for m in map(_KEYWORDS.fullmatch, lines.comments) if m}
         if len(lines.numbers):
             head, block = _parse(lines)
@@ -111,7 +112,7 @@ def _query_ids(given: "pd.Series[str]", path: Path) -> Any:
         )
     sizes = [
         int(size)
-        for lines in read_lines(side)
+        for lines in read_blocks(side)
         for size in lines.fields(r"(?P<size>\d{1,12})", "a number of rows")["size"].to_pylist()
     ]
     if sum(sizes) != len(given):

@@ -7,10 +7,11 @@ import pandas as pd
 import pyarrow as pa
 
 from indexer.errors import EvenrankError
-from reranker.tables.lines import NUMBER, read_lines
+from indexer.numbers import PLAIN
+from reranker.tables.lines import read_blocks
 
-QRELS_LINE = rf"(?P<qid>\S+)\s+(?:[Qq]0|[\d.]+)\s+(?P<docno>\S+)\s+(?P<label>{NUMBER})"
-RUN_LINE = rf"(?P<qid>\S+)\s+(?:[Qq]0|\d+)\s+(?P<docno>\S+)\s+\d+\s+(?P<score>{NUMBER})\s+\S+"
+QRELS_LINE = rf"(?P<qid>\S+)\s+(?:[Qq]0|[\d.]+)\s+(?P<docno>\S+)\s+(?P<label>{PLAIN})"
+RUN_LINE = rf"(?P<qid>\S+)\s+(?:[Qq]0|\d+)\s+(?P<docno>\S+)\s+\d+\s+(?P<score>{PLAIN})\s+\S+"
 RUN_SUFFIXES = (".run", ".trec")
 
 
@@ -47,7 +48,7 @@ def run_columns(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
 def _read(path: Path, pattern: str, form: str) -> pd.DataFrame:
     blocks = [
         pa.table(lines.fields(pattern, form)).to_pandas().set_axis(lines.numbers)
-        for lines in read_lines(path)
+        for lines in read_blocks(path)
     ]
     frame: pd.DataFrame = pd.concat(blocks)
     return frame

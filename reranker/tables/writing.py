@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,12 +13,12 @@ from pyarrow import csv, parquet
 from indexer.atomic import atomic_path
 from indexer.errors import EvenrankError
 from indexer.files import PARQUET_SUFFIXES, is_gzipped, suffix
+from indexer.json_files import to_json
 from reranker.tables.spreadsheet import BATCH_ROWS, FORMULA, has_byte
 from reranker.tables.trec import RUN_SUFFIXES, run_columns
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
-_JSON = msgspec.json.Encoder(enc_hook=lambda value: getattr(value, "tolist", value.__str__)())
 
 
 def check_writable(path: str | Path) -> None:
@@ -43,7 +42,7 @@ def write_table(frame: pd.DataFrame, path: str | Path) -> None:
             csv.write_csv(table, stream, options)
         elif kind in _JSON_SUFFIXES:
             for batch in table.to_batches(BATCH_ROWS):
-                stream.write(_JSON.encode_lines(batch.to_pylist()))
+                stream.write(b"".join([to_json(row) + b"\n" for row in batch.to_pylist()]))
         else:
             _write_delimited(table, stream, _SEPARATORS[kind])
 
@@ -83,7 +82,7 @@ def _write_delimited(table: Any, stream: Any, separator: str) -> None:
 def _as_cells(column: Any) -> Any:
     if pa.types.is_nested(column.type):
         values = column.to_pylist()
-        column = pa.array([None if v is None else _JSON.encode(v).decode() for v in values])
+        column = pa.array([None if v is None else to_json(v).decode() for v in values])
     if pa.types.is_primitive(column.type):
         return column
     text = pa.concat_arrays([column.cast(pa.large_string())])  # a copy, without other rows' bytes

@@ -1,0 +1,108 @@
+"""Send documents in batches, while the next batch is being prepared."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Event
+from typing import Any
+
+import msgspec
+from opensearchpy import OpenSearch, exceptions
+
+from indexer.errors import EvenrankError
+
+BATCH_BYTES = 2**21
+BATCH_DOCUMENTS = 5000
+IN_FLIGHT = 2
+RETRY_SECONDS = (0.25, 0.5, 1, 2, 4, 8, 16)
+
+
+class Item(msgspec.Struct, gc=False):
+    """One document on its way, with what the report needs to know of it."""
+
+    lines: bytes  # the action and the document
+    line: int
+    source: str
+    groups: list[Any]
+    error: str | None = None  # why the engine refused it
+
+
+def bulk_lines(document_id: str, document: bytes) -> bytes:
+    return b'{"index":{"_id":%b}}\n%b\n' % (msgspec.json.encode(document_id), document)
+
+
+def send(
+    client: OpenSearch, index: str, items: Iterable[Item]
+) -> Generator[list[Item], None, None]:
+    """Yield each batch, in order, once the engine has answered for all of it."""
+    pending: deque[Future[list[Item]]] = deque()
+    abandoned = Event()
+    # Leaving the pool waits for requests in flight, which could else recreate a deleted index.
+    with ThreadPoolExecutor(IN_FLIGHT) as pool:
+        try:
+            for batch in _batches(items):
+                pending.append(pool.submit(_deliver, client, index, batch, abandoned))
+                if len(pending) > IN_FLIGHT:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            abandoned.set()
+
+
+def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += len(item.lines)
+        if size >= BATCH_BYTES or len(batch) == BATCH_DOCUMENTS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _deliver(client: OpenSearch, index: str, batch: list[Item], abandoned: Event) -> list[Item]:
+    waiting = batch
+    for pause in (0, *RETRY_SECONDS):
+        if abandoned.wait(pause):
+            return batch
+        waiting, reason = _post(client, index, waiting)
+        if not waiting:
+            return batch
+    raise EvenrankError(
+        f"The cluster still answers 429 after {len(RETRY_SECONDS)} retries ({reason}). "
+        "Check its load and free disk space, then run this again."
+    )
+
+
+def _post(client: OpenSearch, index: str, items: list[Item]) -> tuple[list[Item], str]:
+    """Note refusals on their items. Return the items to send again, and the engine's reason."""
+    try:
+        response = client.bulk(
+            body=b"".join([item.lines for item in items]),
+            index=index,
+            filter_path="errors,items.*.status,items.*.error",
+            request_timeout=300,
+        )
+    except exceptions.TransportError as error:
+        if error.status_code != 429:
+            raise
+        return items, str(error.error)
+    again, reason = [], ""
+    for item, outcome in zip(items, response["items"], strict=True) if response["errors"] else ():
+        status, problem = outcome["index"]["status"], outcome["index"].get("error")
+        if status == 429:
+            again.append(item)
+            reason = _describe(problem)
+        elif status == 400:
+            item.error = _describe(problem)
+        elif problem:  # not the document's fault, so the others would fail too
+            raise EvenrankError(f"The cluster cannot store documents: {_describe(problem)}.")
+    return again, reason
+
+
+def _describe(problem: dict[str, Any]) -> str:
+    reason = str(problem.get("reason") or problem.get("type"))[:300]
+    return f"{reason}: {_describe(problem['caused_by'])}" if "caused_by" in problem else reason

@@ -1,0 +1,21 @@
+"""The attention that an audit gives to each rank."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from indexer.errors import EvenrankError
+from reranker.measures import Floats, discounts
+
+Attention = str | Sequence[float] | None
+
+
+def rank_weights(attention: Attention, size: int, k: int | None) -> Floats:
+    if k is not None and not (isinstance(k, int | np.integer) and k >= 1):
+        raise EvenrankError(f"k must be a whole number of ranks, at least 1; got {k!r}.")
+    if attention is None:  # the usual audit then never imports numba, a third of its time
+        seen = min(k or size, size)
+        return np.pad(discounts(seen), (0, size - seen))
+    from reranker.distribution import position_weights
+
+    return position_weights(attention, size, k)

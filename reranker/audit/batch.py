@@ -1,0 +1,127 @@
+"""Some queries with their groups and rankings: what tables and logs are both turned into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from indexer.errors import EvenrankError
+from reranker.groups import Spellings
+from reranker.measures import Floats, Ints, top_rows
+from reranker.tables import group_columns
+
+MAX_GROUPS = 1000
+
+
+class Membership:
+    """Who belongs to which groups of one attribute. A *kind* is one distinct set of groups."""
+
+    def __init__(self, values: "pd.Series[Any]", spellings: Spellings) -> None:
+        codes, distinct = pd.factorize(values)
+        kinds: dict[tuple[str, ...], int] = {(): 0}
+        kind_of_code = [
+            kinds.setdefault(_names(spellings[value]), len(kinds)) for value in distinct.tolist()
+        ]
+        self.kinds: Ints = np.array([*kind_of_code, 0])[codes]  # a missing value's code is -1
+        self.known = self.kinds > 0
+        index: dict[str, int] = {}
+        groups = [index.setdefault(name, len(index)) for kind in kinds for name in kind]
+        self.names = list(index)
+        check_group_count(self.names)
+        self._groups = np.array(groups, dtype=np.int64)
+        self._offsets = np.cumsum([0, *map(len, kinds)])
+
+    def of(self, rows: Ints | slice = slice(None)) -> tuple[Ints, Ints]:
+        """One entry for each membership of `rows`: its position in `rows`, and its group."""
+        kinds = self.kinds[rows]
+        sizes = np.diff(self._offsets)
+        if sizes.max() <= 1:
+            positions = np.flatnonzero(kinds)
+            return positions, self._groups[kinds[positions] - 1]
+        _, positions, nth = top_rows(np.append(0, np.cumsum(sizes[kinds])), None)
+        return positions, self._groups[self._offsets[kinds[positions]] + nth]
+
+
+def memberships(
+    frame: pd.DataFrame, spellings: dict[str, Spellings], lone: str = "group"
+) -> dict[str, Membership]:
+    """Each attribute of a table and, last, their intersection if there are several."""
+    columns = dict(group_columns(frame))
+    if len(columns) > 1:
+        columns[" & ".join(columns)] = "group"
+    else:
+        columns = {lone: "group"}
+    return {
+        attribute: Membership(frame[column], spellings.setdefault(attribute, Spellings()))
+        for attribute, column in columns.items()
+    }
+
+
+def check_group_count(names: Sequence[str]) -> None:
+    if len(names) > MAX_GROUPS:
+        raise EvenrankError(
+            f"Found over {MAX_GROUPS:,} groups (such as {names[0]!r} and {names[1]!r}), which is "
+            "more than an audit compares. Choose a column of categories, or merge rare values."
+        )
+
+
+def _names(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(sorted(value or ()))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The top of every ranking that one stage may show, flat, with one entry per filled rank."""
+
+    rows: Ints
+    ranks: Ints  # from 0
+    offsets: Ints  # ranking i owns the entries offsets[i]:offsets[i + 1]
+    chances: Floats  # of each entry's ranking
+    # Rows that share a number take turns in each other's places. None: nothing rotates.
+    ties: Ints | None = None
+    # For each query: the utility of the plain sort, and how much of it this stage gave up.
+    best_utility: Floats | None = None
+    cost: Floats | None = None
+
+    @classmethod
+    def fixed(cls, order: Ints, offsets: Ints, k: int | None) -> "Stage":
+        """One ranking for each query: `order[offsets[i]:offsets[i + 1]]`."""
+        top, queries, ranks = top_rows(offsets, k)
+        starts = np.searchsorted(queries, np.arange(len(offsets)))
+        return cls(order[top], ranks, starts, np.ones(len(top)))
+
+    def expected(self, by_rank: Floats, size: int) -> Floats:
+        """The expectation, for each of `size` rows, of a value that depends on its rank."""
+        totals = sums(self.rows, self.chances * by_rank[self.ranks], size)
+        if self.ties is None:
+            return totals
+        return np.bincount(self.ties, totals)[self.ties] / np.bincount(self.ties)[self.ties]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Query i owns the rows `offsets[i]:offsets[i + 1]`."""
+
+    offsets: Ints
+    blocks: Ints  # each query's unit of resampling
+    attributes: Mapping[str, Membership]
+    stages: dict[str, Stage] = field(default_factory=dict)
+    labels: Floats | None = None  # NaN is unjudged
+    ideal: Floats | None = None  # each query's ideal DCG, given with the labels
+    merit: Floats | None = None  # what disparate treatment and impact divide by
+
+    @cached_property
+    def queries(self) -> Ints:
+        """Each row's query."""
+        return np.repeat(np.arange(len(self.blocks)), np.diff(self.offsets))
+
+    def per_query(self, values: Floats) -> Floats:
+        return sums(self.queries, values, len(self.blocks))
+
+
+def sums(index: Ints, values: Floats | None, size: int) -> Floats:
+    """The sum of the values (or their count) at each index."""
+    return np.bincount(index, values, size).astype(np.float64, copy=False)

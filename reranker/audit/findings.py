@@ -1,0 +1,219 @@
+"""Say in plain words what an audit found, and whether it passes a gate."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import isnan
+from typing import Any
+
+import pandas as pd
+
+from indexer.errors import EvenrankError
+from indexer.groups import group_key
+from reranker.audit.estimates import FOUR_FIFTHS, RATIOS
+from reranker.audit.result import Result
+from reranker.audit.wording import (
+    counted,
+    interval,
+    number,
+    percent,
+    quoted,
+    ratio_text,
+    stage_phrase,
+)
+
+FEW_RESULTS = 30
+NEARLY_EQUAL = 0.95
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: str  # "gap", "no_gap" or "undefined", by the four-fifths line
+    headline: str
+    details: list[str]
+
+
+def finding(result: Result) -> Finding:
+    low = result.lowest("exposure_ratio")
+    if low is None:
+        return Finding("undefined", "The groups cannot be compared.", [_why_undefined(result)])
+    verdict, headline = _headline(result, low)
+    details = [
+        *_exposure(result, low),
+        *_selection(result),
+        *_make_up(result, low),
+        *_stages(result),
+        *_absent(result),
+    ]
+    return Finding(verdict, headline, details)
+
+
+def failures(
+    result: Result, under: float, measure: str, only: Iterable[object] | None = None
+) -> list[str]:
+    if measure not in RATIOS:
+        raise EvenrankError(f"Cannot gate on {measure!r}. Ratios: {', '.join(RATIOS)}.")
+    if measure == "impact_ratio" and result.all_selected:
+        measure = "exposure_ratio"  # or any order of ten results would pass
+    rows = result.by_group[result.by_group["stage"] == result.audited]
+    if only:
+        rows = rows[rows["group"].map(group_key).isin([group_key(group) for group in only])]
+    # Groups too small to compare were set aside on request; one with no members was not.
+    rows = rows[(rows["count"] >= result.min_count) | (rows["count"] == 0)]
+    name = measure.replace("_", " ")
+    if rows.empty:
+        return [f"There is no group to compare, so the {name} is undefined."]
+    return [
+        f"The {name} of {quoted(group)} is "
+        + ("undefined." if isnan(value) else f"{ratio_text(value, under)}, under {under:g}.")
+        for group, value in zip(rows["group"], rows[measure], strict=True)
+        if not value >= under
+    ]
+
+
+def _highest(result: Result, low: "pd.Series[Any]", measure: str) -> "pd.Series[Any]":
+    others = result.groups(low["stage"], low["attribute"]).drop(index=low["group"]).reset_index()
+    return others.iloc[int(others[measure].argmax())]
+
+
+def _headline(result: Result, low: "pd.Series[Any]") -> tuple[str, str]:
+    value, first = low["exposure_ratio"], result.stages[0]
+    lead = "" if result.audited in (first, "served") else f"With {stage_phrase(result.audited)}, "
+    name, other = quoted(low["group"]), quoted(_highest(result, low, "exposure_ratio")["group"])
+    if value == 0:
+        return "gap", f"{lead}{name} results never reach {result.top}."
+    if value < FOUR_FIFTHS:
+        return "gap", (
+            f"{lead}{name} results get {percent(1 - value)} less exposure than {other} results."
+        )
+    chosen = result.lowest("impact_ratio")
+    if chosen is not None and chosen["flagged"]:
+        other = quoted(_highest(result, chosen, "impact_ratio")["group"])
+        if value >= NEARLY_EQUAL:
+            lead = f"{lead}exposure is even, but " if lead else "Exposure is even, but "
+        return "gap", (
+            f"{lead}{quoted(chosen['group'])} results reach {result.top} "
+            f"{percent(1 - chosen['impact_ratio'])} less often than {other} results."
+        )
+    within = result.lowest("within_query_ratio")
+    if within is not None and within["within_query_ratio"] < FOUR_FIFTHS:
+        return "gap", (
+            f"{lead}{quoted(within['group'])} results get "
+            f"{percent(1 - within['within_query_ratio'])} less exposure than the others "
+            "in the same query."
+        )
+    if (result.groups()["count"] == 0).any():
+        return "undefined", "Not every group appears in the results."
+    before = result.lowest("exposure_ratio", first)
+    if before is not None and before["exposure_ratio"] < min(value - 0.05, NEARLY_EQUAL):
+        narrower = "under 1%" if value > 0.99 else percent(1 - value)
+        text = (
+            f"the gap in exposure falls from {percent(1 - before['exposure_ratio'])} to {narrower}."
+        )
+    elif value >= NEARLY_EQUAL:
+        text = "every group gets about the same exposure."
+    else:
+        text = f"the largest gap in exposure is {percent(1 - value)}, within the four-fifths line."
+    return "no_gap", lead + text if lead else text[0].upper() + text[1:]
+
+
+def _exposure(result: Result, low: "pd.Series[Any]") -> Iterator[str]:
+    value, bounds = low["exposure_ratio"], (low["exposure_ratio_low"], low["exposure_ratio_high"])
+    other = _highest(result, low, "exposure_ratio")
+    text = (
+        f"{quoted(low['group'])} results make up {percent(low['share'])} of those considered and "
+        f"get {percent(low['exposure_share'])} of the exposure. Result for result, that is "
+        f"{ratio_text(value)} of what {quoted(other['group'])} gets"
+    )
+    text += f" (95% interval {interval(*bounds)})." if interval(*bounds) else "."
+    smaller = min(low, other, key=lambda row: row["count"])
+    if value < FOUR_FIFTHS and smaller["count"] < FEW_RESULTS:
+        text += (
+            f" This rests on only {counted(smaller['count'], 'result')} of "
+            f"{quoted(smaller['group'])}, so it may be chance."
+        )
+    elif bounds[0] < FOUR_FIFTHS < bounds[1]:
+        text += f" More {result.unit} are needed to tell which side of 0.80 it lies on."
+    yield text
+
+
+def _selection(result: Result) -> Iterator[str]:
+    low = result.lowest("impact_ratio")
+    if result.all_selected:
+        yield f"Every result is in {result.top}, so selection rates say nothing here."
+    elif low is not None:
+        high = _highest(result, low, "impact_ratio")
+        yield (
+            f"{percent(low['selection_rate'])} of {quoted(low['group'])} results reach "
+            f"{result.top}, against {percent(high['selection_rate'])} of {quoted(high['group'])}: "
+            f"an impact ratio of {ratio_text(low['impact_ratio'])}, which "
+            f"{'is below' if low['flagged'] else 'meets'} the four-fifths line."
+        )
+        if low["flagged"] and low["exposure_ratio"] >= NEARLY_EQUAL:
+            yield (
+                f"{quoted(low['group'])} results hold fewer places but higher ones, so their "
+                "exposure evens out. To even the places, give every rank the same attention."
+            )
+
+
+def _make_up(result: Result, low: "pd.Series[Any]") -> Iterator[str]:
+    """Point out where pooling and the comparison within queries disagree (Simpson's paradox)."""
+    within = result.lowest("within_query_ratio")
+    if within is None:
+        if low["exposure_ratio"] < 1:
+            yield "No query ranks one group against another, so reordering cannot change this."
+    elif low["exposure_ratio"] < FOUR_FIFTHS and within["within_query_ratio"] >= NEARLY_EQUAL:
+        yield (
+            "Within each query the groups are treated alike (ratio "
+            f"{ratio_text(within['within_query_ratio'])}). The gap arises before ranking: "
+            f"{quoted(low['group'])} results turn up in longer lists, where each is seen less."
+        )
+    elif within["within_query_ratio"] < FOUR_FIFTHS <= low["exposure_ratio"]:
+        yield (
+            f"Pooling hides a gap: against the other results of the same query, "
+            f"{quoted(within['group'])} results have a ratio of "
+            f"{ratio_text(within['within_query_ratio'])}."
+        )
+
+
+def _stages(result: Result) -> Iterator[str]:
+    if len(result.stages) < 2:
+        return
+    steps = []
+    for stage in result.stages:
+        low = result.lowest("exposure_ratio", stage)
+        value = float("nan") if low is None else low["exposure_ratio"]
+        steps.append(f"{ratio_text(value)} with {stage_phrase(stage)}")
+    yield f"The exposure ratio is {', '.join(steps[:-1])} and {steps[-1]}."
+    last, ndcg = result.stages[-1], result.overall["ndcg"]
+    if not isnan(ndcg[last]):
+        earlier = dict.fromkeys([result.stages[0], ndcg.iloc[:-1].idxmax()])
+        against = " and ".join(f"{number(ndcg[s], 3)} with {stage_phrase(str(s))}" for s in earlier)
+        yield (
+            f"Relevance ({result.ndcg_name}) is {number(ndcg[last], 3)} with "
+            f"{stage_phrase(last)}, against {against}."
+        )
+    elif (costs := result.overall["relative_cost"]).max() > 0:
+        yield (
+            f"Fairness costs {percent(costs.max())} of the score that sorting alone would put "
+            f"in {result.top}."
+        )
+
+
+def _absent(result: Result) -> Iterator[str]:
+    groups = result.groups()
+    if names := [quoted(name) for name in groups.index[groups["count"] == 0]]:
+        more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+        yield (
+            f"No result belongs to {', '.join(names[:5])}{more}. "
+            "A group that is never retrieved has no ratio, and reordering cannot help it."
+        )
+
+
+def _why_undefined(result: Result) -> str:
+    groups = result.groups()
+    present = groups[groups["count"] >= max(result.min_count, 1)]
+    if len(present) > 1:
+        return f"No result of a known group reaches {result.top}, so no ratio is defined."
+    only = f"only {quoted(present.index[0])} has" if len(present) else "none has"
+    enough = f"at least {result.min_count:,} results" if result.min_count > 1 else "any result"
+    return f"A ratio needs two groups, and {only} {enough}."

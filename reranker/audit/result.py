@@ -1,0 +1,86 @@
+"""The outcome of an audit, as tables."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from reranker.audit.wording import counted
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    overall: pd.DataFrame  # a row for each stage; each ratio is that of the group faring worst
+    by_group: pd.DataFrame  # a row for each stage, attribute and group
+    by_rank: pd.DataFrame  # each group's share of the first ranks
+    by_query: pd.DataFrame  # a row for each stage and query, with the group that lost most
+    unknown: pd.DataFrame  # the results of unknown group, by stage and attribute
+    audited: str  # the stage that the finding and the gate are about
+    attribute: str  # the one behind `overall` and `by_query`: the intersection, if several
+    k: int | None
+    min_count: int  # smaller groups are listed but not compared
+    queries: int
+    rows: int
+    source: str
+    merit: str  # what stands for relevance in disparate treatment and impact, if anything
+    notes: list[str]
+    statuses: dict[str, dict[str, int]] = field(default_factory=dict)  # by stage
+    timeline: pd.DataFrame | None = None  # a log's promised and delivered shares of exposure
+
+    @property
+    def stages(self) -> list[str]:
+        return list(self.overall.index)
+
+    @property
+    def attributes(self) -> list[str]:
+        return list(self.unknown["attribute"].unique())
+
+    @property
+    def top(self) -> str:
+        return f"the top {self.k}" if self.k else "the list"
+
+    @property
+    def ndcg_name(self) -> str:
+        return f"nDCG@{self.k}" if self.k else "nDCG"
+
+    @property
+    def is_log(self) -> bool:
+        return self.timeline is not None
+
+    @property
+    def unit(self) -> str:
+        return "searches" if self.is_log else "queries"
+
+    @property
+    def volume(self) -> str:
+        lists = counted(self.queries, "search" if self.is_log else "query", self.unit)
+        return f"{lists}, {counted(self.rows, 'result')}"
+
+    @property
+    def all_selected(self) -> bool:
+        """Whether every result is in the top k, so that selection rates tell nothing."""
+        groups = self.groups()
+        return bool((groups["count"] - groups["selected"]).sum() < 1e-6)
+
+    def groups(self, stage: str | None = None, attribute: str | None = None) -> pd.DataFrame:
+        """The rows of `by_group` for one stage and attribute, indexed by group."""
+        return self.part(self.by_group, stage, attribute).set_index("group")
+
+    def part(
+        self, frame: pd.DataFrame, stage: str | None = None, attribute: str | None = None
+    ) -> pd.DataFrame:
+        chosen = (frame["stage"] == (stage or self.audited)) & (
+            frame["attribute"] == (attribute or self.attribute)
+        )
+        return frame[chosen].drop(columns=["stage", "attribute"])
+
+    def lowest(self, measure: str, stage: str | None = None) -> "pd.Series[Any] | None":
+        """The row of `by_group`, of any attribute, with the lowest value; None if undefined."""
+        rows = self.by_group[self.by_group["stage"] == (stage or self.audited)]
+        rows = rows.dropna(subset=measure)
+        return rows.iloc[int(rows[measure].argmin())] if len(rows) else None
+
+    def worst_queries(self, count: int = 10) -> pd.DataFrame:
+        """The queries in which the audited stage cost one group the most exposure."""
+        rows = self.by_query[self.by_query["stage"] == self.audited].drop(columns="stage")
+        return rows[rows["exposure_lost"] > 1e-6].nlargest(count, "exposure_lost")

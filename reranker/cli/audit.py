@@ -1,0 +1,167 @@
+"""`evenrank audit`: report who gets seen, and what fairness costs."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from indexer.errors import EvenrankError
+from reranker.cli import options
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from reranker.audit import Audit
+    from reranker.models import Model
+    from reranker.pipeline import Reranker
+
+log = logging.getLogger(__name__)
+
+GATE_FAILED = 3  # apart from 1 and 2, which mean that the audit could not run
+GATES = ("impact", "exposure", "within_query", "disparate_treatment", "disparate_impact")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "inputs",
+        nargs="+",
+        type=Path,
+        metavar="TABLE|LOG|QUERIES",
+        help="a table or TREC run; impression logs or their folder; or, with --index, queries",
+    )
+    add("--out", type=Path, metavar="REPORT.html", help="write the report")
+    add("--json", type=Path, metavar="FILE", help="write every figure as JSON")
+    add("--qrels", "--judgments", type=Path, metavar="FILE", help="labels, if the table has none")
+    add("--model", type=Path, help="also measure this model's order")
+    add("-k", "--k", dest="depth", type=int, metavar="N", help="the same as --depth")
+    add("--index", metavar="NAME", help="the index to send the queries to, or to pick from a log")
+    add("--url", help="the cluster or proxy to send the queries to (default: from the settings)")
+    add(
+        "--fail-under",
+        type=float,
+        metavar="RATIO",
+        help=f"exit with {GATE_FAILED} if a group's ratio is under this, or undefined",
+    )
+    add(
+        "--fail-on",
+        choices=[f"{name}_ratio" for name in GATES],
+        default="impact_ratio",
+        metavar="MEASURE",
+        help="the ratio for --fail-under: %(choices)s (default: %(default)s)",
+    )
+    add("--min-count", type=int, default=0, metavar="N", help="do not compare smaller groups")
+    options.add_table_options(parser)
+    options.add_policy_options(parser, constraint=None)
+
+
+def run(arguments: argparse.Namespace) -> int | None:
+    _check(arguments)
+    audit = _audit(arguments)
+    for path, write in ((arguments.out, audit.to_html), (arguments.json, audit.to_json)):
+        if path:
+            write(path)
+            log.info("Wrote %s", path)
+    print(audit)
+    if arguments.fail_under is None:
+        return None
+    if arguments.fail_on == "impact_ratio" and audit.all_selected:
+        print(f"\nEvery result is in {audit.top}, so the gate uses the exposure ratio.")
+    failures = audit.failures(arguments.fail_under, arguments.fail_on, arguments.protected)
+    print("", *(f"FAILED: {failure}" for failure in failures), sep="\n")
+    if not failures:
+        print(f"PASSED: no ratio is under {arguments.fail_under:g}.")
+    return GATE_FAILED if failures else None
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if arguments.fail_under is not None and not 0 < arguments.fail_under <= 1:
+        raise EvenrankError("--fail-under takes a ratio above 0 and at most 1, such as 0.8.")
+    sources = [*arguments.inputs, arguments.qrels, arguments.model, arguments.groups_from]
+    taken = {path.resolve() for path in sources if path}
+    for path in filter(None, (arguments.out, arguments.json)):
+        if path.resolve() in taken:
+            raise EvenrankError(f"Writing {path} would overwrite another file of this audit.")
+        taken.add(path.resolve())
+
+
+def _audit(arguments: argparse.Namespace) -> "Audit":
+    from reranker.audit import audit_log, compare, inputs
+    from reranker.tables import read_table
+
+    policy = options.policy_options(arguments)
+    expected = [*(policy["protected"] or ()), *(policy["shares"] or ())]
+    shared = {
+        "k": policy["depth"],
+        "attention": policy["attention"],
+        "min_count": arguments.min_count,
+    }
+    if any(map(inputs.is_log, arguments.inputs)):
+        for name in ("model", "constraint", "qrels", "url", "group", "groups_from"):
+            if getattr(arguments, name):
+                raise EvenrankError(
+                    f"--{name.replace('_', '-')} does not apply to a log, which is audited as it "
+                    "was recorded. Leave it out."
+                )
+        return audit_log(
+            arguments.inputs, index=arguments.index, expected_groups=expected, **shared
+        )
+
+    path, *others = arguments.inputs
+    if others:
+        raise EvenrankError(
+            f"Give one table, not {len(arguments.inputs)}. "
+            "Judgments go after --qrels, and groups after --groups-from."
+        )
+    rerankers = _rerankers(arguments.model, policy)
+    qrels = None
+    if arguments.qrels:
+        qrels = read_table(arguments.qrels, require=("qid", "docno", "label"))
+    if arguments.index or arguments.url:
+        topics = inputs.read_topics(path, dict(arguments.column))
+        if qrels is None and {"docno", "label"} <= set(topics.columns):
+            qrels = topics
+        model = rerankers["model"].model if "model" in rerankers else None
+        table = _retrieve(topics, model, arguments)
+    else:
+        table = options.read_input(path, arguments, require=("qid", "docno", "group"))
+        if arguments.groups_from:
+            expected += inputs.groups_in(arguments.groups_from, arguments.group)
+    return compare(table, qrels, rerankers, expected_groups=expected, source=path.name, **shared)
+
+
+def _rerankers(model_path: Path | None, policy: dict[str, Any]) -> dict[str, "Reranker"]:
+    constrained = policy["constraint"] not in (None, "none")
+    if not (model_path or constrained):
+        return {}
+    from reranker.fairness import make_policy
+    from reranker.models import load_model
+    from reranker.pipeline import Reranker
+
+    model = load_model(model_path) if model_path else None
+    stages = {"model": Reranker(model)} if model else {}
+    return stages | ({"fair": Reranker(model, make_policy(**policy))} if constrained else {})
+
+
+def _retrieve(
+    topics: "pd.DataFrame", model: "Model | None", arguments: argparse.Namespace
+) -> "pd.DataFrame":
+    from reranker.config import ClusterSettings, IndexSettings, Settings
+    from reranker.retrieval import Retriever
+
+    if arguments.index and arguments.group and not arguments.config:  # needs no settings file
+        settings = Settings(indices={arguments.index: IndexSettings(group=arguments.group)})
+    else:
+        settings = options.settings(arguments)
+    name = settings.index_name(arguments.index)
+    index = settings.indices[name]
+    index.group = arguments.group or index.group
+    index.features = index.features | model.provenance.definitions if model else {}
+    if arguments.url:
+        settings.cluster = ClusterSettings(url=arguments.url, ca_file=settings.cluster.ca_file)
+    table = Retriever.from_settings(settings, name).transform(topics)
+    if table.empty:
+        raise EvenrankError(f"No query found anything in {name!r}. Check the index and queries.")
+    if unanswered := topics["qid"].nunique() - table["qid"].nunique():
+        log.warning("Queries that found nothing, and are left out: %d.", unanswered)
+    return table

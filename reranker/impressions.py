@@ -1,8 +1,6 @@
 """The impression log's record: a UBI query record, plus what training and audits need."""
 
-import gzip
 import logging
-import zlib
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,11 +10,13 @@ from typing import Any
 import msgspec
 
 from indexer.errors import EvenrankError
+from indexer.files import open_bytes
 from reranker.candidates import GroupValue
 
 FORMAT_VERSION = 1
 MAX_LINE = 64 << 20
 TORN = "lines cut short"
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def read_impressions(
         for number, line in read_lines(path):
             try:
                 yield decode_impression(line, f"{path}, line {number}")
-            except msgspec.DecodeError as error:
+            except UNREADABLE as error:
                 if not is_torn(line, error):
                     raise EvenrankError(
                         f"{path}, line {number} is not an impression record ({error}). "
@@ -121,33 +121,26 @@ def check_format(version: int, where: str) -> None:
         )
 
 
-def is_torn(line: bytes, error: msgspec.DecodeError) -> bool:
+def is_torn(line: bytes, error: Exception) -> bool:
     """Whether a line that failed to decode is the start of a record, not something else."""
-    return not isinstance(error, msgspec.ValidationError) and line.lstrip().startswith(b"{")
+    return type(error) is msgspec.DecodeError and line.lstrip().startswith(b"{")
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """Each line that is not blank, with its number."""
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-        try:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), 1):
-                if len(line) == MAX_LINE:
-                    raise EvenrankError(
-                        f"{path}, line {number} is over {MAX_LINE >> 20} MB. "
-                        "A log has one JSON record on each line."
-                    )
-                if not line.isspace():
-                    yield number, line.removeprefix(BOM_UTF8)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise EvenrankError(
-                f"{path} is not a whole gzip file ({error}). Copy it again."
-            ) from error
+    with open_bytes(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), 1):
+            if len(line) == MAX_LINE:
+                raise EvenrankError(
+                    f"{path}, line {number} is over {MAX_LINE >> 20} MB. "
+                    "A log has one JSON record on each line."
+                )
+            if not line.isspace():
+                yield number, line.removeprefix(BOM_UTF8)
 
 
 def _log_files(paths: Iterable[str | Path]) -> Iterator[Path]:
     for path in map(Path, paths):
-        if not path.exists():
-            raise EvenrankError(f"{path} does not exist. Give a log file, or the log's folder.")
         if not path.is_dir():
             yield path
         elif files := [*path.glob("impressions-*.jsonl"), *path.glob("impressions-*.jsonl.gz")]:

@@ -1,0 +1,79 @@
+"""Decide where a click table's features come from: the log, the index, or both."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from indexer.errors import EvenrankError
+from reranker.clicks.sources import Part
+from reranker.clicks.tally import Tally
+from reranker.config import Settings
+from reranker.features import ENGINE_SCORE, Provenance
+from reranker.tables import feature_names
+
+logger = logging.getLogger(__name__)
+
+
+def with_features(
+    table: pd.DataFrame,
+    tally: Tally,
+    parts: Sequence[Part],
+    settings: Settings | None,
+    index: str | None,
+) -> tuple[pd.DataFrame, Provenance]:
+    """The rows that have features, if any do, and how those were computed."""
+    served = bool(tally.indices) and ENGINE_SCORE in table
+    if settings is None:
+        ask_index = False
+    elif tally.indices:
+        index = next(iter(tally.indices))
+        ask_index = index in settings.indices
+    else:
+        ask_index = bool(index) or ("query" in table and not _has_features(table))
+
+    if settings and ask_index:
+        table, provenance = _from_index(table, tally, settings, index, served)
+    else:
+        beside = [Provenance.beside(part) for part in parts if isinstance(part, Path)]
+        provenance = next((one for one in beside if one != Provenance()), Provenance())
+        if not _has_features(table):
+            logger.warning(
+                "The log holds no features, so the table cannot train a model yet. To get them "
+                "from the index, run `evenrank init`, then this command again."
+            )
+        if not served:
+            return table, provenance
+
+    described = table.reindex(columns=[ENGINE_SCORE])[ENGINE_SCORE].notna()
+    if not described.any():
+        raise EvenrankError(
+            f"The index describes none of the log's documents, such as {table['docno'][0]!r}. The "
+            "log needs query text, and ids that are `_id`s or values of its `object_id_field`."
+        )
+    if bare := int((~described).sum()):
+        tally.skipped["query-document pairs with no features in the log or the index"] += bare
+    return table[described], provenance
+
+
+def _has_features(table: pd.DataFrame) -> bool:
+    return bool(feature_names(table)) or "score" in table
+
+
+def _from_index(
+    table: pd.DataFrame, tally: Tally, settings: Settings, index: str | None, served: bool
+) -> tuple[pd.DataFrame, Provenance]:
+    # Imported here, since a log that brings its own features needs no client.
+    from reranker.clicks.from_index import described_by_index
+    from reranker.retrieval import Retriever
+
+    retriever = Retriever.from_settings(settings, index)
+    try:
+        provenance = retriever.provenance
+    except EvenrankError as error:
+        if not served:
+            raise
+        logger.warning("%s Going on with the features in the log.", error)
+        return table, Provenance({n: d for n, d in retriever.features.items() if n in table})
+    return described_by_index(table, retriever, tally.id_fields), provenance

@@ -1,0 +1,180 @@
+"""First pass over UBI records: note what documents looked like, and file the rest by query_id."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from zlib import crc32
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from indexer.groups import group_key
+from reranker.candidates import GroupValue
+from reranker.clicks.join import SHOWN, Event, Page
+from reranker.clicks.options import ReadOptions
+from reranker.clicks.spill import BUCKETS, Spill
+from reranker.clicks.tally import MAX_POSITION, Tally
+from reranker.clicks.ubi import LoggedSearch, LoggedWindow, Record
+from reranker.features import ENGINE_SCORE
+from reranker.impressions import TORN, UNREADABLE, check_format, decode_impression, is_torn
+from reranker.tables import group_frame
+
+NO_TEXT = "(no text)"  # the qid of searches that only browse or filter
+MAX_ACTION_NAMES = 1000
+_ROWS_AT_ONCE = 10_000
+
+_decode = msgspec.json.Decoder(Record).decode
+_numbers = msgspec.json.Decoder(list[float | None]).decode
+_groups = msgspec.json.Decoder(list[GroupValue]).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class _Layout:
+    """Documents first seen in windows with one set of attributes and features."""
+
+    def __init__(self) -> None:
+        self.seen: defaultdict[str, set[str]] = defaultdict(set)  # docnos by qid
+        self._start()
+
+    def add(self, qid: str, window: LoggedWindow, places: list[int]) -> None:
+        # Decode everything first, so that a damaged record leaves no half row.
+        groups = {name: _groups(raw) for name, raw in window.groups.items()}
+        features = {ENGINE_SCORE: window.engine_scores, **window.features}
+        numbers = {name: _numbers(raw) for name, raw in features.items()}
+        if {*map(len, groups.values()), *map(len, numbers.values())} != {len(window.ids)}:
+            raise msgspec.ValidationError("the window's lists differ in length")
+        for name, members in groups.items():
+            self.groups[name] += [members[place] for place in places]
+        for name, values in numbers.items():
+            self.numbers[name] += [values[place] for place in places]
+        self.pairs += [(qid, window.ids[place]) for place in places]
+        self.seen[qid].update(window.ids[place] for place in places)
+
+    def hand_over(self, tally: Tally) -> None:
+        if self.pairs:
+            numbers = {name: np.array(values, float) for name, values in self.numbers.items()}
+            tally.describe(
+                tally.number(self.pairs), pd.DataFrame(group_frame(self.groups) | numbers)
+            )
+            self._start()
+
+    def _start(self) -> None:
+        self.pairs: list[tuple[str, str]] = []
+        self.groups: defaultdict[str, list[GroupValue]] = defaultdict(list)
+        self.numbers: defaultdict[str, list[float | None]] = defaultdict(list)
+
+
+class Intake:
+    def __init__(self, tally: Tally, spill: Spill, options: ReadOptions) -> None:
+        self._tally, self._spill, self._index = tally, spill, options.index
+        self._bits = {name: 1 << bit for bit, name in enumerate(options.actions)}
+        self._layouts: defaultdict[tuple[str, ...], _Layout] = defaultdict(_Layout)
+
+    def read(self, lines: Iterable[tuple[int, bytes]], source: str) -> None:
+        """Take numbered JSON records, queries and events in any order."""
+        for number, line in lines:
+            try:
+                record = _decode(line)
+                record = record.source or record
+                if record.action_name is not None:
+                    self._event(record, record.action_name.strip().casefold())
+                    continue
+                if record.evenrank:
+                    check_format(record.evenrank.format, f"{source}, line {number}")
+                self._query(record)
+            except UNREADABLE as error:
+                with suppress(*UNREADABLE):
+                    decode_impression(line, f"{source}, line {number}")  # refuses a newer format
+                torn = is_torn(line, error)
+                self._tally.skipped[TORN if torn else "records that are not valid UBI"] += 1
+                self._tally.example = self._tally.example or f"{source}, line {number}: {error}"
+        for layout in self._layouts.values():
+            layout.hand_over(self._tally)
+
+    def _event(self, record: Record, action: str) -> None:
+        tally, target = self._tally, record.target
+        if action in tally.actions or action in self._bits or len(tally.actions) < MAX_ACTION_NAMES:
+            tally.actions[action] += 1
+        bit = self._bits.get(action, SHOWN)
+        if bit == SHOWN and action != "impression":
+            tally.skipped["events of other actions"] += 1
+        elif record.query_id in (None, "") or target.object_id in (None, ""):
+            tally.skipped["events without a query_id or an object_id"] += 1
+        else:
+            if target.object_id_field:
+                tally.id_fields.add(target.object_id_field)
+            named = bit == SHOWN and record.user_query is not None
+            self._file(
+                Event(
+                    str(record.query_id),
+                    bit,
+                    str(target.object_id),
+                    record.timestamp,
+                    record.ordinal if bit == SHOWN else None,
+                    self._qid(record) if named else None,
+                )
+            )
+
+    def _query(self, record: Record) -> None:
+        tally, served, ids = self._tally, record.evenrank, record.hit_ids
+        if record.query_id in (None, ""):
+            if not (isinstance(record.index, dict) or isinstance(record.create, dict)):
+                tally.skipped["records without a query_id"] += 1
+            return
+        query_id, offset = str(record.query_id), record.offset
+        if reason := self._reason_to_leave_out(served, offset or 0, len(ids)):
+            tally.skipped[reason] += 1
+            self._file(Page(query_id, None))
+            return
+        qid, docnos = self._qid(record), None
+        if record.object_id_field:
+            tally.id_fields.add(record.object_id_field)
+        if served:
+            tally.indices.add(served.index)
+            if served.window:
+                docnos = self._describe(qid, ids, served, served.window)
+        self._file(Page(query_id, qid, ids, docnos, offset, record.timestamp))
+
+    def _reason_to_leave_out(self, served: LoggedSearch | None, offset: int, hits: int) -> str:
+        if served and self._index not in (None, served.index):
+            return "searches on other indices"
+        # A sort by price says little about relevance, and a cursor hides the true positions.
+        if served and served.status == "skipped":
+            return "searches that the proxy passed through (sorts, scrolls)"
+        if not 0 <= offset <= MAX_POSITION - hits:
+            return f"pages outside positions 1 to {MAX_POSITION:,}"
+        return ""
+
+    def _describe(
+        self, qid: str, ids: list[str], served: LoggedSearch, window: LoggedWindow
+    ) -> list[str] | None:
+        """Note the features of new documents. Returns the hits' `_id`s, if `ids` are not those."""
+        everything = range(len(window.ids))
+        order = everything if served.shadow or not served.ranking else served.ranking
+        places = order[served.offset : served.offset + len(ids)]
+        if places and not 0 <= min(places) <= max(places) < len(everything):
+            raise msgspec.ValidationError("the ranking points outside the window")
+        docnos = [window.ids[place] for place in places]
+        if docnos != ids[: len(docnos)] and set(ids[: len(docnos)]) <= set(window.ids):
+            # A document that vanished before its page was fetched moves the later ones up.
+            docnos = ids[: len(docnos)]
+            places = [window.ids.index(docno) for docno in docnos]
+        layout = self._layouts[(*window.groups, "", *window.features)]
+        seen = layout.seen[qid]
+        if not seen.issuperset(docnos):
+            layout.add(qid, window, [place for place in places if window.ids[place] not in seen])
+            if len(layout.pairs) > _ROWS_AT_ONCE:
+                layout.hand_over(self._tally)
+        docnos += ids[len(docnos) :]
+        return None if docnos == ids else docnos
+
+    def _qid(self, record: Record) -> str:
+        """Searches that differ only in letter case or spacing are one query."""
+        qid = group_key(record.user_query)
+        if qid:
+            self._tally.texts.setdefault(qid, str(record.user_query).strip())
+        return qid or NO_TEXT
+
+    def _file(self, entry: Page | Event) -> None:
+        self._spill.add(crc32(entry.query_id.encode()) % BUCKETS, _encode(entry) + b"\n")

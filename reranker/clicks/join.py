@@ -1,0 +1,155 @@
+"""Second pass over UBI records: match each search's events to the results that it showed."""
+
+from collections import Counter, defaultdict
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from reranker.clicks.options import ReadOptions
+from reranker.clicks.spill import Spill
+from reranker.clicks.tally import MAX_POSITION, Tally
+from reranker.clicks.ubi import Time, seconds
+
+SHOWN = 0  # the `action` of an impression event
+NO_BASE = "searches whose positions may start at 0 or 1 (say which with --position-base)"
+
+Result = tuple[str, str, int]  # qid, docno, position
+
+
+class Page(Struct, array_like=True, tag=0, gc=False):
+    query_id: str
+    qid: str | None  # None if the search is left out
+    ids: list[str] = []  # as the application knows them
+    docnos: list[str] | None = None  # if they differ from `ids`
+    offset: int | None = None
+    time: Time = None
+
+
+class Event(Struct, array_like=True, tag=1, gc=False):
+    query_id: str
+    action: int  # its bit
+    object_id: str
+    time: Time
+    ordinal: int | None
+    qid: str | None
+
+
+_decode_lines = msgspec.json.Decoder(Page | Event).decode_lines
+
+
+def join(spill: Spill, tally: Tally, options: ReadOptions) -> None:
+    """Count every result that the spilled searches showed."""
+    for chunk in spill.chunks():
+        searches: defaultdict[str, list[Page | Event]] = defaultdict(list)
+        for entry in _decode_lines(chunk):
+            searches[entry.query_id].append(entry)
+        results: list[Result] = []
+        taken: list[int] = []
+        for entries in searches.values():
+            actions = _join_search(entries, tally, options.position_base)
+            results += actions
+            taken += actions.values()
+        tally.count(
+            tally.number([result[:2] for result in results]),
+            np.array([result[2] for result in results], np.int64),
+            options.gains(np.array(taken, np.int64)),
+        )
+
+
+def _join_search(entries: list[Page | Event], tally: Tally, base: int | None) -> dict[Result, int]:
+    """The actions, as bits, on each result shown under one query_id."""
+    skipped = tally.skipped
+    logged = [entry for entry in entries if isinstance(entry, Page)]
+    events = [entry for entry in entries if isinstance(entry, Event)]
+    pages = _placed([page for page in logged if page.qid and page.ids], skipped)
+    if not pages and all(page.qid for page in logged):
+        pages = _from_impressions(logged, events, base, skipped)
+    shown = [(page, _results(page)) for page in pages]
+    actions = {result: 0 for _, results in shown for result in results}
+    tally.searches += len({page.qid for page in pages})
+
+    for event in events:
+        if event.action == SHOWN:
+            continue
+        if result := _target(event, shown):
+            if actions[result] & event.action:
+                skipped["repeated events"] += 1
+            actions[result] |= event.action
+        elif pages:
+            skipped["events on documents that the search did not show"] += 1
+        elif logged or any(other.action == SHOWN for other in events):
+            skipped["events on searches that were skipped"] += 1
+        else:
+            skipped["events on searches that were never logged"] += 1
+    return actions
+
+
+def _results(page: Page) -> list[Result]:
+    docnos = enumerate(page.docnos or page.ids, (page.offset or 0) + 1)
+    return [(page.qid or "", docno, position) for position, docno in docnos]
+
+
+def _placed(pages: list[Page], skipped: Counter[str]) -> list[Page]:
+    """The distinct pages in order of time, each with an offset."""
+    if len(pages) < 2:
+        return pages
+    distinct: dict[tuple[object, ...], Page] = {}
+    for page in sorted(pages, key=lambda page: seconds(page.time)):
+        distinct.setdefault((page.qid, page.offset, *page.ids), page)
+    if len(distinct) < len(pages):
+        skipped["repeated search records"] += len(pages) - len(distinct)
+    # Plain UBI has no offset. A later list of wholly new hits for the same text is the next page.
+    earlier: defaultdict[str | None, set[str]] = defaultdict(set)
+    for page in distinct.values():
+        above = earlier[page.qid]
+        if page.offset is None:
+            if not above.isdisjoint(page.ids) or len(above) + len(page.ids) > MAX_POSITION:
+                above.clear()
+            page.offset = len(above)
+        above.update(page.ids)
+    return list(distinct.values())
+
+
+def _from_impressions(
+    logged: list[Page], events: list[Event], base: int | None, skipped: Counter[str]
+) -> list[Page]:
+    """Without a list of hits, each impression event stands for a page of one result."""
+    qid = logged[0].qid if logged else None
+    seen = [
+        (event, event.ordinal)
+        for event in events
+        if event.ordinal is not None and 0 <= event.ordinal < MAX_POSITION and (qid or event.qid)
+    ]
+    if not seen:
+        if logged:
+            skipped["searches with no hits and no impression events"] += 1
+        elif any(event.action == SHOWN for event in events):
+            skipped["searches with no query record, and no text or position in their events"] += 1
+        return []
+    if any(ordinal == 0 for _, ordinal in seen):
+        base = 0
+    if base is None:
+        skipped[NO_BASE] += 1
+        return []
+    return [
+        Page(event.query_id, qid or event.qid, [event.object_id], None, ordinal - base, event.time)
+        for event, ordinal in sorted(seen, key=lambda pair: seconds(pair[0].time))
+    ]
+
+
+def _target(event: Event, shown: list[tuple[Page, list[Result]]]) -> Result | None:
+    """The result that an event is about: the last showing before it, if there were several."""
+    found = [
+        (page.time, results[page.ids.index(event.object_id)])
+        for page, results in shown
+        if event.object_id in page.ids
+    ] or [
+        (page.time, results[page.docnos.index(event.object_id)])
+        for page, results in shown
+        if page.docnos and event.object_id in page.docnos
+    ]
+    if len(found) > 1:
+        now = seconds(event.time)
+        found = [showing for showing in found if seconds(showing[0]) <= now][-1:] or found
+    return found[0][1] if found else None

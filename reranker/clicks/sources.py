@@ -1,0 +1,149 @@
+"""Find a log's parts, tell flat tables from UBI records, and stream either."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pandas as pd
+
+from indexer import files
+from indexer.delimited import name_key, sniff
+from indexer.errors import EvenrankError
+from indexer.json_files import to_json
+from indexer.readers import read_documents
+from reranker.clicks.flat import REQUIRED, count_flat
+from reranker.clicks.intake import Intake
+from reranker.clicks.options import ReadOptions
+from reranker.clicks.tally import Tally
+from reranker.config import ClusterSettings
+from reranker.impressions import read_lines
+from reranker.tables import read_batches, standardize
+from reranker.tables.names import SPELLINGS, is_group
+
+Lines = Iterator[tuple[int, bytes]]
+
+_ROWS_AT_ONCE = 50_000
+_LINE_SUFFIXES = (".jsonl", ".ndjson", ".bulk")
+_LOG_SUFFIXES = (*files.JSON_SUFFIXES, *files.PARQUET_SUFFIXES, ".csv", ".tsv")
+_HIT_LISTS = ("query_response_hit_ids", "query_response_object_ids", "query_response_objects_ids")
+_ONLY_IN_UBI = {"action_name", "evenrank", *_HIT_LISTS}
+_HEADER_NAMES = (*REQUIRED, "action_name", "query_id", "user_query")
+_NESTED = {"event_attributes", "evenrank", *_HIT_LISTS}
+
+
+@dataclass(frozen=True)
+class LogIndex:
+    """An index of UBI queries, UBI events or the proxy's log."""
+
+    name: str
+    cluster: ClusterSettings
+
+
+Log = str | Path | pd.DataFrame | LogIndex
+Part = Path | pd.DataFrame | LogIndex
+
+
+def find_parts(logs: Log | Iterable[Log], options: ReadOptions) -> list[Part]:
+    """Each file once, in a fixed order."""
+    parts: dict[object, Part] = {}
+    for log in [logs] if isinstance(logs, Log) else logs:
+        if isinstance(log, str | Path):
+            parts |= {path.resolve(): path for path in _files(Path(log), options)}
+        else:
+            parts[id(log)] = log
+    return list(parts.values())
+
+
+def read_part(part: Part, tally: Tally, intake: Intake, options: ReadOptions) -> None:
+    """Count a flat table into `tally`, or hand UBI records to `intake`."""
+    naming: dict[str, Any] = {"columns": options.columns, "groups": options.groups}
+    if isinstance(part, LogIndex):
+        intake.read(_index_lines(part), f"the index {part.name}")
+    elif isinstance(part, pd.DataFrame):
+        table = standardize(part, require=REQUIRED, source="the log", **naming)
+        starts = range(0, len(table), _ROWS_AT_ONCE)
+        count_flat(
+            (table.iloc[at : at + _ROWS_AT_ONCE] for at in starts), "the log", tally, options
+        )
+    elif not part.is_dir() and (lines := _ubi_lines(part, options)) is not None:
+        intake.read(lines, str(part))
+    else:
+        count_flat(read_batches(part, require=REQUIRED, **naming), str(part), tally, options)
+
+
+def _files(path: Path, options: ReadOptions) -> list[Path]:
+    if not path.is_dir():
+        files.check_readable(path)
+        return [path]
+    found = sorted(
+        file
+        for file in path.rglob("*")
+        if files.suffix(file) in _LOG_SUFFIXES
+        and file.is_file()
+        and not file.name.endswith(".features.json")
+        and not any(name[0] in "._" for name in file.relative_to(path).parts)
+    )
+    if not found:
+        raise EvenrankError(f"{path} holds no log: no file ends in {', '.join(_LOG_SUFFIXES)}.")
+    # Folders such as group=low/ hold a column that their files lack, so they are read as one.
+    folders = {name for file in found for name in file.relative_to(path).parent.parts}
+    partitions = {name.partition("=")[0] for name in folders if "=" in name}
+    needed = {*REQUIRED, "search_id", *SPELLINGS["qid"], *SPELLINGS["query"], *options.actions}
+    needed |= {*options.columns.values(), *options.groups, *filter(is_group, partitions)}
+    return [path] if partitions & needed else found
+
+
+def _ubi_lines(path: Path, options: ReadOptions) -> Lines | None:
+    """The file's records as JSON, or None if it is a flat table."""
+    if files.suffix(path) not in files.PARQUET_SUFFIXES and not files.holds_json(path):
+        names = set(sniff(path, _HEADER_NAMES).names)
+    elif first := next(read_documents(path, reject=lambda line, reason: None), None):
+        names = set(first.document)
+    else:
+        return read_lines(path) if files.suffix(path) in _LINE_SUFFIXES else iter(())
+    position = name_key(options.columns.get("position", "position"))
+    is_query = "user_query" in names and position not in map(name_key, names)
+    if not (is_query or names & _ONLY_IN_UBI):
+        return None
+    if files.suffix(path) in _LINE_SUFFIXES:
+        return read_lines(path)
+    records = read_documents(path, files.refuse(path), _HEADER_NAMES)
+    return ((record.line, to_json(_nested(record.document))) for record in records)
+
+
+def _nested(row: dict[str, Any]) -> dict[str, Any]:
+    """Undo what tabular exports do to a record: dotted names, JSON in cells, and added nulls."""
+    record: dict[str, Any] = {}
+    for name, value in row.items():
+        if name in _NESTED and isinstance(value, str):
+            with suppress(msgspec.DecodeError, RecursionError):
+                value = msgspec.json.decode(value)
+        if value is None or (isinstance(value, str) and not value):
+            continue
+        *parents, last = name.split(".") if name.startswith("event_attributes.") else [name]
+        target = record
+        for parent in parents:
+            if not isinstance(target.get(parent), dict):
+                target[parent] = {}
+            target = target[parent]
+        target[last] = _nested(value) if isinstance(value, dict) else value
+    return record
+
+
+def _index_lines(log: LogIndex) -> Lines:
+    from opensearchpy import helpers
+
+    from indexer.connection import explained
+
+    client = log.cluster.connect()
+    with explained(client, f"read the index {log.name!r}"):
+        try:
+            for number, hit in enumerate(helpers.scan(client, index=log.name, size=500), 1):
+                yield number, to_json(hit.get("_source"))
+        except helpers.ScanError as error:
+            raise EvenrankError(
+                f"Cannot read all of the index {log.name!r}: {error} Check the cluster's health."
+            ) from error

@@ -1,0 +1,128 @@
+"""From logs to a training table."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from tqdm import tqdm
+
+from indexer.errors import EvenrankError, did_you_mean
+from reranker.clicks.feature_source import with_features
+from reranker.clicks.intake import Intake
+from reranker.clicks.join import join
+from reranker.clicks.labels import DEFAULT_CLIP, corrected_labels
+from reranker.clicks.options import ReadOptions
+from reranker.clicks.position_bias import PositionBias, estimate_position_bias
+from reranker.clicks.result import ClickTable
+from reranker.clicks.sources import Log, Part, find_parts, read_part
+from reranker.clicks.spill import temporary_spill
+from reranker.clicks.tally import Cells, Tally
+from reranker.config import Settings
+from reranker.distribution import position_weights
+from reranker.tables import standardize
+from reranker.tables.names import is_group
+
+logger = logging.getLogger(__name__)
+
+
+def click_table(
+    logs: Log | Iterable[Log],
+    *,
+    actions: Mapping[str, float] | None = None,
+    attention: str | Sequence[float] | None = None,
+    clip: float = DEFAULT_CLIP,
+    position_base: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    groups: Sequence[str] = (),
+    settings: Settings | None = None,
+    index: str | None = None,
+    scheduler: str | None = None,
+) -> ClickTable:
+    """Label each shown document by its clicks, corrected for where it was shown.
+
+    `logs` are files, folders, flat DataFrames or `LogIndex`es. `actions` weighs what counts;
+    the default is `{"click": 1}`. `attention` states the position bias instead of estimating it,
+    and no rank counts as seen less often than `clip`; `clip=1` thus gives plain click rates.
+    With `settings`, features that the log lacks come from the index. `scheduler` is the address
+    of a Dask scheduler, whose workers then read the logs.
+    """
+    if not 0 < clip <= 1:
+        raise EvenrankError(f"`clip` must be above 0 and at most 1, not {clip}.")
+    position_weights(attention, 1, None)  # a bad curve is refused before the long read
+    weights = {"click": 1.0} if actions is None else actions
+    weights = {name.strip().casefold(): weight for name, weight in weights.items()}
+    options = ReadOptions(weights, position_base, index, columns or {}, groups)
+    parts = find_parts(logs, options)
+    if scheduler:
+        from reranker.clicks.on_dask import tally_on_dask
+
+        tally = tally_on_dask(parts, options, scheduler)
+    else:
+        tally = _tally_here(parts, options)
+    cells = tally.cells()
+    _check_usable(tally, cells, options)
+
+    bias = _position_bias(cells, attention)
+    table = tally.descriptions()
+    table["label"] = corrected_labels(cells, bias.attention, clip)
+    table, provenance = with_features(table, tally, parts, settings, index)
+    first = ["qid", "query", "docno", "label", *filter(is_group, table.columns)]
+    order = [name for name in dict.fromkeys([*first, *table.columns]) if name in table]
+    return ClickTable(
+        standardize(table[order].sort_values(["qid", "docno"], ignore_index=True)),
+        bias,
+        provenance,
+        tally.searches,
+        int(cells.shown.sum()),
+        int(cells.clicks.sum()),
+        dict(sorted(tally.skipped.items(), key=lambda item: (-item[1], item[0]))),
+    )
+
+
+def _tally_here(parts: Sequence[Part], options: ReadOptions) -> Tally:
+    tally = Tally()
+    with temporary_spill() as spill:
+        intake = Intake(tally, spill, options)
+        for part in tqdm(parts, "Reading", leave=False, disable=None):
+            read_part(part, tally, intake, options)
+        join(spill, tally, options)
+    return tally
+
+
+def _check_usable(tally: Tally, cells: Cells, options: ReadOptions) -> None:
+    skipped = "".join(f"\n  skipped {n:,} {what}" for what, n in tally.skipped.most_common())
+    if tally.example:
+        logger.warning("The first record that could not be read: %s", tally.example)
+    if len(tally.indices) > 1:
+        raise EvenrankError(
+            f"The log has searches on {', '.join(sorted(tally.indices))}. Choose one with --index."
+        )
+    seen = [name for name, count in tally.actions.most_common() if count]
+    absent = [name for name in options.actions if name not in seen]
+    if seen and len(absent) == len(options.actions):
+        names = ", ".join(f"{name[:40]!r} ({tally.actions[name]:,})" for name in seen[:30])
+        raise EvenrankError(
+            f"No event has the action {' or '.join(map(repr, absent))}."
+            f"{did_you_mean(absent[0], seen)} Actions seen: {names}. Choose with --action NAME."
+        )
+    if not len(cells.pair):
+        problem = "shows no results" if skipped or seen else "is empty"
+        raise EvenrankError(
+            f"The log {problem}. Give both the searches and their events, or a flat table.{skipped}"
+        )
+    if not cells.clicks.any():
+        raise EvenrankError(
+            f"None of the {cells.shown.sum():,.0f} results shown has a click. Give the events too "
+            f"(a file, or --ubi-index ubi_events), and check their query_id and object_id.{skipped}"
+        )
+    for name in absent:
+        logger.warning("No event has the action %r.%s", name, did_you_mean(name, seen))
+
+
+def _position_bias(cells: Cells, attention: str | Sequence[float] | None) -> PositionBias:
+    curve = position_weights(attention, int(cells.position.max()), None)
+    # Ranks past the end of a list were shown too, so they keep its last weight.
+    curve = np.maximum(curve, curve[curve > 0].min())
+    if attention is None:
+        return estimate_position_bias(cells, curve)
+    return PositionBias.stated(curve)

@@ -1,0 +1,149 @@
+"""Flat logs, and the command."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from pandas.testing import assert_frame_equal
+
+from indexer.errors import EvenrankError
+from reranker import FairExposure
+from reranker.clicks import click_table, flat, simulate_clicks, sources, spill, tally
+from reranker.features import Provenance
+from reranker.tables import feature_names, read_table, write_table
+from tests.clicks.logs import judged, labels
+
+
+@pytest.fixture(scope="module")
+def log():
+    return simulate_clicks(judged(10), searches=1500, random_state=0)
+
+
+def small(**changes):
+    rows = {"search_id": "s", "qid": "q", "docno": ["a", "b"], "position": [1, 2], "click": [1, 0]}
+    return pd.DataFrame(rows | changes)
+
+
+def test_labels_keep_the_ratio_of_relevance():
+    log = pd.DataFrame(
+        [(s, "q", "A", 1, s < 4) for s in range(10)] + [(s, "q", "B", 2, s < 2) for s in range(10)],
+        columns=["search_id", "qid", "docno", "position", "click"],
+    )
+    corrected = labels(click_table(log, attention=[1, 0.25]))
+    assert corrected["B"] / corrected["A"] == pytest.approx(2)
+    clipped = labels(click_table(log, attention=[1, 0.25], clip=0.5))
+    assert clipped["B"] / clipped["A"] == pytest.approx(1)
+    raw = labels(click_table(log, clip=1))
+    assert raw["B"] / raw["A"] == pytest.approx(0.5)
+
+
+def test_counts_agree_with_pandas_in_any_order_and_batch_size(log, monkeypatch):
+    monkeypatch.setattr(sources, "_ROWS_AT_ONCE", 2000)
+    monkeypatch.setattr(tally, "_MIN_PENDING", 100)
+    monkeypatch.setattr(spill, "_BUFFER_BYTES", 50_000)
+    monkeypatch.setattr(spill, "_CHUNK_BYTES", 20_000)
+    doubled = pd.concat([log, log.head(700).assign(click=0)]).sample(frac=1, random_state=0)
+    result = click_table(doubled, attention=1 / np.arange(1, 11))
+    sums = log.assign(seen=1 / log["position"]).groupby(["qid", "docno"])[["click", "seen"]].sum()
+    expected = (sums["click"] / sums["seen"]).to_numpy()
+    found = result.table["label"].to_numpy()
+    uncapped = found < found.max()
+    assert found[uncapped] / found[uncapped].sum() == pytest.approx(
+        expected[uncapped] / expected[uncapped].sum()
+    )
+    assert (result.searches, result.shown) == (1500, len(log))
+    assert result.skipped == {"repeated rows": 700}
+
+
+def test_outcomes_never_become_features(log):
+    leaky = log.assign(timestamp=1, user_id=2, label=3, rank=4, saved=log["click"], purchase=0)
+    result = click_table(leaky, actions={"saved": 1})
+    assert feature_names(result.table) == ["quality", "hype"]
+    assert set(flat.NOT_FEATURES).isdisjoint(result.table.columns)
+
+
+def test_each_feature_keeps_its_first_known_value():
+    days = [
+        small(search_id=day, votes=votes, group=group)
+        for day, votes, group in [("1", [0.1, None], None), ("2", [9, 0.3], "x"), ("3", 7, "x")]
+    ]
+    table = click_table(pd.concat(days)).table
+    assert table[["votes", "group"]].to_numpy().tolist() == [[0.1, "x"], [0.3, "x"]]
+
+
+def test_search_ids_may_restart_in_each_file():
+    assert click_table([small(), small()]).searches == 2
+
+
+@pytest.mark.parametrize("click", [[True, False], ["Yes", "no"], [2, None], ["TRUE", ""]])
+def test_ways_to_write_a_click(click):
+    assert_frame_equal(click_table(small(click=click)).table, click_table(small()).table)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"position": [0, 1]}, "row 1: the position is 0.*--position-base 0"),
+        ({"position": [1, 2.5]}, "row 2: the position is 2.5"),
+        ({"position": [1, 10**9]}, "from 1 to 10,000"),
+        ({"position": ["1", "top"]}, "row 2: expected a position, not 'top'"),
+        ({"click": [1, -1]}, "row 2: 'click' is -1"),
+        ({"click": 0}, "None of the 2 results shown has a click"),
+    ],
+)
+def test_bad_cells_are_named(changes, message):
+    with pytest.raises(EvenrankError, match=message):
+        click_table(small(**changes))
+
+
+def test_positions_from_zero(log):
+    shifted = click_table(log.assign(position=log["position"] - 1), position_base=0)
+    assert shifted.attention == click_table(log).attention
+
+
+@pytest.mark.parametrize("column", ["group", "day"])
+def test_partitioned_parquet(log, tmp_path, column):
+    log.assign(day=log["search_id"].str.len()).to_parquet(tmp_path, partition_cols=[column])
+    columns = ["qid", "docno", "label", "group", "quality"]
+    assert_frame_equal(click_table(tmp_path).table[columns], click_table(log).table[columns])
+
+
+def test_the_commands_go_from_judgments_to_a_table_and_attention(evenrank, tmp_path):
+    write_table(judged(10), tmp_path / "judged.csv")
+    provenance = Provenance({"quality": {"field": "quality"}}, "opensearch 3.5.0")
+    provenance.save_beside(tmp_path / "judged.csv")
+    assert evenrank("simulate", "judged.csv", "--out", "log.tsv", "--searches", 2000).code == 0
+    done = evenrank("clicks", "log.tsv", "--out", "table.csv", "--propensities", "p.json")
+    assert "2,000 searches" in done.out
+    assert "estimated from the log" in done.out
+    assert feature_names(read_table("table.csv")) == ["quality", "hype"]
+    assert Provenance.beside("table.csv") == provenance
+    attention = json.loads((tmp_path / "p.json").read_text())["attention"]
+    assert attention[0] == 1.0
+    plan = FairExposure("demographic_parity", attention=attention).solve([3, 2, 1], list("aab"))
+    assert plan.exposure.sum() == pytest.approx(sum(attention[:3]))
+
+    stated = evenrank("clicks", "log.tsv", "--out", "again.csv", "--attention", "p.json")
+    assert "as stated" in stated.out
+    assert read_table("again.csv")["label"].tolist() == pytest.approx(
+        read_table("table.csv")["label"].tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("log.jsonl", ""), ("log.csv", ""), ("log.csv", "search_id,qid,docno,position,click\n")],
+)
+def test_an_empty_log_fails_and_leaves_the_old_table(evenrank, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    (tmp_path / "table.csv").write_text("old")
+    done = evenrank("clicks", name, "--out", "table.csv")
+    assert done.code == 1
+    assert "empty" in done.err
+    assert (tmp_path / "table.csv").read_text() == "old"
+
+
+def test_the_log_is_never_overwritten(evenrank, tmp_path):
+    small().to_csv(tmp_path / "log.csv", index=False)
+    assert "would change the log" in evenrank("clicks", "log.csv", "--out", "log.csv").err

@@ -80,6 +80,7 @@ class RankingDistribution:
     """
 
     missing_groups: tuple[str, ...] = ()  # have a share, but no document
+    optimal = True  # False if the solver stopped early; status and shortfall are still true
 
     def __init__(
         self,

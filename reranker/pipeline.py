@@ -39,6 +39,9 @@ class Windows:
     utilities: Floats
     groups: Mapping[str, Sequence[Any]]
 
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
     def __iter__(self) -> Iterator[tuple[Floats, dict[str, Sequence[Any]]]]:
         """The arguments of `Policy.solve` for each query."""
         utilities, groups = self.utilities, self.groups.items()
@@ -134,7 +137,7 @@ class Reranker:
         from reranker import tables
 
         needed = self.model.feature_names if self.model else ()
-        table = tables.standardize(frame, features=[name for name in needed if name in frame])
+        table = tables.standardize(frame, features=needed)
         tables.check_unique(table)
         groups: Mapping[str, Any] = tables.group_values(table)
         if not groups and self.policy is not None and self.policy.needs_groups:

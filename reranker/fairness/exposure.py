@@ -1,5 +1,6 @@
 """Fairness of exposure (Singh and Joachims, KDD 2018), as a policy."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ from reranker.fairness.membership import Codebook, Membership
 from reranker.fairness.rates import IMPACT, MAX_GROUPS, PARITY, TREATMENT
 from reranker.fairness.shares import GivenShares, Shares, match_shares, read_shares
 
+log = logging.getLogger(__name__)
+
 INDIVIDUAL = -1
 KINDS = {
     "demographic_parity": PARITY,
@@ -31,7 +34,6 @@ KINDS = {
     "individual": INDIVIDUAL,
 }
 STATUSES: tuple[Status, ...] = ("fair", "already_fair", "closest", "single_group")
-WORK = 2 * 10**9
 _NO_SHARES = np.zeros(0)
 
 
@@ -118,8 +120,9 @@ class FairExposure:
         else:
             codes = np.concatenate([np.zeros(0, np.int64), *(c for c, _ in encoded.values())])
         claims, missing = self._claims(encoded, targets) if targets else (_NO_SHARES, None)
-        problem = values, seen, codes, claims, self._kind, 1 - self.tolerance
-        outcome, shortfall, table, weights = window.solve_window(*problem, WORK)
+        outcome, optimal, shortfall, table, weights = window.solve_window(
+            values, seen, codes, claims, self._kind, 1 - self.tolerance
+        )
         if outcome == window.BAD_UTILITY:
             check_utilities(values, self.constraint if self.needs_relevance else None)
         elif outcome == window.TOO_MANY_GROUPS:
@@ -127,8 +130,6 @@ class FairExposure:
                 f"These {n} documents have more than {MAX_GROUPS} groups, which is the limit. "
                 "Merge rare groups, or use the individual constraint."
             )
-        elif outcome == window.UNSOLVED:
-            raise EvenrankError("unsolved")
 
         ties = None
         if len(table) > len(weights):
@@ -136,6 +137,14 @@ class FairExposure:
         plan = RankingDistribution(
             table, weights, values, attention, STATUSES[outcome], shortfall, ties
         )
+        if not optimal:
+            plan.optimal = False
+            log.warning(
+                "The solver ran out of time or precision on a window of %d documents. Its plan is "
+                "%s, but a better one may exist. Fewer groups or a smaller depth would help.",
+                n,
+                "not fair" if shortfall else "fair",
+            )
         if missing:
             plan.missing_groups = tuple(missing)
             plan.shortfall = max(shortfall, min(1.0, sum(missing.values())))

@@ -9,6 +9,7 @@ import numpy as np
 from reranker.distribution import Floats, RankingDistribution, Status
 from reranker.fairness.rates import NEGLIGIBLE
 from reranker.fairness.schedule import Schedule, build_schedule
+from reranker.fairness.sorting import share_among_equals
 from reranker.kernels import kernel
 
 
@@ -47,14 +48,7 @@ def _targets(utilities: Floats, seen: Floats, ratio: float) -> tuple[Floats, flo
         best_ratio = lowest / highest
         if best_ratio > ratio:
             _most_useful(merit, attention, ratio, highest, lowest / ratio, exposure)
-
-    start, total = 0, 0.0
-    for place in range(n):  # equal utility, equal exposure
-        total += exposure[place]
-        if place + 1 == n or utilities[place + 1] != utilities[start]:
-            for member in range(start, place + 1):
-                exposure[member] = total / (place + 1 - start)
-            start, total = place + 1, 0.0
+    share_among_equals(exposure, utilities)
     return exposure, best_ratio, sorted_ratio
 
 

@@ -21,6 +21,8 @@ FLOOR, CAP = 1, 2
 
 # Rates average about 1, so a smaller gap between them is rounding.
 NEGLIGIBLE = 1e-10
+# A group with less of the best document's utility counts as having none.
+NO_UTILITY = 1e-9
 
 
 class Rates(NamedTuple):
@@ -78,6 +80,8 @@ def build_rates(
                 claim[number] = shares[entry]
 
     for number in range(1, groups):
+        if kind == TREATMENT and claim[number] < NO_UTILITY * utilities[order[0]]:
+            claim[number] = 0.0
         if claim[number] > 0:  # a group with no utility or no share has no rate
             attribute = code_of[number] // 4 % MAX_ATTRIBUTES
             members[attribute] += 1

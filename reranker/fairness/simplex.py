@@ -20,112 +20,102 @@ RANKING, LEVEL, SLACK, VIOLATION = range(4)  # kinds of column
 FIRST_PENALTY = 1.0
 PENALTY_STEP = 32.0
 LAST_PENALTY = 1e9
-OPTIMAL = 1e-13  # a smaller gain, relative to the largest price, is rounding
-SMOOTHING = 0.8
+ROUNDING = 1e-13  # a smaller profit, relative to the largest price, is rounding
 
 
 @kernel(error_model="numpy")
 def mix_rankings(
     utilities: Floats, attention: Floats, rates: Rates, max_steps: int
-) -> tuple[Indices, Floats, int]:
-    """Return the heads of the rankings, one after another, their weights, and the steps taken.
+) -> tuple[Indices, Floats, bool]:
+    """Return the rankings' heads, one after another, their weights, and whether that is optimal.
 
     Utilities fall from 1 to 0; `attention` is positive and sums to 1. Unused heads weigh 0.
+    Every step holds a valid mix, so one comes back even if steps or precision run out.
     """
     n, k, rows = len(utilities), len(attention), len(rates.row_group)
     size = rows + 1  # the last row makes the weights sum to 1
-    matrices = np.zeros(2 * size * size).reshape(2, size, size)
-    basis, inverse = matrices[0], matrices[1]  # basis[j] is a column
-    vectors = np.zeros(8 * size).reshape(8, size)
-    value, gain, price, centre = vectors[0], vectors[1], vectors[2], vectors[3]
-    trial, column, direction, target = vectors[4], vectors[5], vectors[6], vectors[7]
-    heads, kinds = np.zeros((size + 1) * k, np.int64), np.zeros(size, np.int64)
-    head, scratch = heads[size * k :], np.zeros(n + rates.groups)
+    # The basis has `size` slots, each with a column, its kind, its value and its utility.
+    basis = np.zeros(size * size).reshape(size, size)
+    inverse = np.zeros(size * size).reshape(size, size)
+    kinds, value, gain = np.zeros(size, np.int64), np.zeros(size), np.zeros(size)
+    price, column, direction = np.zeros(size), np.zeros(size), np.zeros(size)
+    heads, scratch = np.zeros((size + 1) * k, np.int64), np.zeros(n + rates.groups)
+    head = heads[size * k :]
 
-    # Start from the sorted ranking, with each row's excess in a column of its own.
-    best_bound = gain[rows] = _best_ranking(
-        utilities, attention, rates, price, scratch, head, column
+    # Start from the sorted ranking, with each row's excess in a slot of its own.
+    gain[rows] = _best_ranking(
+        utilities, attention, rates, price, scratch, heads[rows * k :][:k], column
     )
-    for row in range(size):
-        basis[rows, row] = column[row]
-        target[row] = 1.0 if row == rows else 0.0
-    for place in range(k):
-        heads[rows * k + place] = head[place]
     for row in range(rows):
         basis[row, row] = inverse[row, row] = -1.0
-        inverse[row, rows] = value[row] = column[row]
+        basis[rows, row] = inverse[row, rows] = value[row] = column[row]
         kinds[row] = VIOLATION if rates.row_bounds[row] & CAP else SLACK
-    inverse[rows, rows] = value[rows] = 1.0
+    basis[rows, rows] = inverse[rows, rows] = value[rows] = 1.0
 
-    penalty, stale, since_inversion = FIRST_PENALTY, True, 0
-    for step in range(max_steps):
-        if stale:
-            for row in range(size):
-                price[row] = 0.0
-            for slot in range(size):
-                cost = -penalty if kinds[slot] == VIOLATION else gain[slot]
-                for row in range(size):
-                    price[row] += cost * inverse[slot, row]
-        threshold = OPTIMAL
+    penalty, pivots, optimal = FIRST_PENALTY, 0, False  # pivots since the inverse was fresh
+    repriced = False
+    for _ in range(max_steps):
+        if not repriced:
+            _set_prices(price, inverse, kinds, gain, penalty)
+        rounding, repriced = ROUNDING, False
         for row in range(size):
-            threshold = max(threshold, OPTIMAL * abs(price[row]))
+            rounding = max(rounding, ROUNDING * abs(price[row]))
 
-        worth = 0.0
-        kind, reduced = _best_simple_column(rates, price, penalty, column)
-        if reduced <= threshold:
+        utility = 0.0
+        kind, profit = _best_simple_column(rates, price, penalty, column)
+        if profit <= rounding:
             kind = RANKING
-            # Prices swing widely between steps; sorting nearer the best ones so far converges faster.
-            pull = SMOOTHING if rows > 4 else 0.0
-            while True:
-                for row in range(size):
-                    trial[row] = price[row] + pull * (centre[row] - price[row])
-                worth = _best_ranking(utilities, attention, rates, trial, scratch, head, column)
-                bound, reduced = worth, worth - price[rows]
-                for row in range(rows):
-                    bound -= trial[row] * column[row]
-                    reduced -= price[row] * column[row]
-                if bound < best_bound:
-                    best_bound = bound
-                    for row in range(size):
-                        centre[row] = trial[row]
-                if reduced > threshold or pull == 0:
-                    break
-                pull = max(0.0, pull - 0.4)
+            profit = utility = _best_ranking(
+                utilities, attention, rates, price, scratch, head, column
+            )
+            for row in range(size):
+                profit -= price[row] * column[row]
 
-        if reduced <= threshold or since_inversion > 50 + 2 * size:
-            if since_inversion > 12:
-                if not _invert(basis, inverse):
-                    break
-                for slot in range(size):
-                    value[slot] = max(0.0, inverse[slot, rows])
-                stale, since_inversion = True, 0
-                continue
+        # The inverse drifts, so it is renewed now and then, and before an optimum is believed.
+        if pivots > (12 if profit <= rounding else 50 + 2 * size):
+            if not _invert(basis, inverse):
+                break
+            for slot in range(size):
+                value[slot] = max(0.0, inverse[slot, rows])
+            pivots = 0
+        elif profit <= rounding:
             violation = 0.0
             for slot in range(size):
                 violation += value[slot] if kinds[slot] == VIOLATION else 0.0
-            if violation < 1e-12 or penalty > LAST_PENALTY:
-                for slot in range(size):
-                    value[slot] = value[slot] if kinds[slot] == RANKING else 0.0
-                return heads, value, step
-            penalty, stale = penalty * PENALTY_STEP, True
-            continue
-
-        slot = _leaving(inverse, column, value, direction)
-        if slot < 0:
-            break
-        length = value[slot] / direction[slot]
-        _eliminate(inverse, direction, slot)
-        for row in range(size):
-            value[row] = max(0.0, value[row] - length * direction[row])
-            price[row] += reduced * inverse[slot, row]
-            basis[slot, row] = column[row]
-        value[slot], gain[slot], kinds[slot] = length, worth, kind
-        if kind == RANKING:
+            optimal = violation < 1e-12 or penalty > LAST_PENALTY
+            if optimal:
+                break
+            penalty *= PENALTY_STEP
+        else:
+            slot = _leaving(inverse, column, value, direction)
+            if slot < 0:
+                break
+            length = value[slot] / direction[slot]
+            _eliminate(inverse, direction, slot)
+            for row in range(size):
+                value[row] = max(0.0, value[row] - length * direction[row])
+                price[row] += profit * inverse[slot, row]
+                basis[slot, row] = column[row]
             for place in range(k):
                 heads[slot * k + place] = head[place]
-        stale = False
-        since_inversion += 1
-    return heads, value, -1
+            value[slot], gain[slot], kinds[slot] = length, utility, kind
+            pivots, repriced = pivots + 1, True
+
+    for slot in range(size):
+        value[slot] = value[slot] if kinds[slot] == RANKING else 0.0
+    return heads, value, optimal
+
+
+@kernel()
+def _set_prices(
+    price: Floats, inverse: Floats, kinds: Indices, gain: Floats, penalty: float
+) -> None:
+    for row in range(len(price)):
+        price[row] = 0.0
+    for slot in range(len(price)):
+        worth = -penalty if kinds[slot] == VIOLATION else gain[slot]
+        for row in range(len(price)):
+            price[row] += worth * inverse[slot, row]
 
 
 @kernel(error_model="numpy")
@@ -172,22 +162,22 @@ def _best_ranking(
 def _best_simple_column(
     rates: Rates, price: Floats, penalty: float, column: Floats
 ) -> tuple[int, float]:
-    """Fill `column` with the best level, slack or violation; return its kind and reduced cost."""
+    """Fill `column` with the best level, slack or violation; return its kind and profit."""
     rows = len(rates.row_group)
     kind, best, chosen, attributes = LEVEL, 0.0, 0, 0
     for row in range(rows):
         attributes = max(attributes, rates.row_attribute[row] + 1)
         violates = rates.row_bounds[row] & (CAP if price[row] > 0 else FLOOR)
-        reduced = abs(price[row]) - (penalty if violates else 0.0)
-        if reduced > best:
-            kind, best, chosen = VIOLATION if violates else SLACK, reduced, row
+        profit = abs(price[row]) - (penalty if violates else 0.0)
+        if profit > best:
+            kind, best, chosen = VIOLATION if violates else SLACK, profit, row
     for attribute in range(attributes):
-        reduced = 0.0
+        profit = 0.0
         for row in range(rows):
             if rates.row_attribute[row] == attribute:
-                reduced += price[row] * (rates.ratio if rates.row_bounds[row] == FLOOR else 1.0)
-        if reduced > best:
-            kind, best, chosen = LEVEL, reduced, attribute
+                profit += price[row] * (rates.ratio if rates.row_bounds[row] == FLOOR else 1.0)
+        if profit > best:
+            kind, best, chosen = LEVEL, profit, attribute
     for row in range(rows):
         column[row] = 0.0
         if kind == LEVEL and rates.row_attribute[row] == chosen:

@@ -5,8 +5,8 @@ import numpy as np
 from reranker.distribution import Floats, Indices
 from reranker.kernels import kernel
 
-# Up to this many places, inserting into a sorted head beats a full merge sort.
-SHORT_HEAD = 128
+SHORT = 200  # documents, up to which counting beats merging
+SHORT_HEAD = 32  # places, up to which inserting into a sorted head beats a full sort
 
 
 @kernel()
@@ -19,6 +19,16 @@ def best_first(scores: Floats) -> Indices:
         order[index] = index
         in_order &= index == 0 or scores[index - 1] >= scores[index]
     if in_order:
+        return order
+    if n <= SHORT:
+        # Counting each document's betters takes n² steps, but they vectorise and never branch.
+        for index in range(n):
+            score, before, after, place = scores[index], scores[:index], scores[index:], 0
+            for other in range(len(before)):
+                place += int(before[other] >= score)
+            for other in range(len(after)):
+                place += int(after[other] > score)
+            order[place] = index
         return order
     merged = np.zeros(n, np.int64)
     width = 1
@@ -46,7 +56,7 @@ def best_first(scores: Floats) -> Indices:
 def select_head(scores: Floats, head: Indices) -> None:
     """Fill `head` with the first entries of `best_first(scores)`."""
     k = len(head)
-    if k > SHORT_HEAD:
+    if k > SHORT_HEAD and k * k > 8 * len(scores):
         order = best_first(scores)
         for place in range(k):
             head[place] = order[place]
@@ -61,3 +71,15 @@ def select_head(scores: Floats, head: Indices) -> None:
                 place -= 1
             head[place] = index
             bar = scores[head[min(index, k - 1)]]
+
+
+@kernel(error_model="numpy")
+def share_among_equals(exposure: Floats, falling: Floats) -> None:
+    """Give each run of equal values in `falling` its mean exposure."""
+    start, total = 0, 0.0
+    for place in range(len(falling)):
+        total += exposure[place]
+        if place + 1 == len(falling) or falling[place + 1] != falling[start]:
+            for member in range(start, place + 1):
+                exposure[member] = total / (place + 1 - start)
+            start, total = place + 1, 0.0

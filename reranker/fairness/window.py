@@ -1,17 +1,23 @@
-"""One window under group constraints, from utilities and codes to weighted rankings."""
+"""One window under group constraints, from utilities and codes to weighted rankings.
+
+Numba caches this kernel with those that it calls, but watches only this file: after editing
+one of theirs, touch this one.
+"""
 
 import numpy as np
 
 from reranker.distribution import Floats, Indices
 from reranker.fairness.rates import MAX_GROUPS, PARITY, Rates, build_rates, shortfall_of
 from reranker.fairness.simplex import mix_rankings
-from reranker.fairness.sorting import best_first
+from reranker.fairness.sorting import best_first, share_among_equals
 from reranker.kernels import kernel
 
-FAIR, ALREADY_FAIR, CLOSEST, SINGLE_GROUP, BAD_UTILITY, TOO_MANY_GROUPS, UNSOLVED = range(7)
+FAIR, ALREADY_FAIR, CLOSEST, SINGLE_GROUP, BAD_UTILITY, TOO_MANY_GROUPS = range(6)
 
 # A ranking with a smaller weight is rounding.
 LEAST_WEIGHT = 1e-15
+# Arithmetic operations allowed per thousand documents: about a second's worth.
+WORK = 4 * 10**9
 
 
 @kernel(error_model="numpy")
@@ -22,36 +28,35 @@ def solve_window(
     shares: Floats,
     kind: int,
     ratio: float,
-    work: int,
-) -> tuple[int, float, Indices, Floats]:
-    """Return the outcome, the shortfall, the rankings and their weights.
+) -> tuple[int, bool, float, Indices, Floats]:
+    """Return the outcome, whether it is optimal, the shortfall, the rankings and their weights.
 
     `attention` covers only the ranks that have some, and sums to 1. If there are ties, one more
-    row after the rankings labels them. `work` bounds the arithmetic operations, roughly.
+    row after the rankings labels them.
     """
     n, k = len(utilities), len(attention)
     for utility in utilities:
         if not abs(utility) < np.inf or (utility < 0 and kind != PARITY):
-            return BAD_UTILITY, 0.0, np.zeros(0, np.int64).reshape(0, n), np.zeros(0)
+            return BAD_UTILITY, False, 0.0, np.zeros(0, np.int64).reshape(0, n), np.zeros(0)
     order = best_first(utilities)
     rates = build_rates(utilities, order, codes, shares, kind, ratio)
     if rates.groups > MAX_GROUPS + 1:
-        return TOO_MANY_GROUPS, 0.0, np.zeros(0, np.int64).reshape(0, n), np.zeros(0)
+        return TOO_MANY_GROUPS, False, 0.0, np.zeros(0, np.int64).reshape(0, n), np.zeros(0)
 
     # From here on, documents are numbered by falling utility.
-    ties, exposure, scaled = np.zeros(n, np.int64), np.zeros(n), np.zeros(n)
-    tied = False
+    falling, scaled, exposure = np.zeros(n), np.zeros(n), np.zeros(n)
+    ties, tied, span = np.zeros(n, np.int64), False, 0.0
     for place in range(n):
-        utility, lowest = utilities[order[place]], utilities[order[n - 1]]
-        same = place > 0 and utility == utilities[order[place - 1]]
+        above_lowest = utilities[order[place]] / 2 - utilities[order[n - 1]] / 2  # cannot overflow
+        span = above_lowest if place == 0 else span
+        scaled[place] = above_lowest / span if span > 0 else 0.0
+        falling[place] = utilities[order[place]]
+        same = place > 0 and falling[place] == falling[place - 1]
         ties[place] = ties[place - 1] if same else place
         tied |= same
         exposure[place] = attention[place] if place < k else 0.0
-        scaled[place] = (
-            (utility - lowest) / (utilities[order[0]] - lowest) if utility > lowest else 0
-        )
 
-    outcome, solved, mixed = SINGLE_GROUP, True, 1
+    outcome, solved, optimal, mixed = SINGLE_GROUP, True, True, 1
     heads, weights = np.zeros(0, np.int64), np.zeros(1)
     weights[0] = 1.0
     if len(rates.row_group):
@@ -59,19 +64,16 @@ def solve_window(
         outcome = ALREADY_FAIR if solved else FAIR
         if tied:
             # Ties rotate across groups if that is fair, and otherwise only within them.
-            _share_within_ties(exposure, ties)
+            share_among_equals(exposure, falling)
             if shortfall_of(rates, exposure) == 0:
                 solved = True
             else:
                 tied = _split_ties(ties, rates)
     if not solved:
         size = len(rates.row_group) + 1
-        cost = 2 * size * size + 4 * len(codes) + k * min(k, 200)
-        heads, weights, steps = mix_rankings(
-            scaled, attention, rates, min(work // cost, 2000 * size)
-        )
-        if steps < 0:
-            return UNSOLVED, 0.0, np.zeros(0, np.int64).reshape(0, n), np.zeros(0)
+        work = WORK * max(1, n // 1000)
+        steps = min(1000 * size, work // (2 * size * size + 8 * len(codes) + 200 * k))
+        heads, weights, optimal = mix_rankings(scaled, attention, rates, steps)
         mixed = _gather(heads, weights, attention, exposure)
 
     table = np.zeros((mixed + tied) * n, np.int64).reshape(mixed + tied, n)
@@ -80,18 +82,7 @@ def solve_window(
         for place in range(n):
             table[mixed, order[place]] = ties[place]
     shortfall = 0.0 if solved else shortfall_of(rates, exposure)
-    return CLOSEST if shortfall > 0 else outcome, shortfall, table, weights[:mixed]
-
-
-@kernel(error_model="numpy")
-def _share_within_ties(exposure: Floats, ties: Indices) -> None:
-    start, total = 0, 0.0
-    for place in range(len(ties)):
-        total += exposure[place]
-        if place + 1 == len(ties) or ties[place + 1] != start:
-            for member in range(start, place + 1):
-                exposure[member] = total / (place + 1 - start)
-            start, total = place + 1, 0.0
+    return CLOSEST if shortfall > 0 else outcome, optimal, shortfall, table, weights[:mixed]
 
 
 @kernel()

@@ -1,0 +1,45 @@
+"""`evenrank tradeoff`: what each tolerance costs on a table."""
+
+import argparse
+
+from indexer.errors import EvenrankError
+from reranker.cli import options
+from reranker.cli.rerank import add_input_arguments, describe_cost, read_windows
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+    parser.add_argument(
+        "--tolerances",
+        type=float,
+        nargs="+",
+        metavar="T",
+        help="the points of the curve (default: 0 0.05 0.1 0.2 0.3 0.5 1)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    from reranker.fairness import make_policy, tradeoff_over
+    from reranker.fairness.exposure import KINDS, STATUSES
+    from reranker.fairness.tradeoffs import TOLERANCES
+
+    chosen = options.policy_options(arguments)
+    policy = make_policy(**chosen)
+    if arguments.constraint not in KINDS:
+        raise EvenrankError(
+            f"{arguments.constraint} has no tolerance. Choose one of {', '.join(KINDS)}."
+        )
+    _, windows = read_windows(arguments, policy)
+    tolerances = {*(arguments.tolerances or TOLERANCES), *filter(None, [chosen.pop("tolerance")])}
+    del chosen["alpha"]
+    progress = tqdm(windows, unit=" queries", leave=False, disable=None)
+    points = tradeoff_over(progress, tolerances=sorted(tolerances), **chosen)
+
+    print(f"tolerance {'utility':>10} {' '.join(f'{name:>12}' for name in STATUSES)}  cost")
+    for point in points:
+        counts = " ".join(f"{point.statuses[name]:>12,}" for name in STATUSES)
+        best = point.utility + point.cost_of_fairness
+        cost = describe_cost(point.cost_of_fairness, best, windows)
+        print(f"{point.tolerance:>9g} {point.utility / len(windows):>10.5g} {counts}  {cost}")

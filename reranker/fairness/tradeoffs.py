@@ -1,0 +1,54 @@
+"""What each tolerance costs."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from reranker.fairness.exposure import FairExposure
+from reranker.fairness.inputs import Groups
+
+TOLERANCES = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5, 1.0)  # the last constrains nothing
+
+
+@dataclass
+class TradeoffPoint:
+    """Expected utility and cost at one tolerance, summed over the windows."""
+
+    tolerance: float
+    utility: float = 0.0
+    cost_of_fairness: float = 0.0
+    statuses: Counter[str] = field(default_factory=Counter)
+
+
+def tradeoff(
+    utilities: ArrayLike,
+    groups: Groups = None,
+    constraint: str = "demographic_parity",
+    *,
+    tolerances: Sequence[float] = TOLERANCES,
+    **options: Any,
+) -> list[TradeoffPoint]:
+    """Utility against tolerance for one window. `options` are those of `FairExposure`."""
+    return tradeoff_over([(utilities, groups)], constraint, tolerances=tolerances, **options)
+
+
+def tradeoff_over(
+    windows: Iterable[tuple[ArrayLike, Groups]],
+    constraint: str = "demographic_parity",
+    *,
+    tolerances: Sequence[float] = TOLERANCES,
+    **options: Any,
+) -> list[TradeoffPoint]:
+    """The same over many (utilities, groups), such as `Reranker.windows(table)`."""
+    policies = [FairExposure(constraint, tolerance=one, **options) for one in tolerances]
+    points = [TradeoffPoint(policy.tolerance) for policy in policies]
+    for utilities, groups in windows:
+        for policy, point in zip(policies, points, strict=True):
+            plan = policy.solve(utilities, groups)
+            point.utility += plan.utility
+            point.cost_of_fairness += plan.cost_of_fairness
+            point.statuses[plan.status] += 1
+    return points

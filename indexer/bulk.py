@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from opensearchpy import OpenSearch, exceptions
 
+from indexer.connection import describe
 from indexer.errors import EvenrankError
 
 BATCH_BYTES = 2**21
@@ -95,14 +96,9 @@ def _post(client: OpenSearch, index: str, items: list[Item]) -> tuple[list[Item]
         status, problem = outcome["index"]["status"], outcome["index"].get("error")
         if status == 429:
             again.append(item)
-            reason = _describe(problem)
+            reason = describe(problem)
         elif status == 400:
-            item.error = _describe(problem)
+            item.error = describe(problem)
         elif problem:  # not the document's fault, so the others would fail too
-            raise EvenrankError(f"The cluster cannot store documents: {_describe(problem)}.")
+            raise EvenrankError(f"The cluster cannot store documents: {describe(problem)}.")
     return again, reason
-
-
-def _describe(problem: dict[str, Any]) -> str:
-    reason = str(problem.get("reason") or problem.get("type"))[:300]
-    return f"{reason}: {_describe(problem['caused_by'])}" if "caused_by" in problem else reason

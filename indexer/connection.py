@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from opensearchpy import OpenSearch, exceptions
 
@@ -48,4 +49,20 @@ def explained(client: OpenSearch, doing: str) -> Iterator[None]:
             "Set EVENRANK_USER and EVENRANK_PASSWORD, or EVENRANK_API_KEY."
         ) from error
     except exceptions.TransportError as error:
-        raise EvenrankError(f"Cannot {doing}: {error}") from error
+        problem = error.info.get("error") if isinstance(error.info, dict) else None
+        reason = describe(problem) if isinstance(problem, dict) else str(error.error)[:300]
+        raise EvenrankError(
+            f"Cannot {doing}: the cluster answered {error.status_code} ({reason})."
+        ) from error
+    except exceptions.SerializationError as error:
+        raise EvenrankError(
+            f"Cannot {doing}: the answer is not JSON. Check that the URL is a search engine's."
+        ) from error
+
+
+def describe(problem: dict[str, Any]) -> str:
+    """An engine's error object as one line, with its causes."""
+    reason = str(problem.get("reason") or problem.get("type"))[:300]
+    cause = problem.get("caused_by") or next(iter(problem.get("root_cause") or ()), None)
+    detail = describe(cause) if cause else reason
+    return reason if detail in reason else f"{reason}: {detail}"

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from indexer.bulk import BATCH_BYTES, Item, bulk_lines
 from indexer.errors import EvenrankError, did_you_mean
-from indexer.fields import ID_NAMES, value_at
+from indexer.fields import value_at
 from indexer.files import Reject
 from indexer.ids import Ids, id_text, usual_id_field
 from indexer.json_files import to_json
@@ -32,7 +32,7 @@ class Corpus:
         closed: Collection[str],
     ) -> None:
         self._sources, self._groups = sources, groups
-        self._expected = [*groups, *([id_field] if id_field else ID_NAMES)]
+        self._expected = [*groups, id_field] if id_field else groups
         self._id_was_named = id_field is not None
         self.id_field = None if id_field == "_id" else id_field
         self.has_given_ids = False

@@ -10,6 +10,7 @@ from pathlib import Path
 from indexer.errors import EvenrankError
 from indexer.fields import name_key
 from indexer.files import MAX_RECORD_CHARACTERS, Reject, open_text, read_lines, suffix
+from indexer.numbers import decimal_mark
 
 SEPARATORS = ",\t;|"
 SAMPLE_LINES = 50
@@ -21,6 +22,7 @@ class Layout:
     names: list[str]  # "" for a column with no name
     header_end: int  # the line on which the header ends
     spaced: bool  # typed as "a, b, c"
+    decimal_mark: str | None  # if the first rows show it
 
 
 def sniff(path: Path, expected: Collection[str] = ()) -> Layout:
@@ -31,7 +33,7 @@ def sniff(path: Path, expected: Collection[str] = ()) -> Layout:
     usual = "\t" if suffix(path) in (".tsv", ".tab") else ","
     candidates = []
     for separator in SEPARATORS:
-        rows = [row for row in _split(sample, separator) if _filled(row[2])]
+        rows = [row for row in _split(sample, separator, spaced=True) if _filled(row[2])]
         widths = Counter(len(cells) for _, _, cells in rows)
         fullest = max((_filled(cells) for _, _, cells in rows), default=0)
         for start, end, cells in rows:
@@ -48,14 +50,15 @@ def sniff(path: Path, expected: Collection[str] = ()) -> Layout:
             f"{path}, line {end}: the header has {repeated[0]!r} twice. "
             "The file needs a header line that gives each column its own name."
         )
-    return Layout(separator, names, end, spaced=f"{separator} " in sample[end - 1])
+    mark = decimal_mark(cell for row in _split(sample[end:], separator, True) for cell in row[2])
+    return Layout(separator, names, end, f"{separator} " in sample[end - 1], mark)
 
 
 def read_rows(path: Path, layout: Layout, reject: Reject) -> Iterator[tuple[int, list[str]]]:
     """Yield (line, one cell per name) for the rows under the header, skipping empty lines."""
     width = len(layout.names)
     with open_text(path, newline="") as text:
-        for line, _, cells in _split(read_lines(text, path), layout.separator):
+        for line, _, cells in _split(read_lines(text, path), layout.separator, layout.spaced):
             if line <= layout.header_end or cells == [""]:
                 continue
             if len(cells) != width:
@@ -74,7 +77,9 @@ def _filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def _split(text: Iterable[str], separator: str) -> Iterator[tuple[int, int, list[str]]]:
+def _split(
+    text: Iterable[str], separator: str, spaced: bool
+) -> Iterator[tuple[int, int, list[str]]]:
     """Yield (first line, last line, cells). A quote that opens no proper cell is plain text."""
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     lines = iter(text)
@@ -90,7 +95,7 @@ def _split(text: Iterable[str], separator: str) -> Iterator[tuple[int, int, list
     while True:
         try:
             for cells in csv.reader(
-                feed(), delimiter=separator, strict=True, skipinitialspace=True
+                feed(), delimiter=separator, strict=True, skipinitialspace=spaced
             ):
                 start, end = end + 1, end + len(taken)
                 taken.clear()

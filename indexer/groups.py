@@ -20,7 +20,7 @@ def group_name(value: object) -> str | None:
 def group_key(value: object) -> str | None:
     """What two spellings of one group share."""
     name = group_name(value)
-    return name and unicodedata.normalize("NFC", name.casefold())
+    return name and unicodedata.normalize("NFKC", name).casefold()
 
 
 def group_names(value: object) -> list[str]:

@@ -18,10 +18,19 @@ _CHUNK = 2**16
 _BETWEEN_OBJECTS = re.compile(r"[\s,]*")
 _decode = msgspec.json.Decoder().decode
 # Python and pandas write NaN for a missing number, though JSON has no such word.
-_lenient = json.JSONDecoder(parse_constant=lambda _: None)
-_encode = msgspec.json.Encoder(
-    decimal_format="number", enc_hook=lambda value: _plain_value(value)
-).encode
+_lenient = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
+
+
+def _plain_value(value: Any) -> Any:
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    for method in ("isoformat", "tolist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")
+
+
+_encode = msgspec.json.Encoder(decimal_format="number", enc_hook=_plain_value).encode
 
 
 def to_json(value: object) -> bytes:
@@ -94,12 +103,3 @@ def _spanning_values(text: IO[str], path: Path) -> Iterator[tuple[int, Any, str]
         yield line, value, raw
         line += buffer.count("\n", at, end)
         at = end
-
-
-def _plain_value(value: Any) -> Any:
-    if type(value).__name__ in ("NAType", "NaTType"):
-        return None
-    for method in ("isoformat", "tolist"):
-        if hasattr(value, method):
-            return getattr(value, method)()
-    raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")

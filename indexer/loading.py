@@ -99,6 +99,9 @@ class _Run:
 
     def _build(self, sources: list[tuple[Path, str]], *, replacing: bool) -> None:
         settings, given = schema.split_definition(self.definition)
+        if self.analyzer and not any(f".analyzer.{self.analyzer}." in name for name in settings):
+            # The engine would accept an unknown name for fields that hold no text yet.
+            self.client.indices.analyze(body={"analyzer": self.analyzer, "text": "check"})
         corpus = self._survey(sources, given, self.id_field, self.groups)
         has_default = any(name.startswith("analysis.analyzer.default.") for name in settings)
         analyzer = self.analyzer or (None if has_default else schema.DEFAULT_ANALYZER)

@@ -142,21 +142,11 @@ def _definition(path: str, field: Field, analyzer: str | None) -> Json:
             definition["ignore_malformed"] = True
         return definition
     definition = _text(analyzer)
-    if field.stray is not None:
+    if field.has_numbers:
         definition["fields"]["number"] = {"type": "double", "ignore_malformed": True}
-        log.warning(
-            "%r holds numbers and also text, such as %r, so it is indexed as text. "
-            "Its numbers are in %r.",
-            path,
-            field.stray[:40],
-            f"{path}.number",
-        )
-    elif field.ambiguous:
-        log.warning(
-            "%r is indexed as text, since the comma in a value like 1,234 may mark decimals or "
-            "thousands. To index numbers, write them as 1.234 or 1234.",
-            path,
-        )
+    if field.doubt:
+        numbers = f" Its numbers are in '{path}.number'." if field.has_numbers else ""
+        log.warning("%r is indexed as text: %s.%s", path, field.doubt, numbers)
     return definition
 
 

@@ -11,7 +11,7 @@ import msgspec
 from indexer import files
 from indexer.delimited import read_rows, sniff
 from indexer.errors import EvenrankError
-from indexer.fields import is_row_number
+from indexer.fields import ID_NAMES, is_row_number, name_key
 from indexer.files import Reject
 from indexer.json_files import JsonRecord, read_json, to_json
 from indexer.parquet import parquet_batches
@@ -40,7 +40,7 @@ def read_records(
 
 
 def read_documents(path: Path, reject: Reject, expected: Collection[str] = ()) -> Iterator[Record]:
-    """`expected` names fields that help to find a spreadsheet's header."""
+    """In a spreadsheet, `expected` names help to find the header, and set its letter case."""
     if files.suffix(path) in files.PARQUET_SUFFIXES:
         return _parquet(path)
     if files.holds_json(path):
@@ -61,8 +61,9 @@ def _record(line: int, document: dict[str, Any], text: str | None) -> Record:
 
 
 def _spreadsheet(path: Path, reject: Reject, expected: Collection[str]) -> Iterator[Record]:
-    layout = sniff(path, expected)
-    names = ["" if is_row_number(name) else name for name in layout.names]
+    layout = sniff(path, [*expected, *ID_NAMES])
+    asked = {name_key(name): name for name in expected if name not in layout.names}
+    names = ["" if is_row_number(n) else asked.pop(name_key(n), n) for n in layout.names]
     for line, cells in read_rows(path, layout, reject):
         document = {n: cell for n, cell in zip(names, cells, strict=True) if n and cell.strip()}
         if document and cells != layout.names:  # files joined end to end repeat their header

@@ -7,26 +7,26 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+from indexer import numbers
+from indexer.delimited import SAMPLE_LINES
 from indexer.errors import EvenrankError
-from indexer.numbers import CODE, DECIMAL_COMMA, DECIMAL_POINT, NO_NUMBER, PLAIN, SPACES
 
 MAX_FIELDS = 1000
 MAX_DEPTH = 19
 
 _DAY = r"\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])"
 _SHAPES = {
-    "plain": re.compile(PLAIN),
-    "point": re.compile(DECIMAL_POINT),
-    "comma": re.compile(DECIMAL_COMMA),
+    "plain": re.compile(numbers.PLAIN),
+    ".": re.compile(numbers.DECIMAL_POINT),
+    ",": re.compile(numbers.DECIMAL_COMMA),
     "boolean": re.compile("true|false", re.IGNORECASE),
+    "local date": re.compile(
+        r"(\d{1,4}[-./ ]+(\d\d?|[A-Za-z]{3,9})|[A-Za-z]{3,9} \d\d?,)[-./ ]+(\d\d|\d{4})( \d.*)?"
+    ),
     "date": re.compile(rf"{_DAY}(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{{1,9}})?)?(?:Z|[+-]\d\d:?\d\d)?)?"),
 }
-_CODE = re.compile(CODE)
-_NUMBER_MARKS = {
-    "plain": {},
-    "point": str.maketrans("", "", "," + SPACES),
-    "comma": str.maketrans(",", ".", "." + SPACES),
-}
+_STYLES = {"plain", ".", ","}  # how numbers can be written; the last two by decimal mark
+_CODE = re.compile(numbers.CODE)
 
 
 @dataclass
@@ -38,6 +38,8 @@ class Field:
     has_text: bool = False  # other than words for "no value"
     quoted: bool = False  # has JSON strings, which their writer meant as text
     codes: bool = False
+    marks: bool = False  # has points or commas
+    decimal_mark: str | None = None  # of its spreadsheet
     decimals: bool = False
     largest: float = 0
     stray: str | None = None  # the first text among numbers
@@ -53,28 +55,39 @@ class Field:
             self._add_text(list(dict.fromkeys([v.strip() for v in values if type(v) is str])))
 
     def _add_text(self, distinct: list[str]) -> None:
-        texts = [text for text in distinct if text.lower() not in NO_NUMBER]
+        texts = [text for text in distinct if text.lower() not in numbers.NO_NUMBER]
         if not texts:
             return
         fitting = {shape for shape in self.shapes if all(map(_SHAPES[shape].fullmatch, texts))}
-        if "plain" in self.shapes - fitting and not fitting:
-            words = [text for text in texts if not _SHAPES["plain"].fullmatch(text)]
+        if self.shapes & _STYLES and not fitting:
+            words = [t for t in texts if not any(_SHAPES[s].fullmatch(t) for s in _STYLES)]
             numbers_before = self.has_text or int in self.types or float in self.types
             if numbers_before or 2 * len(words) <= len(texts):
-                self.stray = words[0]
+                self.stray = (words or texts)[0]
         self.shapes, self.has_text = fitting, True
+        if fitting & _STYLES:
+            joined = "".join(texts)
+            self.marks |= "." in joined or "," in joined
+            self.decimals |= self.marks or "e" in joined.lower()
         if "plain" in fitting:
             self.codes |= any(map(_CODE.fullmatch, texts))
-            self.decimals |= not all(text.lstrip("+-").isdigit() for text in texts)
             if not self.decimals:
                 self.largest = max(self.largest, *map(abs, map(float, texts)))
-        elif "point" in fitting or "comma" in fitting:
-            self.decimals = True
 
     @property
-    def ambiguous(self) -> bool:
-        """Whether every value is like 1,234, where the comma can mean two things."""
-        return self.shapes == {"point", "comma"} and self.stray is None and not self.quoted
+    def doubt(self) -> str | None:
+        """Why a field that is indexed as text may have been meant as something else."""
+        if self.stray is not None:
+            return f"it holds numbers and also text, such as {self.stray[:40]!r}"
+        if self.has_text and "local date" in self.shapes:
+            return "its dates are not written like 2025-01-31"
+        if self.has_text and self.shapes == {".", ","} and not self.quoted:
+            return "a comma as in 1,234 may mark decimals or thousands; write 1.234 or 1234"
+        return None
+
+    @property
+    def has_numbers(self) -> bool:
+        return self.stray is not None or (self.has_text and "plain" in self.shapes)
 
     @property
     def kind(self) -> str | None:
@@ -91,7 +104,11 @@ class Field:
             return "boolean"
         if not typed and "date" in self.shapes:
             return "date"
-        if bool in typed or (self.quoted and not typed) or not self._number_style:
+        if (
+            bool in typed
+            or (self.quoted and not typed and not self.marks)
+            or not self._number_style
+        ):
             return "text"
         if self.codes or (self.largest >= 2**63 and not self.decimals):
             return "code"
@@ -99,18 +116,21 @@ class Field:
 
     @property
     def _number_style(self) -> str | None:
-        if "plain" in self.shapes:
+        styles = self.shapes & ({"plain"} if self.quoted else _STYLES)
+        if self.marks and self.decimal_mark in styles:
+            return self.decimal_mark
+        if "plain" in styles:
             return "plain"
-        styles = self.shapes & {"point", "comma"}
-        return styles.pop() if len(styles) == 1 and not self.quoted else None
+        return min(styles) if len(styles) == 1 or (styles and not self.marks) else None
 
     def cell_reader(self) -> Callable[[str], Any] | None:
         """How to turn a spreadsheet's cell into this field's value, unless it stays text."""
-        kind, marks = self.kind, _NUMBER_MARKS[self._number_style or "plain"]
+        kind, style = self.kind, self._number_style
+        marks = numbers.to_plain(style) if style in (".", ",") else None
 
         def read(cell: str) -> Any:
             text = cell.strip().lower()
-            if text in NO_NUMBER:
+            if text in numbers.NO_NUMBER:
                 return None
             if kind in ("boolean", "date"):
                 return text == "true" if kind == "boolean" else cell.strip()
@@ -126,9 +146,13 @@ class Survey:
     def __init__(self, closed: Collection[str] = ()) -> None:
         self.fields: dict[str, Field] = {}
         self._closed = closed
+        self._decimal_mark: str | None = None
 
     def add(self, documents: list[dict[str, Any]], *, cells: bool, prefix: str = "") -> None:
         """Take a batch, a field at a time. `cells` says that it came from a spreadsheet."""
+        if cells and not self.fields:
+            first = chain.from_iterable(map(dict.values, documents[:SAMPLE_LINES]))
+            self._decimal_mark = numbers.decimal_mark(first)
         for name in dict.fromkeys(chain.from_iterable(documents)):
             path = prefix + name
             values, types = _flattened([document.get(name) for document in documents])
@@ -146,7 +170,7 @@ class Survey:
                 f"{MAX_DEPTH + 1} levels. To store an object without searching it, give it "
                 '{"enabled": false} in a --mapping file.'
             )
-        return self.fields.setdefault(path, Field())
+        return self.fields.setdefault(path, Field(decimal_mark=self._decimal_mark))
 
 
 def _flattened(values: list[Any]) -> tuple[list[Any], Counter[type]]:

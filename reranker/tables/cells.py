@@ -45,7 +45,9 @@ def as_text(column: "pd.Series[Any]") -> "pd.Series[Any]":
     return from_arrow(text, column.index)
 
 
-def as_numbers(column: "pd.Series[Any]") -> "pd.Series[Any] | None":
+def as_numbers(
+    column: "pd.Series[Any]", decimal_mark: str | None = None
+) -> "pd.Series[Any] | None":
     """The column as int64, bool or float64 with NaN for blanks; None if any cell is no number."""
     if column.dtype.kind in "iufb":
         plain = isinstance(column.dtype, np.dtype)
@@ -55,13 +57,28 @@ def as_numbers(column: "pd.Series[Any]") -> "pd.Series[Any] | None":
     # Arrow is slow to fail, so the first rows choose what to try on the rest.
     head = column.iloc[:PROBE_ROWS]
     if isinstance(column.dtype, pd.StringDtype):
-        for kind in (pa.int64(), pa.float64()):
+        for kind in (pa.int64(),) if decimal_mark == "," else (pa.int64(), pa.float64()):
             if _cast(to_arrow(head), kind) and (numbers := _cast(to_arrow(column), kind)):
                 return _series(numbers, column)
     if pc.any(pc.invert(_numberlike(_values(head)))).as_py():
         return None
-    numbers = _parse(_values(column))
+    numbers = _parse(_values(column), decimal_mark)
     return None if numbers is None else _series(numbers, column)
+
+
+def inferred(column: "pd.Series[Any]", decimal_mark: str | None = None) -> "pd.Series[Any]":
+    """A column of no known part: numbers if that loses nothing, else as it is."""
+    numbers = as_numbers(column, decimal_mark)
+    if numbers is None or holds_codes(column):
+        return column
+    # With no number beside it, NA is as likely to be Namibia.
+    return column if column.dtype.kind == "O" and numbers.isna().all() else numbers
+
+
+def holds_words(column: "pd.Series[Any]") -> bool:
+    """Whether the first rows are mostly not numbers."""
+    fits = _numberlike(_values(column.iloc[:PROBE_ROWS]))
+    return bool(fits.false_count > fits.true_count)
 
 
 def holds_codes(column: "pd.Series[Any]") -> bool:
@@ -124,18 +141,22 @@ def _numberlike(values: Any) -> Any:
     )
 
 
-def _parse(values: Any) -> Any | None:
+def _parse(values: Any, decimal_mark: str | None) -> Any | None:
     def all_match(pattern: str) -> bool:
         return bool(pc.all(pc.match_substring_regex(values, pattern), min_count=0).as_py())
 
-    if values.null_count < len(values) and all_match("^(true|false)$"):
+    if all_match("^(true|false|0|1)$") and not all_match("^[01]$"):
         return values.cast(pa.bool_())
-    if not all_match(_PLAIN):
-        point, comma = all_match(_DECIMAL_POINT), all_match(_DECIMAL_COMMA)
-        if not (point or comma) or (point and comma and not all_match("^[^,]*$")):
+    if decimal_mark == "," or not all_match(_PLAIN):
+        fits = [
+            m for m, style in ((".", _DECIMAL_POINT), (",", _DECIMAL_COMMA)) if all_match(style)
+        ]
+        if decimal_mark in fits or len(fits) == 1 or (fits and all_match("^[^,]*$")):
+            thousands = "." if (decimal_mark if decimal_mark in fits else fits[0]) == "," else ","
+            values = pc.replace_substring_regex(values, f"[{thousands}{SPACES}]", "")
+            values = pc.replace_substring(values, ",", ".")
+        elif not all_match(_PLAIN):
             return None
-        values = pc.replace_substring_regex(values, f"[{'.' if comma else ','}{SPACES}]", "")
-        values = pc.replace_substring(values, ",", ".")
     return values.cast(pa.int64() if all_match(r"^-?\d{1,18}$") else pa.float64())
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from indexer.errors import EvenrankError
-from reranker.tables.names import is_group
-from reranker.tables.reading import read_batches
+from reranker.tables.names import Naming, is_group
+from reranker.tables.reading import standard_batches
 from reranker.tables.standard import standardize
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def join_groups(
         batches = iter([standardize(source, require=require, groups=groups)])
         source = "the table of groups"
     else:
-        batches = read_batches(source, require=require, groups=groups)
+        batches = standard_batches(Path(source), Naming({}, require, groups, only_required=True))
     known = pd.concat(
         batch[["docno", *filter(is_group, batch.columns)]].drop_duplicates() for batch in batches
     )

@@ -1,7 +1,7 @@
 """Which of a table's columns plays which part."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from indexer.errors import EvenrankError, did_you_mean
@@ -51,13 +51,16 @@ class Naming:
     require: Sequence[str] = ()
     groups: Sequence[str] = ()
     features: Sequence[str] = ()
+    only_required: bool = False  # leave out the other columns, unchecked
 
     def expected(self) -> list[str]:
         """Names by which to recognise the header."""
         usual = [name for names in SPELLINGS.values() for name in names]
         return [*usual, *self.columns.values(), *self.require, *self.groups, *self.features]
 
-    def resolve(self, names: Sequence[str], source: str) -> dict[str, str]:
+    def resolve(
+        self, names: Sequence[str], source: str, holds_words: Callable[[str], bool]
+    ) -> dict[str, str]:
         """Map standard name -> the table's name, for every column to keep, in the table's order."""
         chosen = {
             ours: self._asked_for(theirs, names, source) for ours, theirs in self.columns.items()
@@ -76,7 +79,10 @@ class Naming:
             free = [name for name in names if name not in chosen.values()]
             skip = ours in chosen or (regrouped and ours == "group")
             if not skip and (found := _find(spellings, free)):
-                chosen[ours] = found
+                # A film's `rating` of PG-13 is no label, unless a label must be found.
+                guess = ours == "label" and name_key(found) != ours and ours not in self.require
+                if not (guess and holds_words(found)):
+                    chosen[ours] = found
 
         kept = {}
         for name in names:
@@ -90,6 +96,8 @@ class Naming:
         if "qid" not in kept and "query" in kept:
             kept = {"qid": kept["query"], **kept}
         self._check_required(kept, names, source)
+        if self.only_required:
+            return {ours: kept[ours] for ours in kept if ours in self.require or is_group(ours)}
         return kept
 
     def _check_required(self, kept: Mapping[str, str], names: Sequence[str], source: str) -> None:

@@ -1,7 +1,9 @@
 """Tell a table's format, and read it whole or in batches."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from urllib.parse import unquote
@@ -14,7 +16,7 @@ from indexer.errors import EvenrankError
 from indexer.json_files import read_json
 from indexer.parquet import parquet_batches
 from reranker.tables import cells, spreadsheet, svmlight, trec
-from reranker.tables.names import Naming
+from reranker.tables.names import Naming, may_be_feature
 from reranker.tables.spreadsheet import BATCH_ROWS
 from reranker.tables.standard import Standardizer
 
@@ -38,16 +40,19 @@ def read_table(
     )
     if len(batches) == 1:
         return batches[0]
-    # A column can look like numbers in one batch and turn out to be text in another.
-    text = {name for batch in batches for name, kind in batch.dtypes.items() if kind == "str"}
+    # A column can be numbers in one batch and text or blanks in another, so all rows decide.
+    kinds = {
+        (name, kind.kind.replace("i", "f")) for b in batches for name, kind in b.dtypes.items()
+    }
+    mixed = [name for name, count in Counter(name for name, _ in kinds).items() if count > 1]
     for batch in batches:
-        for name in text.intersection(batch.columns):
-            if batch[name].dtype.kind in "iufb":
+        for name in batch.columns.intersection(mixed):
+            if batch[name].dtype.kind != "O":
                 batch[name] = cells.as_text(batch[name])
     frame = pd.concat(batches, ignore_index=True)
-    for name in frame.columns[frame.dtypes == "object"]:
-        if (numbers := cells.as_numbers(frame[name].replace({True: 1, False: 0}))) is not None:
-            frame[name] = numbers
+    for name in frame.columns:
+        if may_be_feature(name) and (name in mixed or frame[name].dtype == object):
+            frame[name] = cells.inferred(frame[name].infer_objects())
     return frame
 
 
@@ -60,20 +65,31 @@ def read_batches(
     features: Sequence[str] = (),
 ) -> Iterator[pd.DataFrame]:
     """`read_table` in pieces, at least one. TREC and SVMlight files come as a single piece."""
-    naming = Naming(columns or {}, require, groups, features)
-    frames, where = _open(Path(path), naming)
-    standardizer = Standardizer(naming, str(path), where)
-    for frame in frames:
-        yield standardizer.convert(frame, drop_empty=True).reset_index(drop=True)
+    return standard_batches(Path(path), Naming(columns or {}, require, groups, features))
 
 
-def _open(path: Path, naming: Naming) -> tuple[Iterator[pd.DataFrame], Callable[[int], str]]:
-    """The file's raw batches, and how to name the place of a row by its index."""
+def standard_batches(path: Path, naming: Naming) -> Iterator[pd.DataFrame]:
+    raw = _open(path, naming)
+    standardizer = Standardizer(naming, str(path), raw.where, raw.decimal_mark)
+    done = 0
+    for frame in raw.frames:
+        batch = standardizer.convert(frame, drop_empty=True)
+        yield batch.set_axis(pd.RangeIndex(done, done + len(batch)))
+        done += len(batch)
+
+
+@dataclass(frozen=True)
+class _Raw:
+    frames: Iterable[pd.DataFrame]
+    where: Callable[[int], str] = "line {}".format  # names a row by its index
+    decimal_mark: str | None = None
+
+
+def _open(path: Path, naming: Naming) -> _Raw:
     if path.is_dir() or files.suffix(path) in files.PARQUET_SUFFIXES:
-        return _parquet_frames(path), "row {}".format
-    line = "line {}".format
+        return _Raw(_parquet_frames(path), "row {}".format)
     if files.holds_json(path):
-        return _json_frames(path), line
+        return _Raw(_json_frames(path))
     with files.open_text(path) as text:
         rows = map(str.strip, files.read_lines(text, path))
         sample = list(islice((row for row in rows if row and row[0] != "#"), 20))
@@ -82,16 +98,19 @@ def _open(path: Path, naming: Naming) -> tuple[Iterator[pd.DataFrame], Callable[
         return sum(bool(re.fullmatch(pattern, row[:1000])) for row in sample) > len(sample) / 2
 
     if mostly(svmlight.SVMLIGHT_START):
-        return iter([svmlight.read_svmlight(path, naming.features)]), line
+        return _Raw([svmlight.read_svmlight(path, naming.features)])
     # A table with a header can have rows of the same shape as TREC's.
     if sample and re.search(r"\s[-+.]?\d", sample[0]):
         if mostly(trec.QRELS_LINE):
-            return iter([trec.read_qrels(path)]), line
+            return _Raw([trec.read_qrels(path)])
         if mostly(trec.RUN_LINE):
-            return iter([trec.read_run(path)]), line
+            return _Raw([trec.read_run(path)])
     layout = sniff(path, naming.expected())
-    frames = spreadsheet.spreadsheet_batches(path, layout)
-    return frames, lambda row: line(spreadsheet.line_of(path, layout, row))
+    return _Raw(
+        spreadsheet.spreadsheet_batches(path, layout),
+        lambda row: f"line {spreadsheet.line_of(path, layout, row)}",
+        layout.decimal_mark,
+    )
 
 
 def _json_frames(path: Path) -> Iterator[pd.DataFrame]:

@@ -1,5 +1,6 @@
 """Give a table its standard column names and types."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -13,6 +14,8 @@ from reranker.groups import Spellings
 from reranker.tables import cells, names
 from reranker.tables.grouping import group_text, intersection
 from reranker.tables.names import Naming
+
+log = logging.getLogger(__name__)
 
 
 def standardize(
@@ -47,19 +50,30 @@ def feature_names(frame: pd.DataFrame) -> list[str]:
                 f"Column {name!r} looks like a feature, but in the row with {' and '.join(ids)}, "
                 f"{problem} If it is no feature, remove the column."
             )
+        elif cells.holds_codes(column) and not cells.holds_words(column):
+            log.info("Column %r holds codes such as 007, so it is no feature.", name)
     return features
 
 
 class Standardizer:
     """Converts the batches of one table. `where` turns a row's index into words for messages."""
 
-    def __init__(self, naming: Naming, source: str, where: Callable[[Any], str]) -> None:
+    def __init__(
+        self,
+        naming: Naming,
+        source: str,
+        where: Callable[[Any], str],
+        decimal_mark: str | None = None,
+    ) -> None:
+        self._decimal_mark = decimal_mark
         self._naming, self._source, self._where = naming, source, where
         self._spellings: defaultdict[str, Spellings] = defaultdict(Spellings)
 
     def convert(self, frame: pd.DataFrame, *, drop_empty: bool = False) -> pd.DataFrame:
         raw = self._raw_columns(frame)
-        kept = self._naming.resolve(list(raw), self._source)
+        kept = self._naming.resolve(
+            list(raw), self._source, lambda name: cells.holds_words(raw[name])
+        )
         table = {ours: self._typed(ours, raw[theirs], theirs) for ours, theirs in kept.items()}
         if attributes := [table[name].array for name in table if name.startswith(names.ATTRIBUTE)]:
             table["group"] = pd.Series(intersection(attributes), index=frame.index)
@@ -91,11 +105,10 @@ class Standardizer:
             return self._numbers(name, column, theirs)
         if names.is_text(name):
             return cells.as_text(column)
-        numbers = cells.as_numbers(column)
-        return column if numbers is None or cells.holds_codes(column) else numbers
+        return cells.inferred(column, self._decimal_mark)
 
     def _numbers(self, name: str, column: "pd.Series[Any]", theirs: str) -> "pd.Series[Any]":
-        numbers = cells.as_numbers(column)
+        numbers = cells.as_numbers(column, self._decimal_mark)
         if numbers is None:
             position, problem = cells.first_non_number(column)
             self._refuse(column.index[position], theirs, problem)

@@ -1,0 +1,170 @@
+"""Names, types and groups, whatever the format."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from pandas.testing import assert_frame_equal
+
+from indexer.errors import EvenrankError
+from reranker import groups, tables
+
+CLEAN = "qid,docno,group,label,bm25\n1,007,NA,1,0.5\n1,null,None,,1200.25\n2,007,,0,\n"
+
+
+def test_ids_and_groups_are_text_and_a_blank_rating_is_not_zero(read):
+    expected = pd.DataFrame(
+        {
+            "qid": ["1", "1", "2"],
+            "docno": ["007", "null", "007"],
+            "group": ["NA", "None", None],
+            "label": [1, np.nan, 0],
+            "bm25": [0.5, 1200.25, np.nan],
+        }
+    )
+    assert_frame_equal(read(CLEAN), expected)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ", "),
+        "sep=;\n" + CLEAN.replace(",", ";").replace("1200.", "1.200.").replace("0.", "0,"),
+        CLEAN.replace("1200.25", '"1,200.25"'),
+        "Ratings, May,,,\n,,,,\n\n" + CLEAN.replace("\n2", "\n,,,,\n \n2") + ",,,,\n",
+        CLEAN.replace("qid,docno,group,label", "Query ID,docId,GROUP, Rating "),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("0,\n", "0\n"),
+        CLEAN.replace("0,\n", "0,N/A\n"),
+        CLEAN.replace("\n2", "\nqid,docno,group,label,bm25\n2"),
+        "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    ],
+)
+def test_other_savings_give_the_same_table(read, saved):
+    assert_frame_equal(read(saved), read(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("qid,docnr\n1,a\n", "no column 'docno'. Did you mean 'docnr'"),
+        ("1,0,0.25\n1,1,0.75\n", "is the header line missing"),
+        ('qid,docno,grade\n\n1,"a\nb",1\n1,c,good\n', "line 5, column 'grade': 'good' is not"),
+        ('qid,docno,score\n1,a,"1,234"\n', "decimals or thousands"),
+        ("qid,docno,score\n1,a,inf\n", "line 2, column 'score': the number is infinite"),
+        ("qid,docno,label\n1,a,1\nTotal,,1\n", "line 3, column 'docno': the cell is blank"),
+        ("qid,docno\n1,a\n2,b\n3,c,d\n", "line 4: 3 cells"),
+        ("", "is empty"),
+    ],
+)
+def test_mistakes_are_named_with_their_place(read, content, message):
+    with pytest.raises(EvenrankError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize("stray", ["oops", '"0,5"', "12%"])
+def test_one_stray_cell_does_not_quietly_cost_a_feature(read, small_batches, stray):
+    rows = [f"1,d{n},0.{n + 1}" for n in range(40)]
+    content = "\n".join(["qid,docno,bm25", *rows, f"1,late,{stray}"])
+    with pytest.raises(EvenrankError, match=r"'bm25' looks like a feature.*docno 'late'"):
+        tables.feature_names(read(content))
+    with pytest.raises(EvenrankError, match="line 42, column 'bm25'"):
+        read(content, features=["bm25"])
+
+
+def test_only_measurements_are_features(read):
+    table = read(
+        "qid,query_id,docno,query,label,score,rank,rating,zip,title,fresh,votes\n"
+        "1,5,a,1984,1,2.5,0,4.5,02134,1917,true,3\n"
+        "1,5,b,1984,0,1.5,1,3.5,94110,Alien,FALSE,4\n"
+    )
+    assert tables.feature_names(table) == ["rating", "fresh", "votes"]
+    assert table["zip"].tolist() == ["02134", "94110"]
+
+
+def test_a_feature_called_rating_is_not_taken_for_the_label(read):
+    assert "label" in read("qid,docno,rating\n1,a,4.5\n")
+    assert "label" not in read("qid,docno,rating\n1,a,4.5\n", features=["rating"])
+    assert "label" not in read("qid,docno,rating,engine_score\n1,a,4.5,2\n")
+
+
+def test_a_displaced_label_or_the_group_never_becomes_a_feature(read):
+    table = read(
+        "qid,sku,label,clicks,protected,x\n1,a,1,9,1,0.5\n",
+        columns={"docno": "sku", "label": "clicks"},
+        groups=["protected"],
+    )
+    assert table.loc[0, ["docno", "label", "group"]].tolist() == ["a", 9, "1"]
+    assert tables.feature_names(tables.standardize(table)) == ["x"]
+
+
+def test_several_attributes_and_values(read):
+    table = read(
+        "qid,docno,age,gender\n1,a,30-39,Female\n1,b,20-29, female |Male\n1,c,,MALE\n",
+        groups=["gender", "age"],
+    )
+    assert table["group"].fillna("?").tolist() == [
+        "Female & 30-39",
+        "Female & 20-29|Male & 20-29",
+        "?",
+    ]
+    values = tables.group_values(table)
+    assert {name: list(column) for name, column in values.items()} == {
+        "gender": ["Female", ("Female", "Male"), "Male"],
+        "age": ["30-39", "20-29", None],
+    }
+    assert_frame_equal(table.assign(**tables.group_frame(values)), table)
+    assert_frame_equal(tables.standardize(table), table)
+    assert tables.group_columns(tables.standardize(table, groups=["age"])) == {"group": "group"}
+
+
+def test_a_dataframe_is_standardized_without_being_changed():
+    frame = pd.DataFrame(
+        {"query_id": [1, 2], "doc_id": [7.0, 8.0], "group": [["A", "b"], "a"], "x": ["1", "2.5"]},
+        index=[3, 3],
+    )
+    before = frame.copy(deep=True)
+    table = tables.standardize(frame)
+
+    assert table.to_dict("list") == {
+        "qid": ["1", "2"],
+        "docno": ["7", "8"],
+        "group": ["A|b", "A"],
+        "x": [1, 2.5],
+    }
+    table.iloc[0, 3] = 9
+    assert_frame_equal(frame, before)
+
+
+def test_spellings_fold_and_stay_bounded(monkeypatch):
+    monkeypatch.setattr(groups, "MAX_REMEMBERED", 4)
+    spellings = groups.Spellings()
+    raw = ["Café ", "CAFE\u0301", ["x", "X", "café"], [], " ", np.nan, 1.0, "1.0", True]
+    expected = ["Café", "Café", ("x", "Café"), None, None, None, "1", "1", "true"]
+    assert [spellings[value] for value in raw] == expected
+    assert spellings["Late"] == spellings["LATE"]
+
+
+def test_queries_are_found_in_any_row_order_and_repeats_are_named():
+    frame = pd.DataFrame({"qid": list("babca"), "docno": list("xxyxx")})
+    order, offsets = tables.by_query(frame)
+    assert (order.tolist(), offsets.tolist()) == ([0, 2, 1, 4, 3], [0, 2, 4, 5])
+    tables.check_unique(frame[:4])
+    with pytest.raises(EvenrankError, match="document 'x' more than once for query 'a'"):
+        tables.check_unique(frame)
+
+
+@pytest.mark.parametrize(
+    ("cell", "beside", "expected"),
+    [("1.200", "0,5", 1200), ("1.200", "0.5", 1.2), ("1,200", "0.5", 1200), ("1,200", "0,5", 1.2)],
+)
+def test_other_columns_settle_a_doubtful_number(read, cell, beside, expected):
+    assert read(f"qid;docno;x;y\n1;a;{cell};{beside}\n")["x"].tolist() == [expected]
+
+
+def test_words_are_kept_where_they_are_not_numbers(read):
+    table = read("qid,docno,rating,country,notes\n1,a,PG-13,NA,\n")
+    assert table.loc[0, ["rating", "country"]].tolist() == ["PG-13", "NA"]
+    assert tables.feature_names(table) == []

@@ -1,0 +1,42 @@
+import pandas as pd
+import pytest
+
+from indexer.errors import EvenrankError
+from reranker.tables import join_groups, join_labels, standardize
+
+RUN = standardize(
+    pd.DataFrame({"qid": [1, 1, 2], "query": list("xxy"), "docno": ["07", "7", "07"]})
+)
+
+
+def test_groups_come_from_a_file_of_documents(tmp_path):
+    path = tmp_path / "people.jsonl"
+    path.write_text(
+        '{"id": "07", "profile": {"gender": ["f", "x"]}}\n{"id": 8, "label": "EMI", "profile": {}}\n'
+    )
+    joined = join_groups(RUN.assign(group="old"), path, ["profile.gender"])
+    assert joined["group"].fillna("?").tolist() == ["f|x", "?", "f|x"]
+
+
+@pytest.mark.parametrize(
+    ("docnos", "message"),
+    [(["7", "7"], "'7' has different groups"), (["a", "b"], "None of the table's documents")],
+)
+def test_groups_that_conflict_or_match_nothing_are_refused(docnos, message):
+    with pytest.raises(EvenrankError, match=message):
+        join_groups(RUN, pd.DataFrame({"docno": docnos, "group": ["f", "m"]}))
+
+
+@pytest.mark.parametrize("queries", [{"qid": [1, 2, 2]}, {"query": ["x", "y", "y"]}])
+def test_each_query_keeps_its_own_label_for_a_document(queries):
+    qrels = pd.DataFrame({**queries, "docid": "07", "grade": [3, 0, 0]})
+    assert join_labels(RUN, qrels)["label"].fillna(-1).tolist() == [3, -1, 0]
+
+
+@pytest.mark.parametrize(
+    ("docno", "message"), [("7", "different labels for query '1'"), ("z", "cover no row")]
+)
+def test_labels_that_conflict_or_match_nothing_are_refused(docno, message):
+    qrels = pd.DataFrame({"qid": 1, "docno": [docno, docno + docno.strip("7")], "label": [0, 1]})
+    with pytest.raises(EvenrankError, match=message):
+        join_labels(RUN, qrels)

@@ -1,11 +1,13 @@
 """Timing, peak memory, and the row that every benchmark reports."""
 
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +41,16 @@ class Row:
     def met(self) -> bool:
         ratio = self.ours / self.peer
         return ratio <= (self.at_most or ratio) and 1 / ratio >= (self.faster_by or 0)
+
+
+@contextmanager
+def engine() -> Iterator[str]:
+    """The cluster that the environment names, or a temporary one."""
+    from reranker.launcher import temporary_engine
+
+    named = os.environ.get("EVENRANK_TEST_URL")
+    with nullcontext(named) if named else temporary_engine() as url:
+        yield url
 
 
 def seconds(call: Callable[[], object], repeats: int = 5) -> float:

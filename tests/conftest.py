@@ -29,7 +29,7 @@ def engine_url():
         return
     from reranker.launcher import temporary_engine
 
-    with temporary_engine() as url:
+    with temporary_engine(quick=True) as url:
         yield url
 
 

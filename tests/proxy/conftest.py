@@ -43,7 +43,7 @@ def generated_jobs(count=240):
             "employer": rng.choice([None, *(f"employer-{n}" for n in range(30))]),
             "title": " ".join(rng.sample(WORDS, 3)) + padding,
             "summary": " ".join(rng.choices(WORDS, k=6)) + padding,
-            "votes": rng.choice([None, *range(0, 900, 7)]),
+            "votes": rng.randrange(900) if number % 5 else None,
             "salary": rng.randrange(30, 90) + 0.5,
             "posted": f"2026-{rng.randrange(1, 13):02}-{rng.randrange(1, 28):02}",
             "city": rng.choice(["north", "south"]),

@@ -1,0 +1,159 @@
+"""Fairness never takes search down, and never gives a wrong page."""
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from reranker.proxy.fair_index import FairIndex
+from tests.proxy.conftest import MAPPING, generated_jobs
+from tests.proxy.shapes import Q
+from tests.proxy.support import ndjson, proxy_for, send, shim_for
+
+BODY = {"query": Q, "_source": False}
+PARTIAL = b'{"timed_out":%s,"_shards":{"total":3,"failed":%d},"hits":{"hits":[]}}'
+FAULTS = {
+    "engine_error": lambda: (500, b'{"error": "secret_title"}'),
+    "shard_failure": lambda: (200, PARTIAL % (b"false", 1)),
+    "engine_timeout": lambda: (200, PARTIAL % (b"true", 0)),
+    "unreadable_json": lambda: (200, b"<html>"),
+    "deadline": lambda: time.sleep(1),
+}
+
+
+@pytest.fixture
+def dead_url():
+    with socket.socket() as held:  # bound, so that nobody else gets the port, but not listening
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.mark.parametrize("step", ["is_window", "is_page"])
+@pytest.mark.parametrize("reason", FAULTS)
+def test_a_failed_step_gives_the_engines_own_answer(step, reason, engine_url, shim, jobs, modelled):
+    server = {"deadline": 0.2} if reason == "deadline" else {}
+    with proxy_for(shim.url, {jobs: modelled}, server=server) as url:
+        shim.before = lambda request: getattr(request, step) and FAULTS[reason]()
+        answer = send(url, f"/{jobs}/_search", {**BODY, "ext": {"evenrank": {"draw": 1}}})
+    assert answer.status == f"degraded; reason={reason}"
+    assert answer.hits == send(engine_url, f"/{jobs}/_search", BODY).hits
+    assert b"secret" not in answer.raw
+
+
+@pytest.mark.parametrize("on_error", ["degrade", "fail"])
+def test_a_fault_in_our_code(on_error, engine_url, jobs, monkeypatch):
+    with proxy_for(engine_url, {jobs: {"group": "gender"}}, server={"on_error": on_error}) as url:
+        monkeypatch.setattr(FairIndex, "rank", lambda *_: 1 / 0)
+        answer = send(url, f"/{jobs}/_search", BODY)
+        batch = send(url, f"/{jobs}/_msearch", ndjson({}, BODY))
+        assert (
+            send(url, f"/{jobs}/_search", {"qeury": {}}).json["error"]["type"]
+            == "parsing_exception"
+        )
+    assert answer.status == batch.status == "degraded; reason=internal_error"
+    assert answer.code == batch.code == (200 if on_error == "degrade" else 503)
+
+
+@pytest.mark.parametrize("shards_and_key", [(1, {}), (2, {}), (2, {"key": "sku"})])
+@pytest.mark.parametrize("change", ["delete", "update", "keep updating"])
+def test_a_change_between_the_steps(change, shards_and_key, engine_url, client, load, shim):
+    shards, key = shards_and_key
+    index, changed = load(generated_jobs(60), MAPPING, shards), []
+    body = {"query": Q, "size": 60}
+    victims = send(engine_url, f"/{index}/_search", body).ids
+
+    def interfere(request):
+        if request.is_page and (change == "keep updating" or not changed):
+            changed.append(victims.pop(0))
+            if change == "delete":
+                client.delete(index=index, id=changed[-1], refresh=True)
+            else:
+                client.update(
+                    index=index, id=changed[-1], body={"doc": {"title": "x"}}, refresh=True
+                )
+
+    with proxy_for(shim.url, {index: {"group": "gender", **key}}) as url:
+        shim.before = interfere
+        answer = send(url, f"/{index}/_search", body)
+    assert changed
+    assert sorted(answer.ids) == sorted(victims)
+    assert ("index_changing" in answer.status) == (change == "keep updating")
+
+
+def test_a_key_that_is_missing_or_repeats_costs_only_time(engine_url, jobs):
+    body = {**BODY, "ext": {"evenrank": {"draw": 3}}}
+    pages = []
+    for key in ("sku", "employer", "city"):
+        with proxy_for(engine_url, {jobs: {"group": "gender", "key": key}}) as url:
+            pages.append(send(url, f"/{jobs}/_search", body))
+    assert pages[0].hits == pages[1].hits == pages[2].hits
+    assert {page.status for page in pages} == {"fair"}
+
+
+def test_an_unreachable_cluster_gives_an_error_in_the_engines_shape(dead_url):
+    with proxy_for(dead_url, {"jobs": {"group": "gender"}}) as url:
+        for answer in (send(url, "/jobs/_search", BODY), send(url, "/jobs/_doc", {})):
+            assert answer.code == answer.json["status"] == 503
+            assert answer.json["error"]["root_cause"][0]["type"] == answer.json["error"]["type"]
+            assert dead_url.removeprefix("http://").encode() not in answer.raw
+
+
+def test_searches_and_writes_fail_over(dead_url, engine_url, jobs, new_index_name):
+    index = new_index_name()
+    with proxy_for([dead_url, engine_url], {jobs: {"group": "gender"}}) as url:
+        assert {send(url, f"/{index}/_doc?refresh", {"n": n}).code for n in range(4)} == {201}
+        assert {send(url, f"/{jobs}/_search", BODY).status for _ in range(4)} == {"fair"}
+    assert send(engine_url, f"/{index}/_count").json["count"] == 4
+
+
+@pytest.mark.parametrize(
+    ("method", "body"), [("PUT", {}), ("POST", {}), ("DELETE", None), ("POST", None)]
+)
+def test_a_write_is_never_sent_twice(method, body, engine_url, shim, jobs):
+    with (
+        shim_for(engine_url) as other,
+        proxy_for([shim.url, other.url], {jobs: {"group": "gender"}}) as url,
+    ):
+        for _ in range(2):  # so that the write goes down a pooled connection
+            send(url, "/", method="GET")
+        shim.before = other.before = lambda request: "/_doc/" in request.path and "hang up"
+        assert send(url, "/anywhere/_doc/1", body, method).code == 502
+    assert sum("/_doc/" in request.path for request in shim.seen + other.seen) == 1
+
+
+def test_a_search_survives_a_broken_connection(shim, jobs):
+    faults = ["hang up"]
+    with proxy_for(shim.url, {jobs: {"group": "gender"}}) as url:
+        shim.before = lambda request: request.is_page and faults and faults.pop()
+        assert send(url, f"/{jobs}/_search", BODY).status == "fair"
+    assert not faults
+
+
+def test_a_swapped_alias_is_followed(engine_url, client, jobs, one_shard_jobs, new_index_name):
+    alias = new_index_name()
+    client.indices.put_alias(index=one_shard_jobs, name=alias)
+    try:
+        with proxy_for(engine_url, {alias: {"group": "gender"}}) as url:
+            swap = [
+                {"remove": {"index": one_shard_jobs, "alias": alias}},
+                {"add": {"index": jobs, "alias": alias}},
+            ]
+            client.indices.update_aliases(body={"actions": swap})
+            answer = send(url, f"/{alias}/_search", BODY)
+    finally:
+        client.indices.delete_alias(index="_all", name=alias)
+    assert (answer.status, {hit["_index"] for hit in answer.hits}) == ("fair", {jobs})
+
+
+def test_too_many_requests_are_refused_at_once(shim, jobs):
+    arrived, release = Event(), Event()
+    limited = proxy_for(shim.url, {jobs: {"group": "gender"}}, server={"max_concurrent": 1})
+    with limited as url, ThreadPoolExecutor() as pool:
+        shim.before = lambda request: request.is_window and (arrived.set() or not release.wait(10))
+        slow = pool.submit(send, url, f"/{jobs}/_search", BODY)
+        assert arrived.wait(10)
+        assert send(url, f"/{jobs}/_search", BODY).code == 429
+        release.set()
+        assert slow.result().status == "fair"

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from reranker.audit.result import Result
+from reranker.audit.timeline import overall_shares
 
 MAX_GROUPS_CHARTED = 24
 LABEL_HEIGHT = 8  # percent of the scatter plot
@@ -116,18 +117,16 @@ def timeline_chart(result: Result) -> dict[str, Any] | None:
     width = pd.Timedelta(seconds=int(rows["seconds"].iloc[0]))
     start, end = rows["start"].min(), rows["start"].max() + width
     rows = rows.assign(x=(100 * ((rows["start"] + width / 2 - start) / (end - start))).round(2))
-    panels = []
+    panels, overall = [], overall_shares(rows).set_index("group")
     for name in charted_groups(result, result.attribute):
         if len(points := rows[rows["group"] == name]):
-            shares = points[["promised", "delivered"]]
-            promised, delivered = np.average(shares, axis=0, weights=points["searches"])
+            highest = points[["promised", "delivered"]].to_numpy().max()
             panels.append(
                 {
                     "group": name,
-                    "axis": Axis.around([0, shares.max(axis=None) * 1.05], 0.01),
+                    "axis": Axis.around([0, min(highest * 1.05, 1)], 0.01),
                     "points": points.to_dict("records"),
-                    "promised": promised,
-                    "delivered": delivered,
+                    "overall": overall.loc[name],
                 }
             )
     form = "%d %b %Y" if width >= pd.Timedelta(days=1) else "%d %b %H:%M"

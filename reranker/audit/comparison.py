@@ -13,10 +13,11 @@ from reranker.audit.batch import Batch, Stage, memberships, sums
 from reranker.audit.estimates import estimate
 from reranker.audit.notes import common_notes
 from reranker.audit.outputs import Audit
-from reranker.audit.runs import Run, lists
+from reranker.audit.plans import planned
+from reranker.audit.runs import Run
 from reranker.audit.tally import BLOCKS, Detail, Tally
 from reranker.audit.worst import exposure_owed, most_lost
-from reranker.measures import Floats, gains
+from reranker.measures import gains
 
 if TYPE_CHECKING:
     from reranker.pipeline import Reranker
@@ -43,6 +44,12 @@ def compare(
     table, rerankers = Run(run, source), rerankers or {}
     count, longest = len(table.heads), int(np.diff(table.offsets).max())
     rank_weights(attention, 1, k)  # refuse bad options before the slow part
+    attributes = memberships(table.frame, {})
+    if not any(members.names for members in attributes.values()):
+        raise EvenrankError(
+            f"No row of {source} has a group. Check the group column or, if groups come from "
+            "elsewhere, that both use the same document ids."
+        )
     labels, ideal = table.judgments(qrels, k)
 
     stages: dict[str, Stage] = {}
@@ -54,7 +61,7 @@ def compare(
         if not (reranker.model or reranker.policy):
             stages[name] = table.own_order(k)
             continue
-        stages[name], its_statuses, utilities = _planned(table, reranker, k)
+        stages[name], its_statuses, utilities = planned(table, reranker, attributes.values(), k)
         if reranker.policy:
             statuses[name] = its_statuses
         if reranker.model or (reranker.policy and reranker.policy.needs_relevance):
@@ -65,12 +72,6 @@ def compare(
     # Searches for one query are resampled together.
     units = pd.factorize(table.heads["qid"])[0] if "search_id" in table.frame else np.arange(count)
     blocks = np.random.default_rng(0).permutation(units.max() + 1)[units] % BLOCKS
-    attributes = memberships(table.frame, {})
-    if not any(members.names for members in attributes.values()):
-        raise EvenrankError(
-            f"No row of {source} has a group. Check the group column or, if groups come from "
-            "elsewhere, that both use the same document ids."
-        )
     batch = Batch(table.offsets, blocks, attributes, stages, labels, ideal, merit)
     size = max(longest, *(int(stage.ranks.max(initial=0)) + 1 for stage in stages.values()))
     tally = Tally(k)
@@ -94,38 +95,6 @@ def compare(
         notes=[*dict.fromkeys(table.notes), *common_notes(tally, estimates, min_count)],
         statuses={name: dict(Counter(seen).most_common()) for name, seen in statuses.items()},
     )
-
-
-def _planned(table: Run, reranker: "Reranker", k: int | None) -> tuple[Stage, list[str], Floats]:
-    """The reranker's rankings, its status for each query, and its utility for each row."""
-    size, count = len(table.frame), len(table.heads)
-    tops, chances, statuses = [], [], []
-    utilities, ties = np.empty(size), np.arange(size)
-    cost, best = np.empty(count), np.empty(count)
-    for query, (rows, plan) in enumerate(reranker.plans(lists(table.frame))):
-        # Listing every rotation of a large tie would take memory quadratic in its size.
-        rankings, weights, its_ties = plan._rankings, plan._weights, plan._ties
-        tops.append(rows[rankings[:, :k]])
-        chances.append(weights)
-        if its_ties is not None:
-            ties[rows] = table.offsets[query] + its_ties
-        utilities[rows] = plan.utilities
-        cost[query] = plan.cost_of_fairness
-        best[query] = plan.utility + cost[query]
-        statuses.append(str(plan.status))
-    widths = np.repeat([top.shape[1] for top in tops], [len(top) for top in tops])
-    offsets = np.append(0, np.cumsum(widths))
-    stage = Stage(
-        rows=np.concatenate(tops, axis=None),
-        ranks=np.arange(offsets[-1]) - np.repeat(offsets[:-1], widths),
-        offsets=offsets,
-        chances=np.repeat(np.concatenate(chances), widths),
-        ties=ties,
-        # A share of a total means nothing where utilities can be negative.
-        best_utility=best if utilities.min() >= 0 else np.full(count, np.nan),
-        cost=cost,
-    )
-    return stage, statuses, utilities
 
 
 def _by_query(table: Run, stage: str, detail: Detail, statuses: list[str] | None) -> pd.DataFrame:

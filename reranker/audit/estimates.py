@@ -114,7 +114,7 @@ def _groups(
     names = [*sorted(totals.groups, key=str.casefold), *absent]
     zeros = np.zeros(BLOCKS)
     sampled = {}
-    for name in {"within_own", "within_rest"}.union(*RATES.values()):
+    for name in {"within_own", "within_rest", "contested"}.union(*RATES.values()):
         blocks = [totals.groups.get(group, {}).get(name, zeros) for group in names]
         sampled[name] = samples @ np.reshape(blocks, (len(names), BLOCKS)).T
     count, exposure, selected = (sampled[name] for name in ("count", "exposure", "selected"))
@@ -128,11 +128,14 @@ def _groups(
         **_with_interval("exposure", ratio(exposure, count)),
         "exposure_share": ratio(exposure[0], totals.known[1]),
     }
-    for measure, (top, bottom) in RATES.items():
-        rates = np.where(compared, ratio(sampled[top], sampled[bottom]), np.nan)
-        columns |= _with_interval(measure, _against_highest(rates))
-    within = np.where(compared, ratio(sampled["within_own"], sampled["within_rest"]), np.nan)
-    columns |= _with_interval("within_query_ratio", within)
+    rates = {name: ratio(sampled[top], sampled[bottom]) for name, (top, bottom) in RATES.items()}
+    # own / rest compares a group with the others. Against the average result, as here, groups
+    # can also be compared with each other; for two groups that gives own / rest again.
+    own, rest, contested = (sampled[name] for name in ("within_own", "within_rest", "contested"))
+    share = ratio(contested, contested.sum(axis=1, keepdims=True))
+    rates["within_query_ratio"] = ratio(own, share * own + (1 - share) * rest)
+    for measure, values in rates.items():
+        columns |= _with_interval(measure, _against_highest(np.where(compared, values, np.nan)))
     impact = columns["impact_ratio"]
     return columns | {"flagged": pd.arrays.BooleanArray(impact < FOUR_FIFTHS, np.isnan(impact))}
 

@@ -11,6 +11,7 @@ from indexer.errors import EvenrankError
 from indexer.groups import group_key
 from reranker.audit.estimates import FOUR_FIFTHS, RATIOS
 from reranker.audit.result import Result
+from reranker.audit.timeline import overall_shares
 from reranker.audit.wording import (
     counted,
     interval,
@@ -42,6 +43,7 @@ def finding(result: Result) -> Finding:
         *_selection(result),
         *_make_up(result, low),
         *_stages(result),
+        *_promise(result),
         *_absent(result),
     ]
     return Finding(verdict, headline, details)
@@ -75,6 +77,13 @@ def _highest(result: Result, low: "pd.Series[Any]", measure: str) -> "pd.Series[
     return others.iloc[int(others[measure].argmax())]
 
 
+def _closed_gap(result: Result, low: "pd.Series[Any]") -> "pd.Series[Any] | None":
+    """The group that the first stage showed least, if the audited stage does clearly better."""
+    before, now = result.lowest("exposure_ratio", result.stages[0]), low["exposure_ratio"]
+    closed = before is not None and now >= FOUR_FIFTHS and before["exposure_ratio"] < now - 0.05
+    return before if closed else None
+
+
 def _headline(result: Result, low: "pd.Series[Any]") -> tuple[str, str]:
     value, first = low["exposure_ratio"], result.stages[0]
     lead = "" if result.audited in (first, "served") else f"With {stage_phrase(result.audited)}, "
@@ -91,20 +100,21 @@ def _headline(result: Result, low: "pd.Series[Any]") -> tuple[str, str]:
         if value >= NEARLY_EQUAL:
             lead = f"{lead}exposure is even, but " if lead else "Exposure is even, but "
         return "gap", (
-            f"{lead}{quoted(chosen['group'])} results reach {result.top} "
-            f"{percent(1 - chosen['impact_ratio'])} less often than {other} results."
+            f"{lead}{quoted(chosen['group'])} results are {percent(1 - chosen['impact_ratio'])} "
+            f"less likely than {other} results to reach {result.top}."
         )
     within = result.lowest("within_query_ratio")
     if within is not None and within["within_query_ratio"] < FOUR_FIFTHS:
+        other = quoted(_highest(result, within, "within_query_ratio")["group"])
         return "gap", (
             f"{lead}{quoted(within['group'])} results get "
-            f"{percent(1 - within['within_query_ratio'])} less exposure than the others "
-            "in the same query."
+            f"{percent(1 - within['within_query_ratio'])} less exposure than {other} results "
+            "for the same query."
         )
     if (result.groups()["count"] == 0).any():
         return "undefined", "Not every group appears in the results."
-    before = result.lowest("exposure_ratio", first)
-    if before is not None and before["exposure_ratio"] < min(value - 0.05, NEARLY_EQUAL):
+    if (before := _closed_gap(result, low)) is not None:
+        lead = f"With {stage_phrase(result.audited)}, "
         narrower = "under 1%" if value > 0.99 else percent(1 - value)
         text = (
             f"the gap in exposure falls from {percent(1 - before['exposure_ratio'])} to {narrower}."
@@ -117,6 +127,15 @@ def _headline(result: Result, low: "pd.Series[Any]") -> tuple[str, str]:
 
 
 def _exposure(result: Result, low: "pd.Series[Any]") -> Iterator[str]:
+    if (before := _closed_gap(result, low)) is not None:
+        after = result.groups(attribute=before["attribute"]).loc[before["group"]]
+        yield (
+            f"{quoted(before['group'])} results make up {percent(before['share'])} of those "
+            f"considered. They get {percent(before['exposure_share'])} of the exposure with "
+            f"{stage_phrase(before['stage'])}, and {percent(after['exposure_share'])} with "
+            f"{stage_phrase(result.audited)}."
+        )
+        return
     value, bounds = low["exposure_ratio"], (low["exposure_ratio_low"], low["exposure_ratio_high"])
     other = _highest(result, low, "exposure_ratio")
     text = (
@@ -169,8 +188,7 @@ def _make_up(result: Result, low: "pd.Series[Any]") -> Iterator[str]:
         )
     elif within["within_query_ratio"] < FOUR_FIFTHS <= low["exposure_ratio"]:
         yield (
-            f"Pooling hides a gap: against the other results of the same query, "
-            f"{quoted(within['group'])} results have a ratio of "
+            f"Pooling hides a gap: within queries, {quoted(within['group'])} has a ratio of "
             f"{ratio_text(within['within_query_ratio'])}."
         )
 
@@ -183,6 +201,8 @@ def _stages(result: Result) -> Iterator[str]:
         low = result.lowest("exposure_ratio", stage)
         value = float("nan") if low is None else low["exposure_ratio"]
         steps.append(f"{ratio_text(value)} with {stage_phrase(stage)}")
+    if result.audited == result.stages[0]:
+        yield "The fair stage ran in shadow mode: its order was logged, but not served."
     yield f"The exposure ratio is {', '.join(steps[:-1])} and {steps[-1]}."
     last, ndcg = result.stages[-1], result.overall["ndcg"]
     if not isnan(ndcg[last]):
@@ -196,6 +216,19 @@ def _stages(result: Result) -> Iterator[str]:
         yield (
             f"Fairness costs {percent(costs.max())} of the score that sorting alone would put "
             f"in {result.top}."
+        )
+
+
+def _promise(result: Result) -> Iterator[str]:
+    if result.timeline is None or (totals := overall_shares(result.timeline)).empty:
+        return
+    short = totals.iloc[int((totals["promised"] - totals["delivered"]).argmax())]
+    if short["promised"] - short["delivered"] < 0.01:
+        yield "No group's share of the exposure fell a percentage point short of the promise."
+    else:
+        yield (
+            f"The policy promised {quoted(short['group'])} {percent(short['promised'])} of the "
+            f"exposure, and {percent(short['delivered'])} was delivered."
         )
 
 

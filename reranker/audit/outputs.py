@@ -54,7 +54,6 @@ class Audit(Result):
             "audited": self.audited,
             **stages[self.audited],
             "stages": stages,
-            "worst_queries": self.worst_queries().to_dict("records"),
             "timeline": None if timeline is None else timeline.to_dict("records"),
             "notes": self.notes,
         }
@@ -74,6 +73,7 @@ class Audit(Result):
             **attributes[self.attribute],
             **({"attributes": attributes} if len(attributes) > 1 else {}),
             "statuses": self.statuses.get(stage, {}),
+            "worst_queries": self.worst_queries(stage).to_dict("records"),
         }
 
     def __repr__(self) -> str:

@@ -80,7 +80,8 @@ class Result:
         rows = rows.dropna(subset=measure)
         return rows.iloc[int(rows[measure].argmin())] if len(rows) else None
 
-    def worst_queries(self, count: int = 10) -> pd.DataFrame:
-        """The queries in which the audited stage cost one group the most exposure."""
-        rows = self.by_query[self.by_query["stage"] == self.audited].drop(columns="stage")
-        return rows[rows["exposure_lost"] > 1e-6].nlargest(count, "exposure_lost")
+    def worst_queries(self, stage: str | None = None, count: int = 10) -> pd.DataFrame:
+        """The queries in which a stage (by default the audited one) cost a group the most."""
+        rows = self.by_query
+        lost = rows["exposure_lost"].where(rows["stage"] == (stage or self.audited))
+        return rows.loc[lost[lost > 1e-6].nlargest(count).index].drop(columns="stage")

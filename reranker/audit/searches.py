@@ -76,7 +76,7 @@ class Selection:
         )
 
     def notes(self, k: int | None) -> Iterator[str]:
-        if self.in_shadow:
+        if 0 < self.in_shadow < self.measured:
             yield (
                 f"{self.in_shadow:,} of {counted(self.measured, 'search', 'searches')} ran in "
                 "shadow mode: callers got the engine's order, and the fair one was only logged."

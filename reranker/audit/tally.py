@@ -127,6 +127,7 @@ def _add_groups(
         # The two sides of Mantel and Haenszel's rate ratio, with each query as a stratum.
         "within_own": got * (1 - share),
         "within_rest": np.maximum(available - got, 0) * share,
+        "contested": cells.counts * (share < 1),
     }
     if batch.merit is not None:
         merit = np.nan_to_num(batch.merit)

@@ -70,3 +70,11 @@ class Timeline:
             "delivered": sums(slots, delivered[rows], size),
         }
         return pd.DataFrame(columns)
+
+
+def overall_shares(timeline: pd.DataFrame) -> pd.DataFrame:
+    """Each group's promised and delivered share over the whole log, weighted by searches."""
+    rows, shares = timeline.dropna(), ["promised", "delivered"]
+    searches = rows.drop_duplicates(["attribute", "start"]).groupby("attribute")["searches"].sum()
+    weighted = rows[shares].mul(rows["searches"] / rows["attribute"].map(searches), axis=0)
+    return weighted.groupby([rows["attribute"], rows["group"]]).sum().reset_index()

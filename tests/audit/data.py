@@ -1,0 +1,74 @@
+"""Generated tables and logs."""
+
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from reranker.fairness import make_policy
+from reranker.impressions import FORMAT_VERSION, Impression, Served, Window
+
+START = datetime(2026, 3, 1, tzinfo=UTC)
+
+
+def lists(*rankings):
+    """A table from strings with one letter for each result's group; "?" is unknown."""
+    rows = [
+        (f"q{query}", f"d{query}-{rank}", None if group == "?" else group, rank)
+        for query, ranking in enumerate(rankings)
+        for rank, group in enumerate(ranking)
+    ]
+    return pd.DataFrame(rows, columns=["qid", "docno", "group", "rank"])
+
+
+def biased(queries=40, size=30, groups=("men", "women"), seed=0):
+    """Groups that are equally relevant, with scores that fall for each later group."""
+    rng = np.random.default_rng(seed)
+    rows = queries * size
+    group, quality = rng.integers(len(groups), size=rows), rng.normal(size=rows)
+    columns = {
+        "qid": np.repeat(np.arange(queries), size).astype(str),
+        "docno": np.arange(rows).astype(str),
+        "group": np.array(list(groups), dtype=object)[group],
+        "label": np.digitize(quality, [0.8, 1.6]),
+        "score": 10 + quality + rng.normal(size=rows) - group / (len(groups) - 1),
+    }
+    return pd.DataFrame(columns)
+
+
+def impressions(table, *, repeats=1, shadow=False, page=10, minutes=1, start=START, **options):
+    """What a proxy with demographic parity would log for each query of the table."""
+    options = {"constraint": "demographic_parity", "depth": 10, **options}
+    policy, number = make_policy(**options), 0
+    plans = []
+    for qid, rows in table.sort_values("score", ascending=False).groupby("qid"):
+        scores = rows["score"].tolist()
+        groups = [group if isinstance(group, str) else None for group in rows["group"]]
+        plan = policy.solve(scores, groups)
+        ids, exposure = rows["docno"].tolist(), plan.exposure.tolist()
+        plans.append((qid, plan, Window(ids, {"gender": groups}, scores, scores, exposure)))
+    for _ in range(repeats):
+        for qid, plan, window in plans:
+            ranking = plan.draw(number)[0].tolist()
+            served = Served(
+                FORMAT_VERSION,
+                "jobs",
+                plan.status,
+                offset=0,
+                shadow=shadow,
+                draw=str(number),
+                policy=options,
+                window=window,
+                ranking=ranking,
+            )
+            hits = window.ids if shadow else [window.ids[at] for at in ranking]
+            time = (start + timedelta(minutes=number * minutes)).isoformat()
+            yield Impression(f"query {qid}", f"s{number}", time, hits[:page], served)
+            number += 1
+
+
+def write_log(path, records):
+    with path.open("wb") as file:
+        file.writelines(msgspec.json.encode(record) + b"\n" for record in records)
+    return path

@@ -1,0 +1,129 @@
+import json
+import tracemalloc
+from datetime import timedelta
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
+
+from reranker import EvenrankError
+from reranker.audit import audit_log, compare, searches, worst
+from reranker.impressions import Impression, Served
+from tests.audit.data import START, biased, impressions, lists, write_log
+
+TABLE = biased(queries=20, size=20)
+
+
+@pytest.fixture
+def audited(tmp_path):
+    return lambda records, **options: audit_log(write_log(tmp_path / "log", records), **options)
+
+
+def changed(record, **fields):
+    return replace(record, evenrank=replace(record.evenrank, **fields))
+
+
+def passed_through(status, reason):
+    return Impression("q", "id", START.isoformat(), [], Served(1, "jobs", status, 0, reason))
+
+
+def test_a_live_log_delivers_what_it_promised(audited):
+    audit = audited(impressions(TABLE, repeats=40))
+    assert audit.stages == ["retrieval", "served"]
+    assert_allclose(audit.groups("retrieval")["exposure"], compare(TABLE).groups()["exposure"])
+    assert audit.overall.loc["served", "exposure_ratio"] > 0.97
+    assert audit.overall.loc["served", "cost_of_fairness"] > 0
+    assert_allclose(audit.timeline["delivered"], audit.timeline["promised"], atol=0.03)
+
+
+def test_shadow_mode_audits_what_callers_got_and_shows_what_they_would_have(audited):
+    audit = audited(impressions(TABLE, repeats=20, shadow=True))
+    assert audit.stages == ["served", "fair"]
+    assert_allclose(audit.groups()["impact_ratio"], compare(TABLE).groups()["impact_ratio"])
+    assert audit.overall.loc["fair", "exposure_ratio"] > 0.97
+    assert audit.failures()
+    assert "had it been live" in audit.to_html()
+
+
+def test_the_timeline_shows_the_day_that_fairness_went_live(audited):
+    table = lists("AB").assign(score=[2, 1])
+    before = impressions(table, repeats=720, minutes=20, shadow=True, attention=[1, 0.5])
+    later = START + timedelta(days=10)
+    after = impressions(table, repeats=720, minutes=20, start=later, attention=[1, 0.5])
+    audit = audited([*after, *before])
+    rows = audit.timeline[audit.timeline["group"] == "B"].set_index("start")
+    assert (len(rows), set(rows["searches"])) == (20, {72})
+    assert_allclose(rows["promised"], 0.5)
+    assert_allclose(rows["delivered"].iloc[:10], 1 / 3)  # by the policy's own attention
+    assert rows["delivered"].iloc[10:].mean() == pytest.approx(0.5, abs=0.02)
+    assert json.loads(audit.to_json())["timeline"][0]["start"] == START.isoformat()
+
+
+def test_what_the_caller_got_counts_not_what_was_drawn(audited):
+    (record,) = impressions(lists("AABB").assign(score=[4, 3, 2, 1]))
+    audit = audited([replace(record, query_response_hit_ids=["stranger", "d0-3"])])
+    assert_allclose(audit.groups()["exposure"], [0, 1 / np.log2(3) / 2])
+    assert any("first page ended" in note for note in audit.notes)
+
+
+def test_statuses_are_counted_and_later_pages_are_not_counted_twice(audited):
+    records = list(impressions(TABLE))
+    others = [passed_through("skipped", "sort")] * 2 + [passed_through("degraded", "timeout")]
+    audit = audited([*records, *others, changed(records[0], offset=10)])
+    assert (audit.queries, audit.rows) == (20, 400)
+    statuses = audit.statuses["served"]
+    assert (statuses["skipped: sort"], statuses["degraded: timeout"]) == (2, 1)
+    assert sum(statuses.values()) == 23
+
+
+def test_a_models_order_stands_between_retrieval_and_what_was_served(audited):
+    (record,) = impressions(lists("AB").assign(score=[2, 1]))
+    window = replace(record.evenrank.window, utilities=[0.2, 0.4])
+    audit = audited([changed(record, model="abc", window=window)], k=1)
+    assert audit.stages == ["retrieval", "model", "served"]
+    assert audit.groups("model")["selected"].tolist() == [0, 1]
+    assert audit.groups("model")["disparate_treatment_ratio"].tolist() == [0, 1]
+
+
+def test_batches_change_nothing_and_memory_does_not_grow(tmp_path, monkeypatch):
+    def log(repeats):
+        records = impressions(TABLE, repeats=repeats, minutes=30)
+        return write_log(tmp_path / str(repeats), records)
+
+    whole = audit_log(log(10))
+    monkeypatch.setattr(searches, "BATCH_ROWS", 1500)
+    parts = audit_log(log(10))
+    for name in ("overall", "by_group", "by_rank", "by_query", "timeline"):
+        assert_frame_equal(getattr(parts, name), getattr(whole, name))
+
+    monkeypatch.setattr(worst, "MAX_PAIRS", 10)
+    monkeypatch.setattr("reranker.audit.estimates.RESAMPLES", 2)
+    peaks = []
+    for path in (log(10), log(40)):
+        tracemalloc.start()
+        audit_log(path)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.3 * peaks[0]
+
+
+def test_one_index_can_be_picked(audited):
+    records = list(impressions(TABLE))
+    records[:5] = [changed(record, index="films") for record in records[:5]]
+    assert any("--index" in note for note in audited(records).notes)
+    assert audited(records, index="films").queries == 5
+    with pytest.raises(EvenrankError, match="Did you mean 'films'"):
+        audited(records, index="film")
+
+
+def test_a_log_with_nothing_to_measure_or_a_damaged_record_says_so(audited):
+    with pytest.raises(EvenrankError, match="holds no searches"):
+        audited([])
+    with pytest.raises(EvenrankError, match=r"skipped: sort \(1\)"):
+        audited([passed_through("skipped", "sort")])
+    record = next(impressions(TABLE))
+    for damaged in (changed(record, ranking=[99] * 20), replace(record, timestamp="noon")):
+        with pytest.raises(EvenrankError, match="search 's0' in log is damaged"):
+            audited([damaged])

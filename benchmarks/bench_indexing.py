@@ -6,22 +6,19 @@ its rounds, which alternate between the contenders.
 """
 
 import json
-import os
 import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from opensearchpy import OpenSearch, helpers
 
-from benchmarks.harness import EVENRANK, Row, command, seconds
+from benchmarks.harness import EVENRANK, Row, command, engine, seconds
 from indexer import index_files
 from indexer.connection import connect
-from reranker.launcher import temporary_engine
 from reranker.tables import read_table, write_table
 
 ROUNDS = 2
@@ -32,15 +29,15 @@ from opensearchpy import OpenSearch, helpers
 url, index, path, definition = sys.argv[1:]
 client = OpenSearch(url, timeout=60)
 client.indices.create(index=index, body=json.loads(definition))
-helpers.bulk(client, ({"_id": d["id"], "_source": d} for d in map(json.loads, open(path))), index=index)
+actions = ({"_id": found["id"], "_source": found} for found in map(json.loads, open(path)))
+helpers.bulk(client, actions, index=index)
 client.indices.refresh(index=index)
 """
 
 
 def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
-    given = os.environ.get("EVENRANK_TEST_URL")
-    with nullcontext(given) if given else temporary_engine() as url:
-        for size in (2_000, 80_000):
+    with engine() as url:
+        for size in (2_000, 60_000):
             yield from indexing(url, documents(rng, size), folder / "documents.jsonl")
     for size in (1_000, 1_000_000):
         yield from tables(rng, size, folder / "table.csv")

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
 from indexer.errors import EvenrankError
 
@@ -39,7 +39,7 @@ def check_readable(path: Path) -> None:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
     """Open for reading. Bad gzip or UTF-8 met inside the block becomes a message."""
     check_readable(path)
     try:

@@ -84,7 +84,7 @@ class Naming:
                 if not (guess and holds_words(found)):
                     chosen[ours] = found
 
-        kept = {}
+        kept: dict[str, str] = {}
         for name in names:
             parts = [ours for ours, theirs in chosen.items() if theirs == name]
             if not parts and not is_row_number(name):

@@ -44,7 +44,7 @@ def read_table(
     kinds = {
         (name, kind.kind.replace("i", "f")) for b in batches for name, kind in b.dtypes.items()
     }
-    mixed = [name for name, count in Counter(name for name, _ in kinds).items() if count > 1]
+    mixed = [str(name) for name, count in Counter(name for name, _ in kinds).items() if count > 1]
     for batch in batches:
         for name in batch.columns.intersection(mixed):
             if batch[name].dtype.kind != "O":

@@ -13,6 +13,7 @@ from pyarrow import csv
 
 from indexer.delimited import Layout, read_rows
 from indexer.files import is_gzipped, refuse
+from reranker.tables.cells import from_arrow
 
 BLOCK_BYTES = 2**22
 BATCH_ROWS = 50_000
@@ -25,12 +26,12 @@ def spreadsheet_batches(path: Path, layout: Layout) -> Iterator[pd.DataFrame]:
     done = 0
     for columns in _text_columns(path, layout):
         named = {n: _unescaped(c) for n, c in zip(layout.names, columns, strict=True) if n}
-        frame = pa.table(named).to_pandas(use_threads=False)
-        frame.index += done
-        done += len(frame)
+        index = pd.RangeIndex(done, done := done + len(columns[0]))
+        frame = pd.DataFrame({n: from_arrow(c, index) for n, c in named.items()}, copy=False)
         # Files joined end to end repeat their header.
-        repeated = frame[frame.iloc[:, 0] == frame.columns[0]]
-        yield frame.drop(repeated.index[(repeated == frame.columns).all(axis=1)])
+        if any(pc.equal(named[name], name).true_count for name in islice(named, 1)):
+            frame = frame[(frame != frame.columns).any(axis=1)]
+        yield frame
 
 
 def line_of(path: Path, layout: Layout, row: int) -> int:

@@ -28,7 +28,8 @@ _COMMENT = r"^\s*(?:(?i:doc_?id|docno)\s*[=:]\s*)?(?P<docno>\S*)\s*(?P<rest>.*)$
 
 def read_svmlight(path: Path, features: Sequence[str]) -> pd.DataFrame:
     """Feature 3 becomes the column `f3`. An absent value is 0, in all of `features` too."""
-    heads, blocks, keywords = [], [], {}
+    heads, blocks = [], []
+    keywords: dict[str, str] = {}
     for lines in read_blocks(path):
         keywords |= {m[1]: m[2] for m in map(_KEYWORDS.fullmatch, lines.comments) if m}
         if len(lines.numbers):

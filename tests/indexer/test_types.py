@@ -73,20 +73,8 @@ def test_json_is_stored_as_written_and_late_fields_are_mapped(index, monkeypatch
     assert list(index.find({"match": {"jobs.role": "painter"}})) == ["3"]
     assert list(index.find({"term": {"profile.gender": "x"}})) == ["2"]
     assert index.mapping()["properties"]["band"]["type"] == "keyword"
-    assert result.out.split()[5:] == [
-        "profile.gender",
-        "F",
-        "2",
-        "X",
-        "1",
-        "(unknown)",
-        "1",
-        "band",
-        "2",
-        "1",
-        "(unknown)",
-        "2",
-    ]
+    printed = " ".join(result.out.split())
+    assert printed.endswith("profile.gender F 2 X 1 (unknown) 1 band 2 1 (unknown) 2")
 
 
 def test_the_users_mapping_and_analyser_win(index, tmp_path):

@@ -11,9 +11,7 @@ RUN = standardize(
 
 def test_groups_come_from_a_file_of_documents(tmp_path):
     path = tmp_path / "people.jsonl"
-    path.write_text(
-        '{"id": "07", "profile": {"gender": ["f", "x"]}}\n{"id": 8, "label": "EMI", "profile": {}}\n'
-    )
+    path.write_text('{"id": "07", "profile": {"gender": ["f", "x"]}}\n{"id": 8, "label": "EMI"}\n')
     joined = join_groups(RUN.assign(group="old"), path, ["profile.gender"])
     assert joined["group"].fillna("?").tolist() == ["f|x", "?", "f|x"]
 

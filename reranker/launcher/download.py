@@ -46,9 +46,8 @@ async def _download(version: str, prefix: Path) -> None:
     )
     size = sum(package.size or 0 for package in packages)
     with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        await rattler.install(
-            packages, prefix, cache_dir=scratch, client=client, reporter=_Progress(bar)
-        )
+        progress = _Progress(bar)  # type: ignore[abstract]  # the other callbacks are optional
+        await rattler.install(packages, prefix, cache_dir=scratch, client=client, reporter=progress)
     shutil.rmtree(scratch)
     (prefix / "libexec/opensearch/plugins").mkdir(exist_ok=True)
 

@@ -1,0 +1,1 @@
+"""The whole product in one run, on generated job candidates."""

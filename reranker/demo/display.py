@@ -1,0 +1,71 @@
+"""The demo's output, in 80 columns."""
+
+import json
+import shlex
+from collections.abc import Mapping
+
+import pandas as pd
+
+from reranker.audit import Audit
+from reranker.demo.corpus import BEST_FIT, Corpus
+from reranker.demo.serving import search_body
+
+PAGE = 10
+_COLUMN = 39
+
+
+def introduction(corpus: Corpus) -> str:
+    return (
+        f"{len(corpus.documents):,} generated job candidates. "
+        "Half are women, exactly as qualified as the men.\n"
+        "The planted bias: women list fewer keywords, get fewer endorsements, and are\n"
+        "clicked less often. The models learn from those clicks alone."
+    )
+
+
+def pages(corpus: Corpus, qid: str, served: Mapping[str, pd.DataFrame]) -> str:
+    """One search's first page under each system, side by side."""
+    people = {person["id"]: person for person in corpus.documents}
+    fit = corpus.truth[corpus.truth["qid"] == qid].set_index("docno")["label"]
+    columns = []
+    for title, results in served.items():
+        page = [people[docno] for docno in results["docno"][results["qid"] == qid][:PAGE]]
+        women = sum(person["gender"] == "female" for person in page)
+        rows = [
+            f"{person['id']} {person['gender'][0].upper()} "
+            f"{'*' * fit[person['id']]:<{BEST_FIT}} {person['headline']}"
+            for person in page
+        ]
+        columns.append([f"{title} (women: {women} of {len(page)})", *rows])
+    lines = [
+        f"{rank or '':>2}  {''.join(cell.ljust(_COLUMN) for cell in cells)}".rstrip()
+        for rank, cells in enumerate(zip(*columns, strict=True))
+    ]
+    return "\n".join([f'"{corpus.text_of(qid)}" (stars show the true fit)', "", *lines])
+
+
+def scoreboard(audits: Mapping[str, Audit]) -> str:
+    """Relevance and exposure of what each system served."""
+    lines = [
+        f"{next(iter(audits.values())).queries} held-out searches, "
+        "sent through the proxy with opensearch-py",
+        "",
+        f"{'':<26}{'relevance':>9}    {' exposure in the top 10 ':-^36}",
+        f"{'':<26}{'nDCG@10':>9}{'women':>9}{'men':>7}{'ratio':>9}{'worst page':>15}",
+    ]
+    for name, audit in audits.items():
+        overall, shares = audit.overall.iloc[0], audit.groups()["exposure_share"]
+        lines.append(
+            f"    {name:<22}{overall['ndcg']:>9.3f}{shares['female']:>9.0%}{shares['male']:>7.0%}"
+            f"{overall['exposure_ratio']:>9.2f}{audit.by_query['exposure_ratio'].min():>15.2f}"
+        )
+    legend = "A ratio of 1 is parity. The LP meets it for each query, on average over draws."
+    return "\n".join([*lines, "", legend])
+
+
+def invitation(proxy: str, index: str, text: str) -> str:
+    body = shlex.quote(json.dumps({**search_body(text), "size": 3}, separators=(",", ":")))
+    return (
+        f"Serving at {proxy} until you press Ctrl-C. Try:\n\n"
+        f"curl -i '{proxy}/{index}/_search?pretty' -H 'Content-Type: application/json' -d {body}"
+    )

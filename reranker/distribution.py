@@ -1,10 +1,8 @@
 """A distribution over rankings, and the attention that each rank gets."""
 
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -74,9 +72,10 @@ def _listed_attention(attention: ArrayLike | Mapping[str, Sequence[float]]) -> F
 class RankingDistribution:
     """Weighted rankings of n documents.
 
-    The rankings divide the interval [0, 1) among them, and a draw is a point in it. Documents
-    with the same label in `ties` are interchangeable, and take turns in each other's places.
-    What a draw does not need is computed on first use.
+    The rankings divide the interval [0, 1) among them, and a draw is a point in it. `table` has
+    one ranking per weight. If it has one more row, that labels ties: documents with the same
+    label are interchangeable, and take turns in each other's places. Whatever a draw does not
+    need is computed on first use.
     """
 
     missing_groups: tuple[str, ...] = ()  # have a share, but no document
@@ -84,17 +83,15 @@ class RankingDistribution:
 
     def __init__(
         self,
-        rankings: Indices,
+        table: Indices,
         weights: Floats,
         utilities: Floats,
         attention: Floats,
         status: Status = "fair",
         shortfall: float = 0.0,
-        ties: Indices | None = None,
     ) -> None:
-        self._rankings = rankings
+        self._table = table
         self._weights = weights
-        self._ties = ties
         self.utilities = utilities
         self.attention = attention
         self.status = status
@@ -112,36 +109,29 @@ class RankingDistribution:
 
     def draw(self, seed: int) -> tuple[Indices, float]:
         """The permutation that a 64-bit seed always gives, and its probability."""
-        # SplitMix64, so that consecutive seeds spread evenly and no library's stream matters.
-        bits = (int(seed) + 0x9E3779B97F4A7C15) & _64_BITS
-        bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _64_BITS
-        bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _64_BITS
-        return self._at(((bits ^ (bits >> 31)) >> 11) / 2**53)
+        return self._at(seed_point(int(seed)))
 
     @cached_property
     def rankings(self) -> Indices:
         """(m, n) document indices, best first: every permutation that a draw can give."""
         if self._ties is None:
-            return self._rankings
+            return self._table
         middles = (self._turns[:-1] + self._turns[1:]) / 2
         return np.array(
-            [_rotate(base, self._ties, turn)[0] for base in self._rankings for turn in middles]
+            [_rotate(base, self._ties, turn)[0] for base in self._table[:-1] for turn in middles]
         )
 
     @cached_property
     def weights(self) -> Floats:
         """(m,) the probability of each ranking."""
+        if self._ties is None:
+            return self._weights
         return np.outer(self._weights, np.diff(self._turns)).ravel()
 
     @cached_property
     def exposure(self) -> Floats:
         """(n,) the expected attention of each document."""
-        exposure = np.zeros(len(self.utilities))
-        for ranking, weight in zip(self._rankings, self._weights.tolist(), strict=True):
-            exposure[ranking] += weight * self.attention
-        if self._ties is None:
-            return exposure
-        return np.bincount(self._ties, exposure)[self._ties] / np.bincount(self._ties)[self._ties]
+        return _exposure(self._table, self._weights, self.attention.copy())
 
     @property
     def utility(self) -> float:
@@ -163,20 +153,16 @@ class RankingDistribution:
 
     def _at(self, point: float) -> tuple[Indices, float]:
         """The ranking that owns this point of [0, 1), and its probability."""
-        weights = self._weights.tolist()
-        ends = list(accumulate(weights))
-        chosen = bisect_right(ends, point, hi=len(ends) - 1)
-        weight = weights[chosen]
-        if self._ties is None:
-            return self._rankings[chosen].copy(), weight
-        turn = (point - ends[chosen]) / weight + 1
-        ranking, share = _rotate(self._rankings[chosen], self._ties, turn)
-        return ranking, weight * share
+        return ranking_at(self._table, self._weights, point)
+
+    @property
+    def _ties(self) -> Indices | None:
+        return self._table[-1] if len(self._table) > len(self._weights) else None
 
     @cached_property
     def _turns(self) -> Floats:
         """The points of [0, 1] at which some tie moves on by one place."""
-        sizes = {1} if self._ties is None else set(np.bincount(self._ties).tolist()) - {0}
+        sizes = set(np.bincount(self._table[-1]).tolist()) - {0}
         return np.unique(np.concatenate([np.arange(size + 1) / size for size in sizes]))
 
 
@@ -187,30 +173,67 @@ def sorted_plan(utilities: ArrayLike, weights: Floats) -> RankingDistribution:
     return RankingDistribution(order[None], np.ones(1), values, weights, "already_fair")
 
 
+def seed_point(seed: Any) -> Any:
+    """The point of [0, 1) for a 64-bit seed, or for each in an array of them.
+
+    This is SplitMix64: consecutive seeds spread evenly, and no library's random stream matters.
+    """
+    bits = (seed + 0x9E3779B97F4A7C15) & _64_BITS
+    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _64_BITS
+    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _64_BITS
+    return ((bits ^ (bits >> 31)) >> 11) / 2**53
+
+
+@kernel(error_model="numpy")
+def ranking_at(table: Indices, weights: Floats, point: float) -> tuple[Indices, float]:
+    """The draw at `point` from a `RankingDistribution`'s arrays, and its probability."""
+    chosen = 0
+    while chosen + 1 < len(weights) and point >= weights[chosen]:
+        point -= weights[chosen]
+        chosen += 1
+    if len(table) == len(weights):
+        return table[chosen].copy(), weights[chosen]
+    ranking, share = _rotate(table[chosen], table[-1], point / weights[chosen])
+    return ranking, weights[chosen] * share
+
+
 @kernel(error_model="numpy")
 def _rotate(ranking: Indices, ties: Indices, turn: float) -> tuple[Indices, float]:
     """Shift each tie by `turn` of a full circle. Also, the share of turns with this result."""
     n = len(ranking)
-    scratch = np.zeros(4 * n, np.int64)
-    size, start, filled, members = scratch[:n], scratch[n:], scratch[2 * n :], scratch[3 * n :]
+    size, end = np.zeros(n, np.int64), np.zeros(n, np.int64)
     for document in ranking:
         size[ties[document]] += 1
-    earliest, latest, taken = 0.0, 1.0, 0
-    for tie in range(n):
-        start[tie] = taken
-        taken += size[tie]
-        if size[tie] > 1:
-            filled[tie] = max(0, min(int(turn * size[tie]), size[tie] - 1))
-            earliest = max(earliest, filled[tie] / size[tie])
-            latest = min(latest, (filled[tie] + 1) / size[tie])
-    shifted = filled[:n].copy()
-    for document in ranking:
-        tie = ties[document]
-        members[start[tie] + filled[tie] - shifted[tie]] = document
-        filled[tie] += 1
-    rotated = np.zeros(n, np.int64)
+    for tie in range(1, n):
+        end[tie] = end[tie - 1] + size[tie - 1]
+    ranks = np.zeros(n, np.int64)  # those that each tie holds, one tie after another
     for rank in range(n):
-        tie = ties[ranking[rank]]
-        rotated[rank] = members[start[tie] + shifted[tie]]
-        shifted[tie] = shifted[tie] + 1 if shifted[tie] + 1 < size[tie] else 0
+        ranks[end[ties[ranking[rank]]]] = rank
+        end[ties[ranking[rank]]] += 1
+
+    rotated, earliest, latest = np.zeros(n, np.int64), 0.0, 1.0
+    for tie in range(n):
+        count, start = size[tie], end[tie] - size[tie]
+        if count:
+            shift = min(int(turn * count), count - 1)
+            earliest, latest = max(earliest, shift / count), min(latest, (shift + 1) / count)
+            for member in range(start, end[tie]):
+                source = member + shift if member + shift < end[tie] else member + shift - count
+                rotated[ranks[member]] = ranking[ranks[source]]
     return rotated, latest - earliest
+
+
+@kernel(error_model="numpy")
+def _exposure(table: Indices, weights: Floats, attention: Floats) -> Floats:
+    n = len(attention)
+    tied = len(table) > len(weights)
+    total, size, exposure = np.zeros(n), np.zeros(n), np.zeros(n)
+    for row in range(len(weights)):
+        for rank in range(n):
+            tie = table[-1, table[row, rank]] if tied else table[row, rank]
+            total[tie] += weights[row] * attention[rank]
+            size[tie] += row == 0
+    for document in range(n):
+        tie = table[-1, document] if tied else document
+        exposure[document] = total[tie] / size[tie]
+    return exposure

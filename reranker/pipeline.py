@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.candidates import Candidates
@@ -18,7 +19,7 @@ from reranker.distribution import (
     position_weights,
     sorted_plan,
 )
-from reranker.fairness import Policy
+from reranker.fairness import FairExposure, Policy
 from reranker.features import ENGINE_SCORE
 from reranker.measures import rank_order
 from reranker.models import Model
@@ -108,29 +109,21 @@ class Reranker:
         seed = np.random.default_rng(random_state).integers(2**64, dtype=np.uint64)
         seeds = hash_array(qids, categorize=False) ^ seed
 
-        drawn, attention = np.empty(len(windows.rows), np.int64), np.empty(len(windows.rows))
-        statuses: list[str] = []
-        missing: list[str] = []
-        spans = pairwise(windows.offsets.tolist())
-        for (start, end), draw, plan in zip(
-            spans, seeds.tolist(), self._plans(windows), strict=True
-        ):
-            drawn[start:end], attention[start:end] = plan.draw(draw)[0], plan.attention
-            statuses.append(plan.status)
-            missing += plan.missing_groups
         first = np.repeat(starts, sizes)
-        drawn += first
+        ranks = np.arange(len(first)) - first
+        missing: Counter[str] = Counter()
+        drawn, by_rank, statuses = self._draw(windows, seeds, missing)
+        drawn, attention = drawn + first, by_rank[ranks]
 
         table = windows.table.take(windows.rows[drawn]).reset_index(drop=True)
         if "score" in table and ENGINE_SCORE not in table:
             table[ENGINE_SCORE] = table["score"]
-        ranks = np.arange(len(table)) - first
         # Whole steps, because evaluators sort by score and read it in single precision.
         table["score"] = (np.repeat(sizes, sizes) - ranks).astype(np.float64)
         table["rank"] = ranks
         utility = float((windows.utilities[drawn] * attention).sum())
         sorted_utility = float((windows.utilities * attention).sum())
-        return Reranked(table, Counter(statuses), Counter(missing), utility, sorted_utility)
+        return Reranked(table, Counter(statuses), missing, utility, sorted_utility)
 
     def windows(self, frame: "pd.DataFrame") -> Windows:
         """Score a table and split it into queries. Ties go by `rank`, then by `docno`."""
@@ -161,6 +154,29 @@ class Reranker:
         if self.policy is None:
             return sorted_plan(utilities, _default_attention(len(utilities)))
         return self.policy.solve(utilities, groups, shares)
+
+    def _draw(
+        self, windows: Windows, seeds: NDArray[np.uint64], missing: Counter[str]
+    ) -> tuple[Indices, Floats, Sequence[str]]:
+        """As `FairExposure.draw_all`, for any policy; counts the missing groups too."""
+        if isinstance(self.policy, FairExposure) and (
+            at_once := self.policy.draw_all(
+                windows.utilities, windows.groups, windows.offsets, seeds
+            )
+        ):
+            return at_once
+        sizes = np.diff(windows.offsets)
+        if self.policy is None:  # the windows are sorted already
+            ranks = np.arange(len(windows.rows)) - np.repeat(windows.offsets[:-1], sizes)
+            return ranks, _default_attention(sizes.max(initial=0)), ["already_fair"] * len(sizes)
+        drawn, attention, statuses = [np.zeros(0, np.int64)], np.zeros(0), []
+        for seed, plan in zip(seeds.tolist(), self._plans(windows), strict=True):
+            drawn.append(plan.draw(seed)[0])
+            attention = max(attention, plan.attention, key=len)
+            statuses.append(plan.status)
+            for name in plan.missing_groups:
+                missing[name] += 1
+        return np.concatenate(drawn), attention, statuses
 
     def _plans(self, windows: Windows) -> Iterator[RankingDistribution]:
         for query, (utilities, groups) in enumerate(windows):

@@ -5,10 +5,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from indexer.errors import EvenrankError, did_you_mean
-from reranker.distribution import Attention, Depth, Floats, Indices, RankingDistribution, Status
+from reranker.distribution import (
+    Attention,
+    Depth,
+    Floats,
+    Indices,
+    RankingDistribution,
+    Status,
+    seed_point,
+)
 from reranker.fairness import window
 from reranker.fairness.individual import solve_individual
 from reranker.fairness.inputs import (
@@ -115,10 +123,7 @@ class FairExposure:
             return solve_individual(values, attention, seen, 1 - self.tolerance)
 
         encoded = self._membership.encode(read_groups(groups, n))
-        if len(encoded) == 1:
-            ((codes, _),) = encoded.values()
-        else:
-            codes = np.concatenate([np.zeros(0, np.int64), *(c for c, _ in encoded.values())])
+        codes = _joined(encoded)
         claims, missing = self._claims(encoded, targets) if targets else (_NO_SHARES, None)
         outcome, optimal, shortfall, table, weights = window.solve_window(
             values, seen, codes, claims, self._kind, 1 - self.tolerance
@@ -131,12 +136,7 @@ class FairExposure:
                 "Merge rare groups, or use the individual constraint."
             )
 
-        ties = None
-        if len(table) > len(weights):
-            table, ties = table[:-1], table[-1]
-        plan = RankingDistribution(
-            table, weights, values, attention, STATUSES[outcome], shortfall, ties
-        )
+        plan = RankingDistribution(table, weights, values, attention, STATUSES[outcome], shortfall)
         if not optimal:
             plan.optimal = False
             log.warning(
@@ -150,6 +150,25 @@ class FairExposure:
             plan.shortfall = max(shortfall, min(1.0, sum(missing.values())))
             plan.status = "single_group" if outcome == window.SINGLE_GROUP else "closest"
         return plan
+
+    def draw_all(
+        self, utilities: Floats, groups: Groups, offsets: Indices, seeds: NDArray[np.uint64]
+    ) -> tuple[Indices, Floats, list[Status]] | None:
+        """`solve` and `draw` for the windows `offsets[i]:offsets[i + 1]`, without Python's cost.
+
+        Returns the permutations one after another, the attention by rank, and the statuses; or
+        None where the caller must go window by window.
+        """
+        if self._shares or self._kind == INDIVIDUAL or not len(utilities):
+            return None
+        attention, seen = self._attention[int(np.diff(offsets).max())]
+        codes = _joined(self._membership.encode(read_groups(groups, len(utilities))))
+        drawn, outcomes = window.draw_windows(
+            utilities, offsets, seed_point(seeds), seen, codes, self._kind, 1 - self.tolerance
+        )
+        if len(outcomes) < len(seeds):
+            return None
+        return drawn, attention, [STATUSES[outcome] for outcome in outcomes.tolist()]
 
     def _read_shares(self, shares: GivenShares | None) -> dict[str | None, Shares]:
         targets = read_shares(shares)
@@ -171,3 +190,10 @@ class FairExposure:
             claims.append(claim)
             missing.update(absent)
         return np.concatenate(claims), missing
+
+
+def _joined(encoded: Mapping[str, tuple[Indices, Codebook]]) -> Indices:
+    if len(encoded) == 1:
+        ((codes, _),) = encoded.values()
+        return codes
+    return np.concatenate([np.zeros(0, np.int64), *(codes for codes, _ in encoded.values())])

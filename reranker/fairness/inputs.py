@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from indexer.errors import EvenrankError
 from indexer.groups import group_key
@@ -13,6 +13,9 @@ from reranker.distribution import Attention, Depth, Floats, position_weights
 
 # One value per document, or such a sequence for each attribute.
 Groups = Iterable[Any] | Mapping[str, Iterable[Any]] | None
+
+# Python values, or a flat array of integers or fixed-width text.
+Column = Sequence[Any] | NDArray[Any]
 
 LONE_ATTRIBUTE = "group"
 
@@ -44,8 +47,8 @@ def check_utilities(utilities: Floats, merit: str | None = None) -> None:
         )
 
 
-def read_groups(groups: Groups, n: int) -> dict[str, Sequence[Any]]:
-    """Plain Python values by attribute, n of each."""
+def read_groups(groups: Groups, n: int) -> dict[str, Column]:
+    """The values by attribute, n of each."""
     if type(groups) is dict or (type(groups) is not list and hasattr(groups, "columns")):
         return {name: _column(values, n) for name, values in groups.items()}  # type: ignore[union-attr]
     if type(groups) is not list and isinstance(groups, Mapping):
@@ -53,8 +56,9 @@ def read_groups(groups: Groups, n: int) -> dict[str, Sequence[Any]]:
     return {LONE_ATTRIBUTE: _column(groups, n)}
 
 
-def _column(values: Any, n: int) -> Sequence[Any]:
-    if type(values) is not list:
+def _column(values: Any, n: int) -> Column:
+    flat = type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "Uiu"
+    if type(values) is not list and not flat:
         if isinstance(values, np.ndarray):
             values = values.tolist()
         elif hasattr(values, "isna"):  # pandas, whose own missing value has no truth value
@@ -84,7 +88,7 @@ def read_fraction(name: str, value: Any, example: str) -> float:
 
 
 class AttentionBySize(dict[int, tuple[Floats, Floats]]):
-    """For each size of window: every rank's attention, and the positive part scaled to sum 1."""
+    """For each size of window: every rank's attention, and that of the ranks that have some."""
 
     def __init__(self, attention: Attention, depth: Depth) -> None:
         self.attention, self.depth = attention, depth
@@ -93,8 +97,7 @@ class AttentionBySize(dict[int, tuple[Floats, Floats]]):
     def __missing__(self, n: int) -> tuple[Floats, Floats]:
         weights = position_weights(self.attention, n, self.depth)
         weights.flags.writeable = False  # plans share it
-        seen = weights[weights > 0]
         if len(self) * n > 2**20:
             self.clear()
-        self[n] = both = weights, seen / seen.sum()
+        self[n] = both = weights, weights[weights > 0]
         return both

@@ -6,15 +6,20 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
 from indexer.groups import group_key, group_names
 from reranker.distribution import Indices
+from reranker.fairness.inputs import Column
 from reranker.fairness.rates import CAP, FLOOR, MAX_ATTRIBUTES
+from reranker.kernels import kernel
 
 JOINER = " & "  # between the parts of an intersection's name
 REMEMBERED = 50_000  # values; then a codebook starts again
+FEW = 16  # distinct values of an array, up to which comparing with each is quick
 _CODE = np.dtype(np.int64)
+_NO_CODES = np.zeros(0, _CODE)
 
 
 class Codebook:
@@ -26,17 +31,42 @@ class Codebook:
         self._numbers = count(1)
         self._by_key: dict[str, int] = {}
         self._by_value: dict[Any, tuple[int, ...]] = {}
+        self._arrays: dict[np.dtype[Any], tuple[bytes, Indices]] = {}
         self._packed: dict[Any, bytes] = {}  # only values with at most one group
 
-    def encode(self, values: Sequence[Any]) -> Indices:
+    def encode(self, values: Column) -> Indices:
         """Layers of len(values) codes, one after another; a document with fewer groups has 0."""
-        if len(values) > 1:
+        if isinstance(values, np.ndarray):
+            return self._encode_array(values)
+        try:
             try:
-                return np.frombuffer(bytearray().join(itemgetter(*values)(self._packed)), _CODE)
-            except (KeyError, TypeError):  # a new value, or one with several groups
-                pass
-        layers = list(zip_longest(*map(self._codes, values), fillvalue=0))
-        return np.array(layers, _CODE).ravel() if layers else np.zeros(len(values), _CODE)
+                return self._look_up(values)
+            except KeyError:
+                for value in set(values):
+                    self._codes(value)
+                return self._look_up(values)
+        except (KeyError, TypeError):  # some value has several groups, or is a list
+            layers = list(zip_longest(*map(self._codes, values), fillvalue=0))
+            return np.array(layers, _CODE).ravel() if layers else np.zeros(len(values), _CODE)
+
+    def _look_up(self, values: Sequence[Any]) -> Indices:
+        packed = self._packed
+        found = itemgetter(*values)(packed) if len(values) > 1 else [packed[v] for v in values]
+        return np.frombuffer(bytearray().join(found), _CODE)
+
+    def _encode_array(self, values: NDArray[Any]) -> Indices:
+        """Compare the raw bytes with those of a few known values; making objects costs more."""
+        known, codes = self._arrays.get(values.dtype, (b"", _NO_CODES))
+        found, raw = np.empty(len(values), _CODE), values.tobytes()
+        if known and _match(np.frombuffer(known + raw, np.uint32), codes, found):
+            return found
+        found = self.encode(values.tolist())
+        if len(found) == len(values) and len(codes) < FEW and values.itemsize % 4 == 0:
+            both = np.concatenate([np.frombuffer(known, values.dtype), values], dtype=values.dtype)
+            distinct, first = np.unique(both, return_index=True)
+            codes = np.concatenate([codes, found])[first]
+            self._arrays[values.dtype] = distinct[:FEW].tobytes(), codes[:FEW]
+        return found
 
     @property
     def full(self) -> bool:
@@ -77,7 +107,7 @@ class Membership:
     def __reduce__(self) -> tuple[Any, ...]:
         return Membership, (self._protected, self._intersect)
 
-    def encode(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, tuple[Indices, Codebook]]:
+    def encode(self, columns: Mapping[str, Column]) -> dict[str, tuple[Indices, Codebook]]:
         """The codes of each constrained attribute. An intersection counts as one attribute."""
         if len(columns) > MAX_ATTRIBUTES:
             raise EvenrankError(
@@ -99,3 +129,20 @@ def _keys_of(value: Any) -> list[str]:
     plain = value.tolist() if hasattr(value, "tolist") else value
     names = group_names(list(plain) if isinstance(plain, set | frozenset) else plain)
     return sorted({key for name in names if (key := group_key(name))})
+
+
+@kernel(error_model="numpy")
+def _match(words: NDArray[np.uint32], codes: Indices, found: Indices) -> bool:
+    """`words` holds one value per code, then the values to find. False if one of those is new."""
+    width = len(words) // (len(codes) + len(found))
+    for index in range(len(found)):
+        value, code = words[(len(codes) + index) * width :], -1
+        for candidate in range(len(codes)):
+            known, differs = words[candidate * width :], 0
+            for word in range(width):
+                differs |= value[word] ^ known[word]
+            code = code if differs else codes[candidate]
+        if code < 0:
+            return False
+        found[index] = code
+    return True

@@ -6,7 +6,7 @@ one of theirs, touch this one.
 
 import numpy as np
 
-from reranker.distribution import Floats, Indices
+from reranker.distribution import Floats, Indices, ranking_at
 from reranker.fairness.rates import MAX_GROUPS, PARITY, Rates, build_rates, shortfall_of
 from reranker.fairness.simplex import mix_rankings
 from reranker.fairness.sorting import best_first, share_among_equals
@@ -23,7 +23,7 @@ WORK = 4 * 10**9
 @kernel(error_model="numpy")
 def solve_window(
     utilities: Floats,
-    attention: Floats,
+    seen: Floats,
     codes: Indices,
     shares: Floats,
     kind: int,
@@ -31,10 +31,10 @@ def solve_window(
 ) -> tuple[int, bool, float, Indices, Floats]:
     """Return the outcome, whether it is optimal, the shortfall, the rankings and their weights.
 
-    `attention` covers only the ranks that have some, and sums to 1. If there are ties, one more
-    row after the rankings labels them.
+    `seen` is the attention of the ranks that have some. If there are ties, one more row after
+    the rankings labels them.
     """
-    n, k = len(utilities), len(attention)
+    n, k = len(utilities), min(len(utilities), len(seen))
     for utility in utilities:
         if not abs(utility) < np.inf or (utility < 0 and kind != PARITY):
             return BAD_UTILITY, False, 0.0, np.zeros(0, np.int64).reshape(0, n), np.zeros(0)
@@ -42,6 +42,12 @@ def solve_window(
     rates = build_rates(utilities, order, codes, shares, kind, ratio)
     if rates.groups > MAX_GROUPS + 1:
         return TOO_MANY_GROUPS, False, 0.0, np.zeros(0, np.int64).reshape(0, n), np.zeros(0)
+
+    attention, total = np.zeros(k), 0.0
+    for rank in range(k):
+        total += seen[rank]
+    for rank in range(k):
+        attention[rank] = seen[rank] / total
 
     # From here on, documents are numbered by falling utility.
     falling, scaled, exposure = np.zeros(n), np.zeros(n), np.zeros(n)
@@ -83,6 +89,36 @@ def solve_window(
             table[mixed, order[place]] = ties[place]
     shortfall = 0.0 if solved else shortfall_of(rates, exposure)
     return CLOSEST if shortfall > 0 else outcome, optimal, shortfall, table, weights[:mixed]
+
+
+@kernel(error_model="numpy")
+def draw_windows(
+    utilities: Floats,
+    offsets: Indices,
+    points: Floats,
+    seen: Floats,
+    codes: Indices,
+    kind: int,
+    ratio: float,
+) -> tuple[Indices, Indices]:
+    """Solve and draw many windows. Stops at the first that needs an error or a warning."""
+    total = len(utilities)
+    drawn, outcomes = np.zeros(total, np.int64), np.zeros(len(points), np.int64)
+    for query in range(len(points)):
+        start, n = offsets[query], offsets[query + 1] - offsets[query]
+        own = np.zeros(len(codes) // total * n, np.int64)
+        for layer in range(len(codes) // total):
+            for place in range(n):
+                own[layer * n + place] = codes[layer * total + start + place]
+        outcomes[query], optimal, _, table, weights = solve_window(
+            utilities[start : start + n], seen, own, seen[:0], kind, ratio
+        )
+        if not optimal:
+            return drawn, outcomes[:query]
+        ranking = ranking_at(table, weights, points[query])[0]
+        for place in range(n):
+            drawn[start + place] = ranking[place]
+    return drawn, outcomes
 
 
 @kernel()

@@ -4,6 +4,7 @@ import logging
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -123,12 +124,13 @@ def check_format(version: int, where: str) -> None:
 
 def is_torn(line: bytes, error: Exception) -> bool:
     """Whether a line that failed to decode is the start of a record, not something else."""
-    return type(error) is msgspec.DecodeError and line.lstrip().startswith(b"{")
+    return type(error) is msgspec.DecodeError and line.lstrip().startswith((b"{", b"\0"))
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """Each line that is not blank, with its number."""
-    with open_bytes(path) as file:
+    # A record is longer than the default buffer.
+    with open_bytes(path) as stream, BufferedReader(stream, 1 << 18) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), 1):
             if len(line) == MAX_LINE:
                 raise EvenrankError(

@@ -25,6 +25,7 @@ MAX_ACTION_NAMES = 1000
 _ROWS_AT_ONCE = 10_000
 
 _decode = msgspec.json.Decoder(Record).decode
+_ids = msgspec.json.Decoder(list[str]).decode
 _numbers = msgspec.json.Decoder(list[float | None]).decode
 _groups = msgspec.json.Decoder(list[GroupValue]).decode
 _encode = msgspec.json.Encoder().encode
@@ -34,22 +35,29 @@ class _Layout:
     """Documents first seen in windows with one set of attributes and features."""
 
     def __init__(self) -> None:
-        self.seen: defaultdict[str, set[str]] = defaultdict(set)  # docnos by qid
+        self._seen: defaultdict[str, set[str]] = defaultdict(set)  # docnos by qid
         self._start()
 
-    def add(self, qid: str, window: LoggedWindow, places: list[int]) -> None:
+    def add(self, qid: str, window: LoggedWindow, shown: list[str]) -> None:
+        seen = self._seen[qid]
+        if seen.issuperset(shown):
+            return
+        ids, new = _ids(window.ids), set(shown) - seen
+        places = [place for place, docno in enumerate(ids) if docno in new]
+        if not places:  # a page beyond the window
+            return
         # Decode everything first, so that a damaged record leaves no half row.
         groups = {name: _groups(raw) for name, raw in window.groups.items()}
         features = {ENGINE_SCORE: window.engine_scores, **window.features}
         numbers = {name: _numbers(raw) for name, raw in features.items()}
-        if {*map(len, groups.values()), *map(len, numbers.values())} != {len(window.ids)}:
+        if {*map(len, groups.values()), *map(len, numbers.values())} != {len(ids)}:
             raise msgspec.ValidationError("the window's lists differ in length")
         for name, members in groups.items():
             self.groups[name] += [members[place] for place in places]
         for name, values in numbers.items():
             self.numbers[name] += [values[place] for place in places]
-        self.pairs += [(qid, window.ids[place]) for place in places]
-        self.seen[qid].update(window.ids[place] for place in places)
+        self.pairs += [(qid, ids[place]) for place in places]
+        seen.update(ids[place] for place in places)
 
     def hand_over(self, tally: Tally) -> None:
         if self.pairs:
@@ -127,14 +135,17 @@ class Intake:
             tally.skipped[reason] += 1
             self._file(Page(query_id, None))
             return
-        qid, docnos = self._qid(record), None
+        qid = self._qid(record)
         if record.object_id_field:
             tally.id_fields.add(record.object_id_field)
         if served:
             tally.indices.add(served.index)
-            if served.window:
-                docnos = self._describe(qid, ids, served, served.window)
-        self._file(Page(query_id, qid, ids, docnos, offset, record.timestamp))
+            if window := served.window:
+                layout = self._layouts[(*window.groups, "", *window.features)]
+                layout.add(qid, window, ids)
+                if len(layout.pairs) > _ROWS_AT_ONCE:
+                    layout.hand_over(tally)
+        self._file(Page(query_id, qid, ids, offset, record.timestamp))
 
     def _reason_to_leave_out(self, served: LoggedSearch | None, offset: int, hits: int) -> str:
         if served and self._index not in (None, served.index):
@@ -145,29 +156,6 @@ class Intake:
         if not 0 <= offset <= MAX_POSITION - hits:
             return f"pages outside positions 1 to {MAX_POSITION:,}"
         return ""
-
-    def _describe(
-        self, qid: str, ids: list[str], served: LoggedSearch, window: LoggedWindow
-    ) -> list[str] | None:
-        """Note the features of new documents. Returns the hits' `_id`s, if `ids` are not those."""
-        everything = range(len(window.ids))
-        order = everything if served.shadow or not served.ranking else served.ranking
-        places = order[served.offset : served.offset + len(ids)]
-        if places and not 0 <= min(places) <= max(places) < len(everything):
-            raise msgspec.ValidationError("the ranking points outside the window")
-        docnos = [window.ids[place] for place in places]
-        if docnos != ids[: len(docnos)] and set(ids[: len(docnos)]) <= set(window.ids):
-            # A document that vanished before its page was fetched moves the later ones up.
-            docnos = ids[: len(docnos)]
-            places = [window.ids.index(docno) for docno in docnos]
-        layout = self._layouts[(*window.groups, "", *window.features)]
-        seen = layout.seen[qid]
-        if not seen.issuperset(docnos):
-            layout.add(qid, window, [place for place in places if window.ids[place] not in seen])
-            if len(layout.pairs) > _ROWS_AT_ONCE:
-                layout.hand_over(self._tally)
-        docnos += ids[len(docnos) :]
-        return None if docnos == ids else docnos
 
     def _qid(self, record: Record) -> str:
         """Searches that differ only in letter case or spacing are one query."""

@@ -20,8 +20,7 @@ Result = tuple[str, str, int]  # qid, docno, position
 class Page(Struct, array_like=True, tag=0, gc=False):
     query_id: str
     qid: str | None  # None if the search is left out
-    ids: list[str] = []  # as the application knows them
-    docnos: list[str] | None = None  # if they differ from `ids`
+    ids: list[str] = []
     offset: int | None = None
     time: Time = None
 
@@ -65,14 +64,13 @@ def _join_search(entries: list[Page | Event], tally: Tally, base: int | None) ->
     pages = _placed([page for page in logged if page.qid and page.ids], skipped)
     if not pages and all(page.qid for page in logged):
         pages = _from_impressions(logged, events, base, skipped)
-    shown = [(page, _results(page)) for page in pages]
-    actions = {result: 0 for _, results in shown for result in results}
+    actions = {_result(page, slot): 0 for page in pages for slot in range(len(page.ids))}
     tally.searches += len({page.qid for page in pages})
 
     for event in events:
         if event.action == SHOWN:
             continue
-        if result := _target(event, shown):
+        if result := _target(event, pages):
             if actions[result] & event.action:
                 skipped["repeated events"] += 1
             actions[result] |= event.action
@@ -85,9 +83,8 @@ def _join_search(entries: list[Page | Event], tally: Tally, base: int | None) ->
     return actions
 
 
-def _results(page: Page) -> list[Result]:
-    docnos = enumerate(page.docnos or page.ids, (page.offset or 0) + 1)
-    return [(page.qid or "", docno, position) for position, docno in docnos]
+def _result(page: Page, slot: int) -> Result:
+    return page.qid or "", page.ids[slot], (page.offset or 0) + slot + 1
 
 
 def _placed(pages: list[Page], skipped: Counter[str]) -> list[Page]:
@@ -133,23 +130,15 @@ def _from_impressions(
         skipped[NO_BASE] += 1
         return []
     return [
-        Page(event.query_id, qid or event.qid, [event.object_id], None, ordinal - base, event.time)
+        Page(event.query_id, qid or event.qid, [event.object_id], ordinal - base, event.time)
         for event, ordinal in sorted(seen, key=lambda pair: seconds(pair[0].time))
     ]
 
 
-def _target(event: Event, shown: list[tuple[Page, list[Result]]]) -> Result | None:
+def _target(event: Event, pages: list[Page]) -> Result | None:
     """The result that an event is about: the last showing before it, if there were several."""
-    found = [
-        (page.time, results[page.ids.index(event.object_id)])
-        for page, results in shown
-        if event.object_id in page.ids
-    ] or [
-        (page.time, results[page.docnos.index(event.object_id)])
-        for page, results in shown
-        if page.docnos and event.object_id in page.docnos
-    ]
+    found = [page for page in pages if event.object_id in page.ids]
     if len(found) > 1:
         now = seconds(event.time)
-        found = [showing for showing in found if seconds(showing[0]) <= now][-1:] or found
-    return found[0][1] if found else None
+        found = [page for page in found if seconds(page.time) <= now][-1:] or found
+    return _result(found[0], found[0].ids.index(event.object_id)) if found else None

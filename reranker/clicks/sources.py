@@ -134,7 +134,7 @@ def _nested(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _index_lines(log: LogIndex) -> Lines:
-    from opensearchpy import helpers
+    from opensearchpy import NotFoundError, helpers
 
     from indexer.connection import explained
 
@@ -143,6 +143,12 @@ def _index_lines(log: LogIndex) -> Lines:
         try:
             for number, hit in enumerate(helpers.scan(client, index=log.name, size=500), 1):
                 yield number, to_json(hit.get("_source"))
+        except NotFoundError as error:
+            if error.error != "index_not_found_exception":
+                raise
+            raise EvenrankError(
+                f"The cluster has no index {log.name!r}. Check the name, and that records reach it."
+            ) from error
         except helpers.ScanError as error:
             raise EvenrankError(
                 f"Cannot read all of the index {log.name!r}: {error} Check the cluster's health."

@@ -13,7 +13,7 @@ Time = str | float | None
 class LoggedWindow(Struct, gc=False):
     """`impressions.Window`, with its long lists left undecoded until a document is new."""
 
-    ids: list[str]
+    ids: Raw
     groups: dict[str, Raw]
     engine_scores: Raw
     features: dict[str, Raw] = {}
@@ -26,9 +26,7 @@ class LoggedSearch(Struct, gc=False):
     index: str
     status: str
     offset: int
-    shadow: bool = False
     window: LoggedWindow | None = None
-    ranking: list[int] = []
 
 
 class _Object(Struct, gc=False):

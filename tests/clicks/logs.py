@@ -24,10 +24,9 @@ def served(query_id, ranking, *, text="red shoes", offset=0, size=10, time=NOON,
     )
     order = range(n) if changes.get("shadow") else ranking
     hits = changes.pop("hits", [f"d{i}" for i in order[offset : offset + size]])
-    id_field = changes.pop("object_id_field", None)
     fields = {"index": "shop", "status": "fair", "window": window, "ranking": list(ranking)}
     done = Served(**{"format": FORMAT_VERSION, "offset": offset, **fields, **changes})
-    record = Impression(text, query_id, time, hits, done, object_id_field=id_field)
+    record = Impression(text, query_id, time, hits, done)
     return json.loads(msgspec.json.encode(record))
 
 

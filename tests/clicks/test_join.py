@@ -102,13 +102,6 @@ def test_degraded_searches_count_and_passed_through_ones_do_not(joined):
     assert list(result.skipped.values()) == [1, 1, 1]
 
 
-@pytest.mark.parametrize("clicked", ["sku-0", "d0"])
-def test_a_click_may_name_the_id_or_the_id_field(joined, clicked):
-    search = served("s", [1, 0], hits=["sku-1", "sku-0"], object_id_field="sku")
-    assert labels(joined(search, event("s", clicked))).keys() == {"d0", "d1"}
-    assert labels(joined(search, event("s", clicked)))["d0"] > 0
-
-
 def test_a_reused_query_id_credits_the_last_search_before_the_click(joined):
     times = [{"timestamp": f"2025-03-01T12:00:0{second}Z"} for second in range(4)]
     table = joined(

@@ -18,7 +18,7 @@ def rank_order(scores: Floats, offsets: Ints) -> Ints:
     if in_order.all():
         return order
     # Queries of one size sort as one matrix, several times faster than a sort on two keys.
-    for size in np.unique(sizes[sizes > 1]):
+    for size in np.flatnonzero(np.bincount(sizes)[2:]) + 2:
         first = starts[sizes == size][:, None]
         rows = first + np.arange(size)
         order[rows] = first + np.argsort(keys[rows], axis=1, kind="stable")
@@ -53,7 +53,7 @@ def dcg(labels: Floats, offsets: Ints, k: int | None) -> Floats:
 def ideal_dcg(labels: Floats, offsets: Ints, k: int | None) -> Floats:
     """Each query's `dcg` under the best order of its labels."""
     worth = gains(labels)
-    useful = np.flatnonzero(worth)  # usually a small part, and the rest need no sorting
+    useful = np.flatnonzero(worth > 0)  # usually a small part, and the rest need no sorting
     offsets = np.searchsorted(useful, offsets)
     return dcg(worth[useful][rank_order(worth[useful], offsets)], offsets, k)
 

@@ -14,6 +14,7 @@ from reranker.measures import Floats, Ints, top_rows
 from reranker.tables import group_columns
 
 MAX_GROUPS = 1000
+BATCH_ROWS = 2**16  # few enough that the arrays stay in the processor's cache
 
 
 class Membership:
@@ -33,14 +34,15 @@ class Membership:
         check_group_count(self.names)
         self._groups = np.array(groups, dtype=np.int64)
         self._offsets = np.cumsum([0, *map(len, kinds)])
+        self.is_single_valued = all(len(kind) < 2 for kind in kinds)
 
     def of(self, rows: Ints | slice = slice(None)) -> tuple[Ints, Ints]:
         """One entry for each membership of `rows`: its position in `rows`, and its group."""
         kinds = self.kinds[rows]
+        if self.is_single_valued:
+            positions = np.flatnonzero(kinds > 0)
+            return positions, kinds[positions] - 1
         sizes = np.diff(self._offsets)
-        if sizes.max() <= 1:
-            positions = np.flatnonzero(kinds)
-            return positions, self._groups[kinds[positions] - 1]
         _, positions, nth = top_rows(np.append(0, np.cumsum(sizes[kinds])), None)
         return positions, self._groups[self._offsets[kinds[positions]] + nth]
 
@@ -85,13 +87,19 @@ class Stage:
     # For each query: the utility of the plain sort, and how much of it this stage gave up.
     best_utility: Floats | None = None
     cost: Floats | None = None
+    signed: bool = False  # some utility is negative, so a share of their total means nothing
 
     @classmethod
     def fixed(cls, order: Ints, offsets: Ints, k: int | None) -> "Stage":
         """One ranking for each query: `order[offsets[i]:offsets[i + 1]]`."""
         top, queries, ranks = top_rows(offsets, k)
-        starts = np.searchsorted(queries, np.arange(len(offsets)))
-        return cls(order[top], ranks, starts, np.ones(len(top)))
+        return cls.of(order[top], queries, ranks, len(offsets) - 1)
+
+    @classmethod
+    def of(cls, rows: Ints, queries: Ints, ranks: Ints, count: int) -> "Stage":
+        """One ranking for each of `count` queries, from entries in order of query and rank."""
+        offsets = np.append(0, np.bincount(queries, minlength=count).cumsum())
+        return cls(rows, ranks, offsets, np.ones(len(rows)))
 
     def expected(self, by_rank: Floats, size: int) -> Floats:
         """The expectation, for each of `size` rows, of a value that depends on its rank."""

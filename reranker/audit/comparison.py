@@ -1,7 +1,8 @@
 """Audit a table of results, as it stands and as rerankers would order it."""
 
-from collections import Counter
+import os
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,18 +10,24 @@ import pandas as pd
 
 from indexer.errors import EvenrankError
 from reranker.audit.attention import Attention, rank_weights
-from reranker.audit.batch import Batch, Stage, memberships, sums
+from reranker.audit.batch import Batch, Stage, memberships
 from reranker.audit.estimates import estimate
 from reranker.audit.notes import common_notes
 from reranker.audit.outputs import Audit
 from reranker.audit.plans import planned
-from reranker.audit.runs import Run
-from reranker.audit.tally import BLOCKS, Detail, Tally
-from reranker.audit.worst import exposure_owed, most_lost
-from reranker.measures import gains
+from reranker.audit.repeats import may_repeat
+from reranker.audit.runs import Part, Run
+from reranker.audit.tally import BLOCKS, Tally
+from reranker.audit.worst import query_columns
+from reranker.measures import Ints, gains
+from reranker.tables import check_unique
 
 if TYPE_CHECKING:
     from reranker.pipeline import Reranker
+
+MAX_THREADS = 4
+
+Stages = Mapping[str, "Reranker | None"]  # None is the run's own order
 
 
 def compare(
@@ -41,75 +48,109 @@ def compare(
     `k` is the number of ranks that count as seen (None: all). Any of `expected_groups` that has no
     result is reported as undefined. Groups with under `min_count` results are not compared.
     """
-    table, rerankers = Run(run, source), rerankers or {}
-    count, longest = len(table.heads), int(np.diff(table.offsets).max())
     rank_weights(attention, 1, k)  # refuse bad options before the slow part
-    attributes = memberships(table.frame, {})
-    if not any(members.names for members in attributes.values()):
+    table = Run(run, qrels, k, source)
+    stages = {name: r if r.model or r.policy else None for name, r in (rerankers or {}).items()}
+    if None not in stages.values():
+        stages = {"retrieval" if stages else "ranking": None} | stages
+    blocks = _blocks(table)
+
+    def measure(part: Part) -> tuple[Tally, dict[str, pd.DataFrame]]:
+        if may_repeat(table.frame["docno"].iloc[part.rows], part.offsets):
+            check_unique(table.frame.iloc[part.rows], source)
+        return _measure(table, part, blocks[part.lists], stages, k, attention)
+
+    # Planning runs Python for each query, so it would gain nothing from threads.
+    threads = 1 if any(stages.values()) else min(os.cpu_count() or 1, MAX_THREADS)
+    tally, frames = Tally(k), []
+    with ThreadPoolExecutor(threads) as pool:
+        for of_part, by_stage in pool.map(measure, table.parts()):
+            tally.merge(of_part)
+            frames.append(by_stage)
+    if not tally.has_groups:
         raise EvenrankError(
             f"No row of {source} has a group. Check the group column or, if groups come from "
             "elsewhere, that both use the same document ids."
         )
-    labels, ideal = table.judgments(qrels, k)
 
-    stages: dict[str, Stage] = {}
-    statuses: dict[str, list[str]] = {}
-    merit, basis = None, ""
-    if all(reranker.model or reranker.policy for reranker in rerankers.values()):
-        stages["retrieval" if rerankers else "ranking"] = table.own_order(k)
-    for name, reranker in rerankers.items():
-        if not (reranker.model or reranker.policy):
-            stages[name] = table.own_order(k)
-            continue
-        stages[name], its_statuses, utilities = planned(table, reranker, attributes.values(), k)
-        if reranker.policy:
-            statuses[name] = its_statuses
-        if reranker.model or (reranker.policy and reranker.policy.needs_relevance):
-            merit, basis = utilities, f"the relevance that {name} estimates"
-    if labels is not None and ideal is not None:
-        merit, basis = np.where((ideal > 0)[table.queries], gains(labels), np.nan), "the labels"
-
-    # Searches for one query are resampled together.
-    units = pd.factorize(table.heads["qid"])[0] if "search_id" in table.frame else np.arange(count)
-    blocks = np.random.default_rng(0).permutation(units.max() + 1)[units] % BLOCKS
-    batch = Batch(table.offsets, blocks, attributes, stages, labels, ideal, merit)
-    size = max(longest, *(int(stage.ranks.max(initial=0)) + 1 for stage in stages.values()))
-    tally = Tally(k)
-    details = tally.add(batch, rank_weights(attention, size, k))
-
+    by_query = {name: pd.concat([part[name] for part in frames]) for name in stages}
     estimates = estimate(tally, list(stages), expected_groups, min_count)
-    by_query = [
-        _by_query(table, name, detail, statuses.get(name)) for name, detail in details.items()
-    ]
+    gaps = ["Some ranks are missing from the table. They were left empty."] * table.has_gaps
+    estimator = _estimator(stages)
+    estimated = f"the relevance that {estimator} estimates" if estimator else ""
     return Audit(
         **vars(estimates),
-        by_query=pd.concat(by_query, ignore_index=True),
+        by_query=pd.concat(by_query.values(), ignore_index=True),
         audited=list(stages)[-1],
         attribute=tally.primary,
         k=k,
         min_count=min_count,
-        queries=count,
+        queries=len(table.heads),
         rows=tally.rows,
         source=source,
-        merit=basis,
-        notes=[*dict.fromkeys(table.notes), *common_notes(tally, estimates, min_count)],
-        statuses={name: dict(Counter(seen).most_common()) for name, seen in statuses.items()},
+        merit=estimated if table.labels is None else "the labels",
+        notes=[*table.notes, *gaps, *common_notes(tally, estimates, min_count)],
+        statuses={
+            name: {str(status): n for status, n in frame["status"].value_counts().items()}
+            for name, frame in by_query.items()
+            if "status" in frame
+        },
     )
 
 
-def _by_query(table: Run, stage: str, detail: Detail, statuses: list[str] | None) -> pd.DataFrame:
-    cells, count = detail.cells, len(table.heads)
-    rates = detail.exposure / cells.counts
-    lowest, highest = np.full(count, np.inf), np.zeros(count)
-    np.minimum.at(lowest, cells.queries, rates)
-    np.maximum.at(highest, cells.queries, rates)
-    comparable = (sums(cells.queries, None, count) > 1) & (highest > 0)
-    frame = table.heads.reset_index(drop=True).assign(
-        count=np.diff(table.offsets),
-        **{name: values for name, values in detail.measures.items() if name != "best_utility"},
-        exposure_ratio=np.divide(lowest, highest, out=np.full(count, np.nan), where=comparable),
+def _blocks(table: Run) -> Ints:
+    """Deal the lists into blocks at random, keeping the searches for one query together."""
+    units = np.arange(len(table.heads))
+    if "search_id" in table.frame:
+        units = pd.factorize(table.heads["qid"])[0]
+    return np.random.default_rng(0).permutation(int(units.max()) + 1)[units] % BLOCKS
+
+
+def _estimator(stages: Stages) -> str | None:
+    """The last stage whose utilities are relevance, to stand in for labels."""
+    for name, reranker in reversed(list(stages.items())):
+        if reranker and (reranker.model or (reranker.policy and reranker.policy.needs_relevance)):
+            return name
+    return None
+
+
+def _measure(
+    table: Run, part: Part, blocks: Ints, stages: Stages, k: int | None, attention: Attention
+) -> tuple[Tally, dict[str, pd.DataFrame]]:
+    frame, sizes = table.frame.iloc[part.rows], np.diff(part.offsets)
+    attributes = memberships(frame, {})
+    shown: dict[str, Stage] = {}
+    statuses, merit = {}, None
+    for name, reranker in stages.items():
+        if reranker is None:
+            shown[name] = table.own_order(part)
+            continue
+        shown[name], its_statuses, utilities = planned(frame, reranker, attributes.values(), k)
+        if reranker.policy:
+            statuses[name] = {"status": its_statuses}
+        if name == _estimator(stages):
+            merit = utilities
+    labels, ideal = table.judgments(part)
+    if labels is not None and ideal is not None:
+        merit = np.where((ideal > 0).repeat(sizes), gains(labels), np.nan)
+
+    last_rank = max(int(stage.ranks.max(initial=0)) for stage in shown.values())
+    weights = rank_weights(attention, max(int(sizes.max()), last_rank + 1), k)
+    tally = Tally(k)
+    details = tally.add(
+        Batch(part.offsets, blocks, attributes, shown, labels, ideal, merit), weights
     )
-    frame.insert(0, "stage", stage)
-    if statuses:
-        frame["status"] = statuses
-    return frame.join(most_lost(exposure_owed(detail)))
+    heads = {name: column.array[part.lists] for name, column in table.heads.items()}
+    return tally, {
+        name: pd.DataFrame(
+            {
+                "stage": name,
+                **heads,
+                "count": sizes,
+                **query_columns(detail, len(sizes)),
+                **statuses.get(name, {}),
+            },
+            copy=False,
+        )
+        for name, detail in details.items()
+    }

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from indexer.groups import group_key, group_name
 from reranker.audit.tally import BLOCKS, GroupSums, Tally
@@ -41,8 +42,13 @@ class Estimates:
 def estimate(
     tally: Tally, stages: Sequence[str], expected_groups: Iterable[object], min_count: int
 ) -> Estimates:
+    # The products are small: BLAS's threads only slow them, many times over on a busy machine.
+    with threadpool_limits(1, "blas"):
+        return _estimate(tally, stages, _absent(tally, expected_groups), min_count)
+
+
+def _estimate(tally: Tally, stages: Sequence[str], absent: list[str], min_count: int) -> Estimates:
     samples = _samples(tally.queries)
-    absent = _absent(tally, expected_groups)
     frames: dict[str, list[pd.DataFrame]] = {"groups": [], "ranks": [], "unknown": []}
     overall = {}
     for stage in stages:

@@ -20,7 +20,7 @@ from reranker.audit.outputs import Audit
 from reranker.audit.searches import Search, Selection
 from reranker.audit.tally import BLOCKS, Tally
 from reranker.audit.timeline import Timeline
-from reranker.audit.worst import exposure_owed, merge_owed, most_lost
+from reranker.audit.worst import QueryLedger
 from reranker.groups import Spellings
 from reranker.measures import Floats, Ints, rank_order, top_rows
 from reranker.tables import group_frame
@@ -41,17 +41,20 @@ def audit_log(
     are those of `compare`. Memory does not grow with the log.
     """
     selection = Selection([paths] if isinstance(paths, str | Path) else list(paths), index)
-    tally, timeline, owed = Tally(k), Timeline(), None
+    tally, timeline, ledger = Tally(k), Timeline(), QueryLedger()
     spellings: dict[str, Spellings] = {}
     for searches in selection.batches():
         batch, promised, delivered = _batch(searches, spellings, k)
         size = int(np.diff(batch.offsets).max())
-        served = exposure_owed(tally.add(batch, rank_weights(attention, size, k))["served"])
-        texts = pd.array([search.text for search in searches], dtype="str")
-        owed = merge_owed(owed, served.assign(query=texts.take(served["query"]), searches=1))
+        details = tally.add(batch, rank_weights(attention, size, k))
+        ledger.add([search.text for search in searches], details["served"])
         timeline.add(batch, np.array([search.seconds for search in searches]), promised, delivered)
-    if owed is None:
+    if not selection.measured:
         raise EvenrankError(selection.why_empty())
+    if not tally.has_groups:
+        raise EvenrankError(
+            f"No hit in {selection.source} has a group. Check `group` in the proxy's settings."
+        )
 
     model = ["model"] if selection.with_model else []
     if selection.in_shadow == selection.measured:  # what was served is the engine's order
@@ -59,13 +62,9 @@ def audit_log(
     else:
         stages = ["retrieval", *model, *(["fair"] if selection.in_shadow else []), "served"]
     estimates = estimate(tally, stages, expected_groups, min_count)
-    by_query = most_lost(owed).rename_axis("query")
-    by_query.insert(0, "searches", owed.groupby("query")["searches"].max())
-    by_query = by_query.reset_index()
-    by_query.insert(0, "stage", "served")
     return Audit(
         **vars(estimates),
-        by_query=by_query,
+        by_query=ledger.by_query("served"),
         audited="served",
         attribute=tally.primary,
         k=k,
@@ -105,16 +104,19 @@ def _batch(
 
     best = np.add.reduceat(utilities[by_utility] * weights, offsets[:-1])
     cost = np.maximum(best - np.add.reduceat(utilities * promised, offsets[:-1]), 0)
-    best[np.minimum.reduceat(utilities, offsets[:-1]) < 0] = np.nan
+    signed = bool(utilities.min() < 0)
     live = np.array([not search.shadow for search in searches])
     stages = {
         "retrieval": Stage.fixed(np.arange(len(drawn)), offsets, k),
         "model": Stage.fixed(by_utility, offsets, k),
-        "fair": replace(Stage.fixed(drawn, offsets, k), best_utility=best, cost=cost),
+        "fair": replace(
+            Stage.fixed(drawn, offsets, k), best_utility=best, cost=cost, signed=signed
+        ),
         "served": replace(
             _page(shown, shown_offsets, offsets, k),
             best_utility=np.where(live, best, np.nan),
             cost=np.where(live, cost, np.nan),
+            signed=signed,
         ),
     }
     groups = {
@@ -133,8 +135,8 @@ def _page(shown: Ints, shown_offsets: Ints, offsets: Ints, k: int | None) -> Sta
     """What callers got, less the hits that were not in the window (-1 in `shown`)."""
     top, queries, ranks = top_rows(shown_offsets, k)
     kept = shown[top] >= 0
-    starts = np.searchsorted(queries[kept], np.arange(len(offsets)))
-    return Stage((shown[top] + offsets[queries])[kept], ranks[kept], starts, np.ones(starts[-1]))
+    rows = shown[top] + offsets[queries]
+    return Stage.of(rows[kept], queries[kept], ranks[kept], len(offsets) - 1)
 
 
 def _joined(lists: Iterable[list[Any]], dtype: type[Any]) -> NDArray[Any]:

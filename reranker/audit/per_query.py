@@ -28,7 +28,7 @@ def target_exposure(batch: Batch, labels: Floats, attention: Floats) -> Floats:
     Expected Exposure, CIKM 2020.)
     """
     worth = gains(labels)
-    useful = np.flatnonzero(worth)
+    useful = np.flatnonzero(worth > 0)
     offsets = np.searchsorted(useful, batch.offsets)
     useful = useful[rank_order(worth[useful], offsets)]
     ranks = top_rows(offsets, None)[2]

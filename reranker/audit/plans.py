@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from reranker.audit.batch import Membership, Stage
-from reranker.audit.runs import Run, lists
 from reranker.measures import Floats, Ints, top_rows
 
 if TYPE_CHECKING:
@@ -17,26 +17,25 @@ MAX_ROTATED = 1000
 
 
 def planned(
-    table: Run, reranker: "Reranker", attributes: Collection[Membership], k: int | None
+    frame: pd.DataFrame, reranker: "Reranker", attributes: Collection[Membership], k: int | None
 ) -> tuple[Stage, list[str], Floats]:
     """The reranker's rankings, its status for each query, and its utility for each row."""
-    size, count = len(table.frame), len(table.heads)
     kinds = np.column_stack([members.kinds for members in attributes])
-    tops, chances, statuses = [], [], []
-    utilities, ties = np.empty(size), np.arange(size)
-    cost, best = np.empty(count), np.empty(count)
-    for query, (rows, plan) in enumerate(reranker.plans(lists(table.frame))):
-        rankings, weights, its_ties = plan._rankings, plan._weights, plan._ties
+    tops, chances, statuses, kept, costs = [], [], [], [], []
+    utilities, ties = np.empty(len(frame)), np.arange(len(frame))
+    for rows, plan in reranker.plans(frame):
+        weights, its_ties = plan._weights, plan._ties
+        rankings = plan._table[: len(weights)]
         if its_ties is not None:
             # Averaging within ties is exact, unless they change which group holds a top rank.
-            ties[rows] = table.offsets[query] + its_ties
+            ties[rows] = rows[its_ties]
             if len(rows) <= MAX_ROTATED and _mixes_groups(its_ties, kinds[rows], rankings[:, :k]):
                 rankings, weights = plan.rankings, plan.weights
         tops.append(rows[rankings[:, :k]])
         chances.append(weights)
         utilities[rows] = plan.utilities
-        cost[query] = plan.cost_of_fairness
-        best[query] = plan.utility + cost[query]
+        kept.append(plan.utility)
+        costs.append(plan.cost_of_fairness)
         statuses.append(str(plan.status))
     widths = np.repeat([top.shape[1] for top in tops], [len(top) for top in tops])
     offsets = np.append(0, np.cumsum(widths))
@@ -46,9 +45,9 @@ def planned(
         offsets=offsets,
         chances=np.repeat(np.concatenate(chances), widths),
         ties=ties,
-        # A share of a total means nothing where utilities can be negative.
-        best_utility=best if utilities.min() >= 0 else np.full(count, np.nan),
-        cost=cost,
+        best_utility=np.add(kept, costs),
+        cost=np.array(costs),
+        signed=bool(utilities.min() < 0),
     )
     return stage, statuses, utilities
 

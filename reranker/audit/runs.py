@@ -1,67 +1,112 @@
-"""Check a table of results, and read its own order and its judgments."""
+"""Check a table of results, cut it into parts, and read its own order and its judgments."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
 from indexer.errors import EvenrankError
-from reranker.audit.batch import Stage
+from reranker.audit.batch import BATCH_ROWS, Stage
 from reranker.audit.wording import counted
 from reranker.measures import Floats, Ints, ideal_dcg, rank_order, top_rows
-from reranker.tables import by_query, check_unique, join_labels, standardize
+from reranker.tables import by_query, join_labels, standardize
 
 MAX_GAP = 1_000_000  # a wild rank must not size an array
 
 
-def lists(table: pd.DataFrame) -> pd.DataFrame:
-    """The table with one `qid` for each list: a table of searches may show a query many times."""
-    if "search_id" not in table:
-        return table
-    return table.assign(qid=table["qid"] + ", search " + table["search_id"].fillna(""))
+@dataclass(frozen=True)
+class Part:
+    """Some whole lists of a run: which rows and lists they are, and their own offsets."""
+
+    rows: slice
+    lists: slice
+    offsets: Ints
 
 
 class Run:
-    """`frame` has each list's rows together: list i owns `offsets[i]:offsets[i + 1]`."""
+    """`frame` has each list's rows together, under one `qid`; `heads` has a row for each list."""
 
-    def __init__(self, table: pd.DataFrame, source: str) -> None:
+    def __init__(
+        self, table: pd.DataFrame, qrels: pd.DataFrame | None, k: int | None, source: str
+    ) -> None:
         table = standardize(table, require=("qid", "docno", "group"), source=source)
         if table.empty:
             raise EvenrankError(f"{source} has no rows, so there is nothing to audit.")
+        self._k = k
         self.notes: list[str] = []
-        listed = lists(table)
-        check_unique(listed, source)
-        order, self.offsets = by_query(listed)
-        self.frame = table if (np.diff(order) == 1).all() else table.take(order)
-        self.queries = np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
-        self.heads = self.frame.filter(["qid", "query"]).take(self.offsets[:-1])
+        self.has_gaps = False
+        keys = table.filter(["qid", "query", "docno"])
+        if "search_id" in table:  # a table of searches may show one query many times
+            table = table.assign(qid=table["qid"] + ", search " + table["search_id"].fillna(""))
+        order, self._offsets = by_query(table)
+        self.heads = (
+            keys.drop(columns="docno").take(order[self._offsets[:-1]]).reset_index(drop=True)
+        )
+        if (np.diff(order) != 1).any():
+            table, keys = table.take(order), keys.take(order)
+        self.frame = table
+        self._ranks, self._scores = _numbers(table, "rank"), _numbers(table, "score")
+        self._note_blanks()
+        # Ranks count from 0, or from 1.
+        self._first_rank = 0 if self._ranks is None else min(np.nanmin(self._ranks), 1)
+        self.labels, self._ideal = _numbers(table, "label"), None
+        if qrels is not None:
+            qrels = standardize(qrels, require=("qid", "docno", "label"), source="the judgments")
+            self.labels = join_labels(keys, qrels)["label"].to_numpy(np.float64)
+            self._ideal = self._ideal_among(qrels)
 
-    def own_order(self, k: int | None) -> Stage:
-        """The order of `rank`, or else of `score`. Rows that tie keep the table's order."""
-        ranks, scores = self._numbers("rank"), self._numbers("score")
-        if ranks is None and scores is None:
-            self.notes.append("There is no `rank` or `score`, so the order of the rows was used.")
-        order = np.arange(len(self.frame)) if scores is None else rank_order(scores, self.offsets)
-        if ranks is None:
-            if scores is not None and (blank := np.isnan(scores).sum()):
-                self.notes.append(f"{counted(blank, 'row')} with no score went last.")
-            return Stage.fixed(order, self.offsets, k)
-        order = order[rank_order(-ranks[order], self.offsets)]
-        return self._at_stated_ranks(order, ranks[order], k)
+    def parts(self) -> Iterator[Part]:
+        cuts = np.searchsorted(self._offsets, np.arange(0, len(self.frame), BATCH_ROWS))
+        for first, last in pairwise(sorted({*cuts.tolist(), len(self.heads)})):
+            offsets = self._offsets[first : last + 1]
+            yield Part(slice(offsets[0], offsets[-1]), slice(first, last), offsets - offsets[0])
 
-    def judgments(
-        self, qrels: pd.DataFrame | None, k: int | None
-    ) -> tuple[Floats, Floats] | tuple[None, None]:
+    def judgments(self, part: Part) -> tuple[Floats, Floats] | tuple[None, None]:
         """Each row's label, and each list's ideal DCG."""
-        if qrels is None:
-            labels = self._numbers("label")
-            return (None, None) if labels is None else (labels, ideal_dcg(labels, self.offsets, k))
-        qrels = standardize(qrels, require=("qid", "docno", "label"), source="the judgments")
-        keys = self.frame.filter(["qid", "query", "docno"])
-        labels = join_labels(keys, qrels)["label"].to_numpy(np.float64)
+        if self.labels is None:
+            return None, None
+        labels = self.labels[part.rows]
+        if self._ideal is None:
+            return labels, ideal_dcg(labels, part.offsets, self._k)
+        return labels, self._ideal[part.lists]
 
-        # The ideal ranking draws on all judgments, retrieved or not, as in trec_eval.
+    def own_order(self, part: Part) -> Stage:
+        """The order of `rank`, or else of `score`. Rows that tie keep the table's order."""
+        order = np.arange(part.offsets[-1])
+        if self._scores is not None:
+            order = rank_order(self._scores[part.rows], part.offsets)
+        if self._ranks is None:
+            return Stage.fixed(order, part.offsets, self._k)
+        ranks = self._ranks[part.rows] - self._first_rank
+        order = order[rank_order(-ranks[order], part.offsets)]
+
+        # Gaps stay: a row stated to be 40th is not in the top 10, whatever rows are absent.
+        top, queries, places = top_rows(part.offsets, self._k)
+        rows = order[top]
+        gaps = np.fmin(np.fmax(ranks[rows] - places, 0), self._k or MAX_GAP).astype(np.int64)
+        if gaps.any():
+            self.has_gaps = True
+            lift = queries * (gaps.max() + 1)  # restarts the running maximum in each list
+            places += np.maximum.accumulate(gaps + lift) - lift
+        shown = ~np.isnan(ranks[rows]) & (places < (self._k or np.inf))
+        return Stage.of(rows[shown], queries[shown], places[shown], len(part.offsets) - 1)
+
+    def _note_blanks(self) -> None:
+        if self._ranks is not None:
+            if blank := np.isnan(self._ranks).sum():
+                self.notes.append(f"{counted(blank, 'row')} with no rank counted as never shown.")
+        elif self._scores is None:
+            self.notes.append("There is no `rank` or `score`, so the order of the rows was used.")
+        elif blank := np.isnan(self._scores).sum():
+            self.notes.append(f"{counted(blank, 'row')} with no score went last.")
+
+    def _ideal_among(self, qrels: pd.DataFrame) -> Floats:
+        """The ideal ranking draws on all judgments, retrieved or not, as in trec_eval."""
         qrels = qrels.dropna(subset="label").drop_duplicates(["qid", "docno"])
         order, offsets = by_query(qrels)
-        ideal = ideal_dcg(qrels["label"].to_numpy(np.float64)[order], offsets, k)
+        ideal = ideal_dcg(qrels["label"].to_numpy(np.float64)[order], offsets, self._k)
         # It is joined as the label of one stand-in document, to match queries as labels do.
         judged = qrels.filter(["qid", "query"]).take(order[offsets[:-1]])
         ours = join_labels(self.heads.assign(docno="-"), judged.assign(docno="-", label=ideal))
@@ -69,28 +114,11 @@ class Run:
             self.notes.append(
                 f"Left out: {counted(missing, 'judged query', 'judged queries')} with no results."
             )
-        return labels, ours["label"].fillna(0).to_numpy(np.float64)
+        return ours["label"].fillna(0).to_numpy(np.float64)
 
-    def _numbers(self, column: str) -> Floats | None:
-        if column not in self.frame:
-            return None
-        values = self.frame[column].to_numpy(np.float64, na_value=np.nan)
-        return None if np.isnan(values).all() else values
 
-    def _at_stated_ranks(self, order: Ints, ranks: Floats, k: int | None) -> Stage:
-        """Keep gaps: a row stated to be 40th is not in the top 10, whatever rows are absent."""
-        first = min(np.nanmin(ranks), 1)  # ranks count from 0, or from 1
-        top, queries, places = top_rows(self.offsets, k)
-        ranked = ~np.isnan(ranks[top])
-        # Rows that share a rank follow one another.
-        gaps = np.clip(np.floor(ranks[top] - first) - places, 0, k or MAX_GAP)
-        gaps = np.where(ranked, gaps, 0).astype(np.int64)
-        if gaps.any():
-            lift = queries * (gaps.max() + 1)
-            places = places + np.maximum.accumulate(gaps + lift) - lift
-            self.notes.append("Some ranks are missing from the table. They were left empty.")
-        if blank := np.isnan(ranks).sum():
-            self.notes.append(f"{counted(blank, 'row')} with no rank counted as never shown.")
-        shown = ranked & (places < (k or np.inf))
-        starts = np.searchsorted(queries[shown], np.arange(len(self.offsets)))
-        return Stage(order[top[shown]], places[shown], starts, np.ones(starts[-1]))
+def _numbers(table: pd.DataFrame, column: str) -> Floats | None:
+    if column not in table:
+        return None
+    values = table[column].to_numpy(np.float64)
+    return None if np.isnan(values).all() else values

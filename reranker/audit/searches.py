@@ -11,11 +11,11 @@ from tqdm import tqdm
 
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.audit.attention import Attention, rank_weights
+from reranker.audit.batch import BATCH_ROWS
 from reranker.audit.wording import counted, quoted
 from reranker.impressions import Impression, Window, read_impressions
 from reranker.measures import Floats
 
-BATCH_ROWS = 100_000
 MAX_STATUSES = 50  # reasons may hold free text
 MERIT_BASED = ("disparate_treatment", "disparate_impact", "individual")
 

@@ -22,7 +22,7 @@ class Cells:
         self.members = members
         self._rows, groups = members.of()
         width = max(len(members.names), 1)
-        self._cell_of, keys = pd.factorize(batch.queries[self._rows] * width + groups)
+        self._cell_of, keys = _numbered(batch.queries[self._rows] * width + groups)
         self.queries, self.groups = np.divmod(keys, width)
         self.counts = sums(self._cell_of, None, len(keys))
         self.known = batch.per_query(members.known.astype(np.float64))[self.queries]
@@ -30,6 +30,11 @@ class Cells:
 
     def total(self, by_row: Floats) -> Floats:
         return sums(self._cell_of, by_row[self._rows], len(self.counts))
+
+    def by_row(self, by_cell: Floats) -> Floats:
+        values = np.full(len(self.members.kinds), np.nan)
+        values[self._rows] = by_cell[self._cell_of]
+        return values
 
     def by_group_and_block(self, by_cell: Floats) -> Floats:
         return sums(self._slots, by_cell, len(self.members.names) * BLOCKS).reshape(-1, BLOCKS)
@@ -49,6 +54,19 @@ class GroupSums:
     known: Floats = field(default_factory=lambda: np.zeros(3))
     unknown: Floats = field(default_factory=lambda: np.zeros(3))
 
+    def add_group(self, group: str, more: dict[str, Floats]) -> None:
+        ours = self.groups.setdefault(group, {})
+        ours |= {name: ours.get(name, 0) + blocks for name, blocks in more.items()}
+
+    def merge(self, other: "GroupSums") -> None:
+        for group, more in other.groups.items():
+            self.add_group(group, more)
+            self.by_rank[group] += other.by_rank[group]
+        check_group_count(list(self.groups))
+        self.known_by_rank += other.known_by_rank
+        self.known += other.known
+        self.unknown += other.unknown
+
 
 @dataclass(frozen=True)
 class Detail:
@@ -58,6 +76,11 @@ class Detail:
     cells: Cells
     exposure: Floats  # by cell
     available: Floats  # by cell: the exposure of all its query's rows of known group
+
+    @property
+    def due(self) -> Floats:
+        """By cell: the exposure that parity would give."""
+        return self.available * self.cells.counts / self.cells.known
 
 
 class Tally:
@@ -74,6 +97,21 @@ class Tally:
             lambda: defaultdict(lambda: np.zeros((2, BLOCKS)))
         )
 
+    @property
+    def has_groups(self) -> bool:
+        return any(t.groups for by_stage in self.attributes.values() for t in by_stage.values())
+
+    def merge(self, other: "Tally") -> None:
+        self.queries += other.queries
+        self.rows += other.rows
+        self.primary = other.primary
+        for attribute, by_stage in other.attributes.items():
+            for stage, totals in by_stage.items():
+                self.attributes[attribute][stage].merge(totals)
+        for stage, by_measure in other.measures.items():
+            for measure, blocks in by_measure.items():
+                self.measures[stage][measure] += blocks
+
     def add(self, batch: Batch, attention: Floats) -> dict[str, Detail]:
         """`attention` has a weight for every rank that occurs, and for every row of a query."""
         size = int(batch.offsets[-1])
@@ -82,7 +120,7 @@ class Tally:
         self.primary = list(batch.attributes)[-1]
         cells = {name: Cells(batch, members) for name, members in batch.attributes.items()}
         members = batch.attributes[self.primary]
-        shares = _window_shares(batch, members)
+        shares = _window_shares(batch, cells[self.primary])
         if batch.labels is not None:
             target = per_query.target_exposure(batch, batch.labels, attention)
 
@@ -104,6 +142,8 @@ class Tally:
                     sums(blocks, values[has_value], BLOCKS),
                     sums(blocks, None, BLOCKS),
                 ]
+            if stage.signed:
+                self.measures[name]["best_utility"][0] = np.nan
             for attribute, its_cells in cells.items():
                 totals = self.attributes[attribute][name]
                 got, available = _add_groups(totals, batch, its_cells, exposure, selected)
@@ -134,12 +174,9 @@ def _add_groups(
         by_cell["merit"] = cells.total(merit)
         by_cell["merit_exposure"] = cells.total(exposure * ~np.isnan(batch.merit))
         by_cell["merit_clicks"] = cells.total(exposure * merit)
-    for name, values in by_cell.items():
-        for group, blocks in zip(
-            cells.members.names, cells.by_group_and_block(values), strict=True
-        ):
-            of_group = totals.groups.setdefault(group, {})
-            of_group[name] = of_group.get(name, 0) + blocks
+    by_group = {name: cells.by_group_and_block(values) for name, values in by_cell.items()}
+    for at, group in enumerate(cells.members.names):
+        totals.add_group(group, {name: blocks[at] for name, blocks in by_group.items()})
     check_group_count(list(totals.groups))
     unknown = np.flatnonzero(~known)
     totals.known += [len(known) - len(unknown), known_exposure.sum(), (selected * known).sum()]
@@ -158,7 +195,21 @@ def _add_ranks(totals: GroupSums, stage: Stage, members: Membership) -> None:
     totals.known_by_rank += sums(ranks, chances * members.known[stage.rows[early]], RANKS_KEPT)
 
 
-def _window_shares(batch: Batch, members: Membership) -> Floats:
-    pairs: Ints = pd.factorize(batch.queries * (members.kinds.max() + 1) + members.kinds)[0]
+def _window_shares(batch: Batch, cells: Cells) -> Floats:
+    members = cells.members
+    if members.is_single_valued:  # a kind is then a group, and the cells have counted those
+        return cells.by_row(cells.counts / cells.known)
+    pairs, _ = _numbered(batch.queries * (members.kinds.max() + 1) + members.kinds)
     known = batch.per_query(members.known.astype(np.float64))
-    return ratio(np.bincount(pairs)[pairs].astype(np.float64), known[batch.queries])
+    return ratio(sums(pairs, None, 0)[pairs], known[batch.queries])
+
+
+def _numbered(keys: Ints) -> tuple[Ints, Ints]:
+    """Each key's position among the distinct keys, and those keys."""
+    size = int(keys.max(initial=0)) + 1
+    if size > 8 * len(keys):
+        return pd.factorize(keys)
+    # A table with a slot for every possible key is several times faster than hashing.
+    present = np.zeros(size, dtype=bool)
+    present[keys] = True
+    return (present.cumsum() - 1)[keys], np.flatnonzero(present)

@@ -1,6 +1,6 @@
 """Run queries against an index, and get a table with groups and features."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -98,20 +98,14 @@ class Retriever:
         sizes = [len(ids) for ids, _ in results]
         windows = [nothing, *(window for _, window in results)]
 
-        def joined(part: Callable[[Candidates], Any]) -> Any:
-            return np.concatenate([part(window) for window in windows])
-
-        def per_query(position: int) -> Any:
-            return pd.array([job[position] for job in jobs], dtype="str").repeat(sizes)
-
         groups = {g: [v for window in windows for v in window.groups[g]] for g in self.groups}
         return pd.DataFrame(
             {
-                "qid": per_query(0),
-                "query": per_query(1),
+                "qid": pd.array([qid for qid, _, _ in jobs], dtype="str").repeat(sizes),
+                "query": pd.array([text for _, text, _ in jobs], dtype="str").repeat(sizes),
                 "docno": pd.array([docno for ids, _ in results for docno in ids], dtype="str"),
-                "rank": joined(lambda window: np.arange(len(window))),
-                "score": joined(lambda window: window.scores),
+                "rank": np.concatenate([np.arange(len(window)) for window in windows]),
+                "score": np.concatenate([window.scores for window in windows]),
                 **group_frame(groups),
                 **{n: np.concatenate([w.features[n] for w in windows]) for n in nothing.features},
             }

@@ -20,6 +20,7 @@ from reranker.proxy.fair_index import RELEVANCE, FairIndex
 from reranker.proxy.outcomes import Refused, Skipped
 from reranker.proxy.responses import respond
 from reranker.proxy.service import Service
+from reranker.proxy.upstream import KEY_HEADER
 from reranker.proxy.visit import Options, Ubi, Visit
 
 PREFIX = "/_evenrank/rerank/"
@@ -62,7 +63,7 @@ async def rerank(service: Service, request: web.BaseRequest) -> web.Response:
         ids = [candidate.id for candidate in call.candidates]
         if len(set(ids)) < len(ids):
             raise EvenrankError("Two candidates have the same id.")
-        key = request.headers.get("X-Evenrank-Key")
+        key = request.headers.get(KEY_HEADER)
         search = msgspec.json.encode(call.query or ids)
         draw = choose_draw(search, key, call.draw, server, time.time())
         ranked = index.rank(_candidates(index, call.candidates[: index.settings.window]), draw)

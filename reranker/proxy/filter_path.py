@@ -32,7 +32,7 @@ def _apply(node: Any, paths: Paths, keep: bool) -> Any:
         return node if keep else _GONE
     if not paths:
         return _GONE if keep else node
-    if isinstance(node, msgspec.Raw) and memoryview(node)[:1] in (b"{", b"["):
+    if isinstance(node, msgspec.Raw) and memoryview(node)[0] in b"{[":
         node = _ONE_LEVEL.decode(node)
     if isinstance(node, list):
         items = (_apply(item, paths, keep) for item in node)

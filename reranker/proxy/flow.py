@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from traceback import format_exception
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -15,8 +16,9 @@ from reranker.proxy.fair_index import FairIndex, Ranked
 from reranker.proxy.inspection import Key, Layout
 from reranker.proxy.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.page import fetch_page
+from reranker.proxy.pool import Headers
 from reranker.proxy.search import Search, normalise
-from reranker.proxy.upstream import Headers, Upstream
+from reranker.proxy.upstream import Upstream
 from reranker.proxy.visit import Visit
 from reranker.proxy.window import (
     StaleWindow,
@@ -29,6 +31,7 @@ from reranker.proxy.window import (
 )
 
 ATTEMPTS_BY_ID = 2
+Result = TypeVar("Result")
 
 
 @dataclass(slots=True)
@@ -51,28 +54,23 @@ class FairSearch:
         self._started = self._lap = time.perf_counter()
 
     async def page(self) -> FairPage:
-        async with self._guarded():
-            search, layout, draw = self._prepare()
-            key = usable_key(self.index, layout, search, self.index.logged or self.explain)
-            for attempt in [key] * bool(key) + [None] * ATTEMPTS_BY_ID:
-                try:
-                    return await self._page(search, layout, draw, attempt)
-                except StaleWindow:
-                    continue
-            raise Degraded("index_changing")
+        return await self._attempt(self._page)
 
     async def ranking(self) -> Ranked:
         """The fair order with no page, for shadow mode."""
-        async with self._guarded():
-            search, layout, draw = self._prepare()
-            window = await fetch_window(self.upstream, self.index, layout, search, None, False)
-            return self._rank(search, layout, draw, window)
+        return await self._attempt(self._ranking)
 
-    @asynccontextmanager
-    async def _guarded(self) -> AsyncIterator[None]:
+    async def _attempt(
+        self, step: Callable[[Search, Layout, Key | None], Awaitable[Result]]
+    ) -> Result:
+        """Try the cheap key first, and then `_id`, which always exists."""
         try:
+            search, layout = self._prepare()
+            key = usable_key(self.index, layout, search, self.index.logged or self.explain)
             async with asyncio.timeout(self.catalog.settings.server.deadline):
-                yield
+                for attempt in [key] * bool(key) + [None] * ATTEMPTS_BY_ID:
+                    with suppress(StaleWindow):
+                        return await step(search, layout, attempt)
         except (NotReranked, Refused):
             raise
         except TimeoutError:
@@ -80,25 +78,31 @@ class FairSearch:
         except (msgspec.DecodeError, UnicodeError) as error:
             raise Degraded("unreadable_json", str(error)) from error
         except Exception as error:  # fairness must never take search down
-            raise Degraded("internal_error", repr(error)) from error
+            raise Degraded("internal_error", "".join(format_exception(error))) from error
+        raise Degraded("index_changing")
 
-    def _prepare(self) -> tuple[Search, Layout, str]:
+    def _prepare(self) -> tuple[Search, Layout]:
         index, visit = self.index, self.visit
         search = normalise(visit, index.settings.window)
         if (layout := self.catalog.layouts.get(index.name)) is None:
-            self.catalog.refresh_soon()
             raise Degraded("index_not_ready", self.catalog.problems.get(index.name, ""))
         server = self.catalog.settings.server
-        draw = choose_draw(search.selection, visit.key, visit.options.draw, server, time.time())
+        self._draw = choose_draw(
+            search.selection, visit.key, visit.options.draw, server, time.time()
+        )
         # Replicas score and break ties differently; every step and page must see the same ones.
-        search.params.setdefault("preference", draw)
-        return search, layout, draw
+        search.params.setdefault("preference", self._draw)
+        return search, layout
 
-    async def _page(self, search: Search, layout: Layout, draw: str, key: Key | None) -> FairPage:
+    async def _ranking(self, search: Search, layout: Layout, key: Key | None) -> Ranked:
+        window = await fetch_window(self.upstream, self.index, layout, search, key, summaries=False)
+        return self._rank(search, layout, window)
+
+    async def _page(self, search: Search, layout: Layout, key: Key | None) -> FairPage:
         index, end = self.index, search.start + search.size
         beyond = search.start >= index.settings.window
-        window = await fetch_window(self.upstream, index, layout, search, key, not beyond)
-        ranked = self._rank(search, layout, draw, window)
+        window = await fetch_window(self.upstream, index, layout, search, key, summaries=not beyond)
+        ranked = self._rank(search, layout, window)
         positions = ranked.order[search.start : end].tolist()
         if positions:
             positions += range(len(ranked.order), min(end, len(window.hits)))
@@ -121,7 +125,7 @@ class FairSearch:
         shown = [object_id(hit, id_field) for hit in wanted] if wanted and ranked.ids else None
         return FairPage(answer.headers, response, ranked, shown)
 
-    def _rank(self, search: Search, layout: Layout, draw: str, window: Window) -> Ranked:
+    def _rank(self, search: Search, layout: Layout, window: Window) -> Ranked:
         self._stage("window")
         index = self.index
         hits = window.hits[: index.settings.window]
@@ -130,7 +134,7 @@ class FairSearch:
             # A model knows nothing of other indices' documents; a policy only needs their groups.
             if hits and not (all(ours) if index.model else any(ours)):
                 raise Skipped("other_indices")
-        ranked = index.rank(layout.reader.candidates(hits), draw, window.shares)
+        ranked = index.rank(layout.reader.candidates(hits), self._draw, window.shares)
         if index.logged or self.explain:
             id_field = object_id_field(index, search)
             ranked.ids = [object_id(hit, id_field) for hit in hits]

@@ -3,9 +3,10 @@
 This is the only use of the proxy's own credentials besides the impression log.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 
-from opensearchpy import OpenSearch
+from opensearchpy import NotFoundError, OpenSearch
 
 from indexer.connection import explained
 from indexer.errors import EvenrankError
@@ -14,6 +15,7 @@ from reranker.proxy.fair_index import FairIndex
 from reranker.schema import Schema, engine_version, read_schema
 
 SEQ_NO = "_seq_no"
+LOOKUP_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,14 @@ class Layout:
     reader: WindowReader
     key: Key | None = None
     indices: frozenset[str] = frozenset()  # the concrete ones; empty if we may not ask
+
+
+def aliases_of(client: OpenSearch, name: str) -> dict[str, set[str]]:
+    """Each concrete index that `name` stands for, with all of its aliases."""
+    with explained(client, f"look up {name!r}"), suppress(NotFoundError):
+        found = client.indices.get_alias(index=name, params={"request_timeout": LOOKUP_SECONDS})
+        return {index: set(entry.get("aliases", ())) for index, entry in found.items()}
+    return {}
 
 
 def assumed_layout(index: FairIndex) -> Layout:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -12,13 +13,14 @@ from aiohttp import web
 from reranker.proxy import wire
 from reranker.proxy.fair_index import FairIndex
 from reranker.proxy.flow import FairPage
-from reranker.proxy.outcomes import NotReranked, Refused, Skipped
+from reranker.proxy.outcomes import Degraded, NotReranked, Refused, Skipped
+from reranker.proxy.pool import Headers, Reply
 from reranker.proxy.relay import relay
 from reranker.proxy.responses import respond
 from reranker.proxy.searching import engine_page, fair_page
 from reranker.proxy.service import Service
 from reranker.proxy.single import unpack
-from reranker.proxy.upstream import Headers, address
+from reranker.proxy.upstream import KEY_HEADER, address
 from reranker.proxy.visit import Visit
 from reranker.proxy.window import ONE_LEVEL
 
@@ -44,12 +46,11 @@ _WORST_FIRST = ("degraded", "closest", "skipped", "single_group", "fair", "alrea
 class Item:
     header: bytes
     body: bytes
+    search: tuple[FairIndex, Visit] | None = None  # if it reaches a configured index
     outcome: FairPage | NotReranked | None = None
-    index: FairIndex | None = None
-    visit: Visit | None = None
 
 
-class _Responses(msgspec.Struct):
+class _Batch(msgspec.Struct):
     responses: list[msgspec.Raw]
 
 
@@ -60,115 +61,106 @@ async def multi_search(
     sent = await wire.read_body(request, limit)
     try:
         params, text, headers = unpack(request, sent, limit)
-        if not params.keys() <= _BATCH_PARAMS:
-            raise Skipped("unknown_parameter")
-        items = _split(text)
-        base = Visit(route.target, params, {}, headers, request.headers.get("X-Evenrank-Key"))
-        for item in items:
-            await _read(service, item, base)
-        if not any(item.visit for item in items):
-            raise next(item.outcome for item in items if isinstance(item.outcome, Skipped))
-    except Skipped as outcome:
-        return await relay(service.upstream, request, body=sent, status=outcome.header)
+        batch = Visit(route.target, params, {}, headers, request.headers.get(KEY_HEADER))
+        items = await _items(service, batch, text)
+    except Skipped as skipped:
+        return await relay(service.upstream, request, body=sent, status=skipped.header)
 
+    async def ask_engine(chosen: list[Item], params: dict[str, str]) -> Reply:
+        lines = b"".join(b"%s\n%s\n" % (item.header or b"{}", item.body) for item in chosen)
+        return await service.upstream.search(
+            address(request.rel_url.raw_path, params), headers, lines
+        )
+
+    await _rerank(service, items)
+    # What is left goes as one batch, so that its errors have the engine's own shape.
+    reply, theirs = None, []
+    if rest := [item for item in items if not isinstance(item.outcome, FairPage)]:
+        reply = await ask_engine(rest, {k: v for k, v in params.items() if k not in _LAYOUT})
+        try:
+            theirs = msgspec.json.decode(reply.body, type=_Batch).responses
+        except msgspec.DecodeError:  # an error, or a document with comments in it
+            failure: NotReranked = Skipped("engine_error")
+            if reply.code == 200:
+                reply, failure = await ask_engine(items, params), Degraded("unreadable_json")
+            return respond(
+                request, reply.body, failure.header, code=reply.code, headers=reply.headers
+            )
+    responses, status = _merged(service, items, iter(theirs))
+    content = {"took": int((time.perf_counter() - started) * 1000), "responses": responses}
+    answered = reply or next(item.outcome for item in items if isinstance(item.outcome, FairPage))
+    return respond(request, content, status, headers=answered.headers, params=params)
+
+
+async def _items(service: Service, batch: Visit, text: bytes) -> list[Item]:
+    """Raises `Skipped` if no item can be reranked."""
+    if not batch.params.keys() <= _BATCH_PARAMS:
+        raise Skipped("unknown_parameter")
+    if text.count(b"\n") > 2 * MAX_ITEMS + 1:
+        raise Refused(413, "too_large", f"An _msearch may hold {MAX_ITEMS:,} searches. Split it.")
+    *lines, unfinished = text.removeprefix(b"\n").split(b"\n")
+    if unfinished or (len(lines) % 2 and lines[-1].strip()):
+        raise Skipped("unreadable_body")
+    items = [Item(head.strip(), body) for head, body in zip(lines[::2], lines[1::2], strict=False)]
+    reason = "unreadable_body"
+    for item in items:
+        try:
+            item.search = await _as_search(service, batch, item)
+        except Skipped as skipped:
+            reason = skipped.reason
+    if not any(item.search for item in items):
+        raise Skipped(reason)
+    return items
+
+
+async def _as_search(service: Service, batch: Visit, item: Item) -> tuple[FairIndex, Visit]:
+    header = wire.parse_object(item.header)
+    named = _text(header.pop("index", None) or header.pop("indices", ""))
+    target = quote(named, safe=",*", errors="replace") if named else batch.target
+    index = await service.catalog.reached_by(target)
+    if not header.keys() <= _ITEM_PARAMS:
+        raise Skipped("unknown_parameter")
+    if not item.body.strip():
+        raise Skipped("unreadable_body")
+    params = {k: v for k, v in batch.params.items() if k not in _ONLY_FOR_THE_BATCH}
+    params |= {name: _text(value) for name, value in header.items()}
+    visit = Visit(target, params, wire.parse_object(item.body), _as_json(batch.headers), batch.key)
+    visit.take_extensions(index.logged)
+    if visit.has_extensions:
+        item.body = wire.write_object(visit.body)
+    return index, visit
+
+
+async def _rerank(service: Service, items: list[Item]) -> None:
     waiting = iter(items)
 
     async def work() -> None:
         for item in waiting:
-            if item.index and item.visit:
-                item.outcome = await fair_page(service, item.index, item.visit)
+            if item.search:
+                item.outcome = await fair_page(service, *item.search)
 
     await asyncio.gather(*(work() for _ in range(min(AT_ONCE, len(items)))))
 
-    # What is left goes as one batch, so that its errors have the engine's own shape.
-    rest = [item for item in items if not isinstance(item.outcome, FairPage)]
-    theirs: list[msgspec.Raw] = []
-    if rest:
-        batch = b"".join(b"%s\n%s\n" % (item.header or b"{}", item.body) for item in rest)
-        plain = {name: value for name, value in params.items() if name not in _LAYOUT}
-        reply = await service.upstream.search(
-            address(request.rel_url.raw_path, plain), headers, batch
-        )
-        if reply.code != 200:
-            status = Skipped("engine_error").header
-            return respond(request, reply.body, status, code=reply.code, headers=reply.headers)
-        try:
-            theirs = msgspec.json.decode(reply.body, type=_Responses).responses
-        except msgspec.DecodeError:  # a document with comments in it: only the engine can answer
-            batch = b"".join(b"%s\n%s\n" % (item.header or b"{}", item.body) for item in items)
-            reply = await service.upstream.search(
-                address(request.rel_url.raw_path, params), headers, batch
-            )
-            return respond(
-                request,
-                reply.body,
-                "degraded; reason=unreadable_json",
-                code=reply.code,
-                headers=reply.headers,
-            )
-    responses, statuses, answers = [], [], iter(theirs)
+
+def _merged(
+    service: Service, items: list[Item], theirs: Iterator[msgspec.Raw]
+) -> tuple[list[Any], str]:
+    """Every item's response, in order, and the worst of their statuses."""
+    responses: list[Any] = []
+    statuses = []
     for item in items:
         if isinstance(item.outcome, FairPage):
             responses.append({**item.outcome.response, "status": 200})
             statuses.append(item.outcome.ranked.header)
-            engine_headers = item.outcome.headers
-            continue
-        answer: Any = next(answers)
-        engine_headers = reply.headers
-        if item.index and item.visit and item.outcome:
+        elif item.search and item.outcome:
+            answer = bytes(next(theirs))
             code = msgspec.json.decode(ONE_LEVEL.decode(answer)["status"])
-            outcome, content = engine_page(
-                service, item.index, item.visit, item.outcome, code, bytes(answer)
-            )
+            outcome, content = engine_page(service, *item.search, item.outcome, code, answer)
+            responses.append(msgspec.Raw(content) if isinstance(content, bytes) else content)
             statuses.append(outcome.header)
-            answer = answer if isinstance(content, bytes) else content
-        responses.append(answer)
-    content = {"took": int((time.perf_counter() - started) * 1000), "responses": responses}
-    worst = min(statuses, key=lambda header: _WORST_FIRST.index(header.partition(";")[0]))
-    return respond(request, content, worst, headers=engine_headers, params=params)
-
-
-def _split(text: bytes) -> list[Item]:
-    if text.count(b"\n") > 2 * MAX_ITEMS + 1:
-        raise Refused(413, "too_large", f"An _msearch may hold {MAX_ITEMS:,} searches. Split it.")
-    *lines, unfinished = text.removeprefix(b"\n").split(b"\n")
-    if unfinished or not lines:
-        raise Skipped("unreadable_body")
-    if len(lines) % 2 and lines[-1].strip():
-        raise Skipped("unreadable_body")
-    return [
-        Item(header.strip(), body) for header, body in zip(lines[::2], lines[1::2], strict=False)
-    ]
-
-
-async def _read(service: Service, item: Item, base: Visit) -> None:
-    """Turn an item into the `_search` that means the same, or note why it stays as it is."""
-    try:
-        header = wire.parse_object(item.header)
-        named = _text(header.pop("index", None) or header.pop("indices", ""))
-        target = quote(named, safe=",*") if named else base.target
-        index = await service.catalog.reached_by(target)
-        if not header.keys() <= _ITEM_PARAMS:
-            raise Skipped("unknown_parameter")
-        if not item.body.strip():
-            raise Skipped("unreadable_body")
-        params = {
-            name: value for name, value in base.params.items() if name not in _ONLY_FOR_THE_BATCH
-        }
-        params |= {name: _text(value) for name, value in header.items()}
-        visit = Visit(
-            target, params, wire.parse_object(item.body), _as_json(base.headers), base.key
-        )
-    except Skipped as outcome:
-        item.outcome = outcome
-        return
-    except UnicodeError:
-        item.outcome = Skipped("unreadable_body")
-        return
-    visit.take_extensions(index.logged)
-    if visit.has_extensions:
-        item.body = wire.write_object(visit.body)
-    item.index, item.visit = index, visit
+        else:
+            responses.append(next(theirs))
+    return responses, min(statuses, key=lambda status: _WORST_FIRST.index(status.partition(";")[0]))
 
 
 def _text(value: object) -> str:

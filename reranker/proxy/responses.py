@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
-from multidict import CIMultiDict
 
 from reranker.proxy.filter_path import filtered
 from reranker.proxy.outcomes import STATUS_HEADER
-from reranker.proxy.upstream import Headers
+from reranker.proxy.pool import Headers
+from reranker.proxy.upstream import end_to_end
 from reranker.proxy.wire import is_on
 
 WORTH_COMPRESSING = 1024
@@ -33,7 +33,7 @@ def respond(
     body = content if isinstance(content, bytes) else msgspec.json.encode(content)
     if params and is_on(params.get("pretty")):
         body = msgspec.json.format(body) + b"\n"
-    headers = CIMultiDict(headers or {"Content-Type": "application/json; charset=UTF-8"})
+    headers = end_to_end(headers or {"Content-Type": "application/json"}, "Content-Length")
     headers[STATUS_HEADER] = status
     if len(body) > WORTH_COMPRESSING and _ACCEPTS_GZIP.search(
         request.headers.get("Accept-Encoding", "")

@@ -19,7 +19,7 @@ _Q_OPTIONS = {
     "default_operator": "default_operator",
     "lenient": "lenient",
 }
-_BY_SCORE = (
+_BY_SCORE: tuple[list[Any], ...] = (
     [],
     ["_score"],
     [{"_score": "desc"}],

@@ -9,11 +9,12 @@ from reranker.proxy import wire
 from reranker.proxy.fair_index import FairIndex
 from reranker.proxy.flow import FairPage
 from reranker.proxy.outcomes import NotReranked, Skipped
+from reranker.proxy.pool import Headers
 from reranker.proxy.relay import relay
 from reranker.proxy.responses import respond
 from reranker.proxy.searching import engine_page, fair_page
 from reranker.proxy.service import Service
-from reranker.proxy.upstream import Headers, address, caller_headers
+from reranker.proxy.upstream import KEY_HEADER, address, caller_headers
 from reranker.proxy.visit import Visit
 from reranker.proxy.window import ONE_LEVEL
 
@@ -42,7 +43,7 @@ async def search(
         service.metrics.count(index.name, outcome.status, outcome.reason)
         return await relay(service.upstream, request, body=sent, status=outcome.header)
 
-    visit = Visit(route.target, params, body, headers, request.headers.get("X-Evenrank-Key"))
+    visit = Visit(route.target, params, body, headers, request.headers.get(KEY_HEADER))
     visit.take_extensions(index.logged)
     page = await fair_page(service, index, visit)
     if isinstance(page, FairPage):
@@ -97,7 +98,10 @@ async def _unranked(
         path, headers = address(visit.path, visit.params), visit.headers
         sent = wire.write_object(visit.body)
     else:
-        path, headers = request.rel_url.raw_path_qs, caller_headers(request, "Accept-Encoding")
+        path, headers = (
+            request.rel_url.raw_path_qs,
+            caller_headers(request, "Accept-Encoding", "Content-Length"),
+        )
     reply = await service.upstream.search(path, headers, sent)
     outcome, content = engine_page(service, index, visit, outcome, reply.code, reply.body)
     layout = None if isinstance(content, bytes) else visit.params

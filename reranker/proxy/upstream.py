@@ -1,9 +1,10 @@
 """Talk to the cluster's nodes, with the caller's credentials and nobody else's."""
 
+import asyncio
 import ssl
 import time
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
 from urllib.parse import urlencode
 
 import aiohttp
@@ -14,8 +15,9 @@ from yarl import URL
 from indexer.errors import EvenrankError
 from reranker.config import ClusterSettings
 from reranker.proxy.outcomes import Refused
+from reranker.proxy.pool import CONNECT_SECONDS, Headers, Pool, Reply, Unreachable
 
-CONNECT_SECONDS = 3.0
+KEY_HEADER = "X-Evenrank-Key"
 REST_SECONDS = 5.0  # how long a node that failed is tried last
 HOP_BY_HOP = (
     "Connection",
@@ -30,25 +32,20 @@ HOP_BY_HOP = (
     "Transfer-Encoding",
     "Upgrade",
 )
-Headers = CIMultiDict[str]
-
-
-class Reply(NamedTuple):
-    code: int
-    headers: Headers
-    body: bytes
+_NEVER_SENT = (Unreachable, aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+Result = TypeVar("Result")
 
 
 def end_to_end(headers: Mapping[str, str], *also_drop: str) -> Headers:
     """A copy without the headers that belong to one connection."""
     kept = CIMultiDict(headers)
-    for name in (*kept.get("Connection", "").split(","), *HOP_BY_HOP, *also_drop):
-        kept.popall(name.strip(), None)
+    for name in (*kept.get("Connection", "").replace(",", " ").split(), *HOP_BY_HOP, *also_drop):
+        kept.popall(name, None)
     return kept
 
 
 def caller_headers(request: web.BaseRequest, *also_drop: str) -> Headers:
-    headers = end_to_end(request.headers, "X-Evenrank-Key", *also_drop)
+    headers = end_to_end(request.headers, KEY_HEADER, *also_drop)
     # Without the true address last, a cluster that trusts this proxy would trust any caller.
     chain = [*headers.popall("X-Forwarded-For", ()), request.remote or "unknown"]
     headers["X-Forwarded-For"] = ", ".join(chain)
@@ -71,33 +68,32 @@ def trust(cluster: ClusterSettings) -> ssl.SSLContext:
 
 class Upstream:
     def __init__(self, cluster: ClusterSettings) -> None:
+        tls = trust(cluster)
+        self._pools = {url: Pool(url, tls, cluster.timeout) for url in cluster.urls}
         self._failed_at = dict.fromkeys(cluster.urls, -REST_SECONDS)
         self._turn = 0
-        self._search_timeout = aiohttp.ClientTimeout(
-            sock_connect=CONNECT_SECONDS, sock_read=cluster.timeout
-        )
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=trust(cluster)),
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls),
             cookie_jar=aiohttp.DummyCookieJar(),  # one caller's session must not serve another
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             max_field_size=2**16,
+            # No limit on the answer: calls such as _reindex take as long as they take.
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
         )
         # aiohttp would resend a PUT or DELETE whose connection broke. It has no public switch.
         self._session._retry_connection = False
 
     async def close(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
         await self._session.close()
 
     async def search(self, path: str, headers: Headers, body: bytes) -> Reply:
         """Send a read-only request, and hold its whole answer."""
-        response = await self.open("POST", path, headers, body, read_only=True)
-        async with response:
-            try:
-                content = await response.read()
-            except aiohttp.ClientError as error:
-                raise _broken(error) from error
-        return Reply(response.status, end_to_end(response.headers, "Content-Length"), content)
+        return await self._on_any_node(
+            lambda node: self._pools[node].post(path, headers, body), read_only=True
+        )
 
     async def open(
         self,
@@ -108,33 +104,35 @@ class Upstream:
         *,
         read_only: bool,
     ) -> aiohttp.ClientResponse:
-        """Try each node. A request that may write moves on only if none of it was sent."""
-        # Writes such as _reindex take as long as they take.
-        timeout = (
-            self._search_timeout
-            if read_only
-            else aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
-        )
+        """Send any request, and return once its answer begins."""
+
+        def send(node: str) -> Awaitable[aiohttp.ClientResponse]:
+            url = URL(node + path, encoded=True)
+            return self._session.request(
+                method, url, headers=headers, data=body, allow_redirects=False
+            )
+
+        return await self._on_any_node(send, read_only=read_only)
+
+    async def _on_any_node(
+        self, send: Callable[[str], Awaitable[Result]], *, read_only: bool
+    ) -> Result:
+        """A request that may write moves to the next node only if none of it was sent."""
         nodes = self._nodes()
         failure = Refused(503, "cluster_unreachable", "No node of the cluster answers.")
         # The first node gets a second try, since a pooled connection may just have closed.
         for node in [*nodes, nodes[0]] if read_only else nodes:
             try:
-                return await self._session.request(
-                    method,
-                    URL(node + path, encoded=True),
-                    headers=headers,
-                    data=body,
-                    allow_redirects=False,
-                    timeout=timeout,
-                )
-            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+                return await send(node)
+            except asyncio.CancelledError:  # by the deadline, perhaps: the node may be frozen
                 self._failed_at[node] = time.monotonic()
+                raise
+            except (OSError, aiohttp.ClientError) as error:
+                self._failed_at[node] = time.monotonic()
+                was_sent = not isinstance(error, _NEVER_SENT)
+                failure = _broken(error) if was_sent else failure
                 failure.__cause__ = error
-            except aiohttp.ClientError as error:
-                self._failed_at[node] = time.monotonic()
-                failure = _broken(error)
-                if not read_only or isinstance(error, TimeoutError):
+                if was_sent and (not read_only or isinstance(error, TimeoutError)):
                     break
         raise failure
 
@@ -148,9 +146,6 @@ class Upstream:
 
 def _broken(error: Exception) -> Refused:
     if isinstance(error, TimeoutError):
-        failure = Refused(504, "cluster_timeout", "The cluster did not answer in time.")
-    else:
-        message = "The connection to the cluster broke. A write may or may not have been applied."
-        failure = Refused(502, "cluster_disconnected", message)
-    failure.__cause__ = error
-    return failure
+        return Refused(504, "cluster_timeout", "The cluster did not answer in time.")
+    message = "The connection to the cluster broke. A write may or may not have been applied."
+    return Refused(502, "cluster_disconnected", message)

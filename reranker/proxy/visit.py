@@ -9,7 +9,7 @@ import msgspec
 
 from reranker.features import MATCH_CLAUSES
 from reranker.proxy.outcomes import Refused
-from reranker.proxy.upstream import Headers
+from reranker.proxy.pool import Headers
 from reranker.proxy.wire import whole_number
 
 _CLAUSES_WITH_QUERY = ("multi_match", "combined_fields", "query_string", "simple_query_string")

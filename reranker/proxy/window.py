@@ -11,8 +11,9 @@ from reranker.proxy import shares
 from reranker.proxy.fair_index import FairIndex
 from reranker.proxy.inspection import SEQ_NO, Key, Layout
 from reranker.proxy.outcomes import Degraded
+from reranker.proxy.pool import Headers
 from reranker.proxy.search import DISPLAY, SUMMARIES, Search
-from reranker.proxy.upstream import Headers, Upstream, address
+from reranker.proxy.upstream import Upstream, address
 
 ONE_LEVEL = msgspec.json.Decoder(dict[str, Raw])
 _HITS = msgspec.json.Decoder(list[Hit])

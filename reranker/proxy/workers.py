@@ -28,8 +28,8 @@ RESTART_SECONDS = 0.5  # at least this long between replacements, should workers
 def supervise(path: Path | None, catalog: Catalog, listeners: Listeners) -> None:
     """Workers are forked, so each starts warm and with the last settings that were good."""
     received: SimpleQueue[int] = SimpleQueue()
-    for number in SIGNALS:
-        signal.signal(number, lambda number, _: received.put(number))
+    for handled in SIGNALS:
+        signal.signal(handled, lambda number, _: received.put(number))
     gc.freeze()  # or each full collection would walk the libraries' objects, mid-search
     workers = [_start(path, catalog, listeners) for _ in range(catalog.settings.server.workers)]
     fields = {"url": listeners.url, "admin": listeners.admin_url, "indices": [*catalog.indices]}
@@ -109,16 +109,15 @@ async def _work(path: Path | None, catalog: Catalog, listeners: Listeners) -> No
     async def on_hangup() -> None:
         await reload()
 
-    def on_orphaned() -> None:
-        loop.remove_reader(supervisor.sentinel)
+    def on_orphaned(sentinel: int) -> None:
+        loop.remove_reader(sentinel)
         stop.set()
 
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, stop.set)
     loop.add_signal_handler(signal.SIGHUP, lambda: service.in_background(on_hangup()))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-    supervisor = multiprocessing.parent_process()
-    assert supervisor is not None
-    loop.add_reader(supervisor.sentinel, on_orphaned)
+    if supervisor := multiprocessing.parent_process():
+        loop.add_reader(supervisor.sentinel, on_orphaned, supervisor.sentinel)
     async with serving(service, listeners, reload_everywhere):
         await stop.wait()

@@ -43,7 +43,7 @@ def own_meta(index: str, description: dict[str, Any]) -> dict[str, Any] | None:
 
 def check_replaceable(name: str, current: dict[str, Any]) -> None:
     for index, description in current.items():
-        if (own_meta(index, description) or {}).get("alias") != name:
+        if not _is_ours(name, index, description):
             what = "an index" if index == name else f"an alias of {index}"
             raise EvenrankError(
                 f"{name!r} is {what}, which `evenrank index` did not build under that name and "
@@ -70,6 +70,10 @@ def replacement(
     except BaseException:
         _discard(client, alias, index)
         raise
+
+
+def _is_ours(alias: str, index: str, description: dict[str, Any]) -> bool:
+    return (own_meta(index, description) or {}).get("alias") == alias
 
 
 def _swap(client: OpenSearch, alias: str, index: str) -> None:
@@ -99,6 +103,5 @@ def _discard(client: OpenSearch, alias: str, index: str) -> None:
 
 def _mention_leftovers(client: OpenSearch, alias: str) -> None:
     for index, description in client.indices.get(index=f"{alias}-2*").items():
-        meta = description["mappings"].get("_meta", {}).get("evenrank", {})
-        if (meta.get("index"), meta.get("alias")) == (index, alias) and not description["aliases"]:
+        if _is_ours(alias, index, description) and not description["aliases"]:
             log.warning("%s is from a run that was killed or is still going. It stays.", index)

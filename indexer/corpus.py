@@ -79,19 +79,13 @@ class Corpus:
         with closing(Ids(self.id_field)) as ids:
             for path, name in self._sources:
                 for record in self._read(path, partial(reject, name)):
-                    document = record.document
+                    groups = [value_at(record.document, group) for group in self._groups]
                     try:
-                        document_id = ids.claim(record)
-                    except (EvenrankError, UnicodeEncodeError) as error:
+                        lines = bulk_lines(ids.claim(record), _source(record, readers))
+                    except ValueError as error:
                         reject(name, record.line, str(error))
-                        continue
-                    groups = [value_at(document, group) for group in self._groups]
-                    if record.text is None:
-                        for column, read in readers.items():
-                            if column in document:
-                                document[column] = read(document[column])
-                    text = record.text.encode() if record.text else to_json(document)
-                    yield Item(bulk_lines(document_id, text), record.line, name, groups)
+                    else:
+                        yield Item(lines, record.line, name, groups)
 
     def _read(self, path: Path, reject: Reject) -> Iterator[Record]:
         return read_documents(path, reject, self._expected)
@@ -123,3 +117,12 @@ class Corpus:
         if self.id_field and batch[0].text is not None:
             values = [value_at(record.document, self.id_field) for record in batch]
             self.ids_are_verbatim &= all(id_text(v) in (None, str(v)) for v in values)
+
+
+def _source(record: Record, readers: Mapping[str, Callable[[str], Any]]) -> bytes:
+    if record.text is not None:
+        return record.text.encode()
+    for column, read in readers.items():
+        if column in record.document:
+            record.document[column] = read(record.document[column])
+    return to_json(record.document)

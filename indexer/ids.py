@@ -13,7 +13,8 @@ MAX_ID_BYTES = 512  # a longer one makes the engine refuse the whole batch
 
 def usual_id_field(document: dict[str, Any]) -> str | None:
     names = {name_key(name): name for name in document}
-    return next((names[key] for key in map(name_key, ID_NAMES) if key in names), None)
+    # Beside a document's own `id`, a `doc_id` tends to name its parent.
+    return next((names[key] for key in map(name_key, ("id", *ID_NAMES)) if key in names), None)
 
 
 def id_text(value: object) -> str | None:

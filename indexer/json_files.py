@@ -61,6 +61,9 @@ def _line_values(text: IO[str], path: Path, reject: Reject) -> Iterator[tuple[in
             try:
                 value = _lenient.decode(line)
                 line = to_json(value).decode()
+            except UnicodeEncodeError:
+                reject(number, r"a \ud... escape is half of a character. Remove or complete it.")
+                continue
             except (ValueError, RecursionError):
                 reject(number, f"{error}. Each line must be one JSON object.")
                 continue

@@ -162,7 +162,9 @@ def _check_fit(path: str, definition: Json, field: Field, *, is_group: bool) -> 
 
 
 def _insert(mappings: Json, path: str, definition: Json, fields: Mapping[str, Field]) -> None:
-    *parents, name = [part for part in path.split(".") if part] or [path]
+    *parents, name = path.rstrip(".").split(".")
+    if not all(map(str.strip, [*parents, name])):
+        return  # the engine rejects the documents that have such a name, and takes the rest
     for parent in parents:
         mappings = mappings.setdefault("properties", {}).setdefault(parent, {})
         if mappings.get("type", "object") not in ("object", "nested"):

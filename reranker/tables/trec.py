@@ -10,7 +10,7 @@ from indexer.errors import EvenrankError
 from indexer.numbers import PLAIN
 from reranker.tables.lines import read_blocks
 
-QRELS_LINE = rf"(?P<qid>\S+)\s+(?:[Qq]0|[\d.]+)\s+(?P<docno>\S+)\s+(?P<label>{PLAIN})"
+QRELS_LINE = rf"(?P<qid>\S+)\s+(?:[Qq]0|\d|\d\.\d)\s+(?P<docno>\S+)\s+(?P<label>{PLAIN})"
 RUN_LINE = rf"(?P<qid>\S+)\s+(?:[Qq]0|\d+)\s+(?P<docno>\S+)\s+\d+\s+(?P<score>{PLAIN})\s+\S+"
 RUN_SUFFIXES = (".run", ".trec")
 

@@ -108,6 +108,7 @@ def test_a_stray_quote_does_not_swallow_the_rows_after_it(tmp_path):
         ("a.xlsx", b"PK", "Save the sheet as"),
         ("a.parquet", b"id,name", "not a readable Parquet file"),
         ("a.json", b'[{"id": 1}, 2]', "expected a JSON object"),
+        ("a.jsonl", rb'{"text": "cut \ud83d"}', "half of a character"),
         ("a.json", b'[{"id": 1}', "never closed"),
         ("a.json", b"[" * 100_000, "cannot read this JSON"),
         ("a.jsonl", b'{"a":' * 100_000, "line 1"),

@@ -10,13 +10,13 @@ from indexer.errors import EvenrankError
 from reranker.measures import Floats
 from reranker.models.trees import Forest
 from reranker.training.data import TrainingData
-from reranker.training.growing import Grower, Grown, LocalGrower, Rows
+from reranker.training.growing import Grower, Grown, LocalGrower, Rows, tree_parameters
 from reranker.training.learner import Scorer
 from reranker.training.objectives import Objective
-from reranker.training.parts import LocalParts
+from reranker.training.parts import ClusterParts
 
 MAX_TREES = 1000
-PATIENCE = 25
+PATIENCE = 40
 
 
 class TreeLearner:
@@ -24,13 +24,14 @@ class TreeLearner:
         self, data: TrainingData, objective: Objective, reads_groups: bool, seed: int
     ) -> None:
         rows = data.parts.apply(Rows.of, data.schema, reads_groups)
+        parameters = tree_parameters(objective, data.summary.rows, seed)
         self._grower: Grower
-        if isinstance(rows, LocalParts):
-            self._grower = LocalGrower(rows, objective, seed)
-        else:
-            from reranker.training.cluster_trees import ClusterGrower
+        if isinstance(rows, ClusterParts):
+            from reranker.training.cluster_growing import ClusterGrower
 
-            self._grower = ClusterGrower(rows, objective, seed)
+            self._grower = ClusterGrower(rows, objective, parameters)
+        else:
+            self._grower = LocalGrower(rows, objective, parameters)
         self._objective, self._rows = objective, data.summary.rows
         folds = range(data.schema.folds.tried)
         held_out = Rows.join(rows.collect(Rows.within, folds))

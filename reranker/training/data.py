@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +16,7 @@ from reranker.measures import Floats, Ints
 from reranker.models import GroupInputs
 from reranker.tables import feature_names
 from reranker.training.folds import Folds
+from reranker.training.labels import LabelScale
 from reranker.training.lists import Lists
 from reranker.training.parts import Parts
 from reranker.training.protection import MAX_GROUPS, protected_groups
@@ -21,8 +24,7 @@ from reranker.training.summary import Summary, summarize
 
 log = logging.getLogger(__name__)
 
-# A softmax over labels further apart than this would keep only the best document.
-WIDEST_PLAIN_LABELS = 10.0
+REQUIRED = ("qid", "docno", "label")
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Schema:
 
     features: tuple[str, ...]
     protected: tuple[GroupInputs, ...]
-    label_levels: Floats
+    labels: LabelScale
     folds: Folds
 
     @property
@@ -77,12 +79,6 @@ class Schema:
         if len(self.protected) == 1:
             return list(self.protected[0].groups)
         return [name for inputs in self.protected for name in inputs.names]
-
-    def grades(self, labels: Floats) -> Floats:
-        """Labels as trainers see them: from 0 up, and on a log scale if they lie far apart."""
-        lowest, highest = self.label_levels[[0, -1]]
-        above: Floats = labels - lowest
-        return np.log1p(above) if highest - lowest > WIDEST_PLAIN_LABELS else above
 
     def judgments(self, lists: Lists) -> Judgments:
         by_attribute = [np.empty((0, len(lists)), np.int8)]
@@ -93,8 +89,8 @@ class Schema:
         sides, labels = np.concatenate(by_attribute), lists.labels
         return Judgments(
             lists.offsets,
-            labels - min(self.label_levels[0], 0),
-            np.exp(self.grades(labels) - self.grades(self.label_levels[-1:])),
+            self.labels.relevance(labels),
+            self.labels.targets(labels),
             sides,
             self.folds.of(lists, sides),
         )
@@ -111,11 +107,11 @@ def with_features(
     frame: pd.DataFrame, wanted: Sequence[str] | None
 ) -> tuple[pd.DataFrame, list[str]]:
     """The names of the features to train on, and the table with a column for each."""
-    offered = feature_names(frame)
+    offered, wanted = feature_names(frame), _as_list(wanted)
     stands_in = "score" in frame and ENGINE_SCORE not in offered
     if stands_in and (ENGINE_SCORE in wanted if wanted else not offered):
         frame, offered = frame.assign(**{ENGINE_SCORE: frame["score"]}), [*offered, ENGINE_SCORE]
-    for name in wanted or ():
+    for name in wanted:
         if name not in offered:
             raise EvenrankError(
                 f"The table has no numeric feature {name!r}.{did_you_mean(name, offered)} "
@@ -151,7 +147,7 @@ def describe(
         raise EvenrankError(f"Every feature is constant or empty: {', '.join(constant)}.")
     if constant:
         log.warning("Constant or empty features have no effect: %s.", ", ".join(constant))
-    groups = protected_groups(summary.groups, protected)
+    groups = protected_groups(summary.groups, _as_list(protected))
     count = sum(len(inputs.groups) for inputs in groups)
     if count > MAX_GROUPS and needs_groups:
         raise EvenrankError(
@@ -159,7 +155,11 @@ def describe(
             "with --protected, or ignore groups with --colorblind --gamma 0."
         )
     folds = Folds.plan(summary.rows, summary.keys)
-    schema = Schema(
-        tuple(features), groups if count <= MAX_GROUPS else (), summary.label_levels, folds
-    )
+    labels = LabelScale(summary.label_levels, mostly_zero=2 * summary.zero_labels > summary.rows)
+    schema = Schema(tuple(features), groups if count <= MAX_GROUPS else (), labels, folds)
     return TrainingData(parts, summary, schema)
+
+
+def _as_list(names: Any) -> list[Any]:
+    """A lone name means a list of one, not of its letters."""
+    return [] if names is None else [names] if isinstance(names, str | Real) else list(names)

@@ -16,7 +16,7 @@ from reranker.measures import Floats
 from reranker.models import Model
 from reranker.tables import join_labels, standardize
 from reranker.training.calibrate import calibrate
-from reranker.training.data import TrainingData, describe, with_features
+from reranker.training.data import REQUIRED, TrainingData, describe, with_features
 from reranker.training.gamma import search_gamma
 from reranker.training.learner import Learner, Scorer
 from reranker.training.lists import Lists, judged_lists
@@ -63,13 +63,13 @@ class Estimator(ABC):
 
         `provenance` holds the features' definitions, which the model then carries to the proxy.
         """
-        self._check_settings()
+        self.check_settings()
         if qrels is None:
-            frame = standardize(frame, require=("qid", "docno", "label"))
+            frame = standardize(frame, require=REQUIRED)
         else:
-            qrels = standardize(qrels, require=("qid", "docno", "label"), source="the judgments")
+            qrels = standardize(qrels, require=REQUIRED, source="the judgments")
             frame = join_labels(standardize(frame), qrels)
-        frame, features = with_features(frame, _as_list(self.features))
+        frame, features = with_features(frame, self.features)
         parts = judged_lists(frame, features, self.random_state).split(ROWS_PER_PART)
         return self.fit_parts(LocalParts(parts), features, provenance)
 
@@ -77,9 +77,9 @@ class Estimator(ABC):
         self, parts: Parts[Lists], features: Sequence[str], provenance: Provenance | None = None
     ) -> Self:
         """Train on data that is already in parts, here or on a cluster."""
-        self._check_settings()
+        self.check_settings()
         needs_groups = not (self.colorblind and self.gamma == 0)
-        data = describe(parts, features, _as_list(self.protected), needs_groups)
+        data = describe(parts, features, self.protected, needs_groups)
         if self.gamma not in ("auto", 0) and not data.schema.protected:
             raise EvenrankError(
                 f"γ = {self.gamma:g} needs two or more groups, and the table has fewer. "
@@ -115,7 +115,7 @@ class Estimator(ABC):
             setattr(self, name, value)
         return self
 
-    def _check_settings(self) -> None:
+    def check_settings(self) -> None:
         if self.gamma != "auto" and not _between(self.gamma, 0, MAX_GAMMA):
             raise EvenrankError(
                 f"gamma must be 'auto' or a number from 0 to {MAX_GAMMA:g}, not {self.gamma!r}."
@@ -179,13 +179,6 @@ class Estimator(ABC):
             importances=dict(zip(names, scorer.importances, strict=False)),
             trees=len(scorer.trees),
         )
-
-
-def _as_list(names: Sequence[str] | None) -> list[str] | None:
-    """A lone name means a list of one, not of its letters."""
-    if names is None:
-        return None
-    return [names] if isinstance(names, str | Real) else list(names)
 
 
 def _between(value: object, low: float, high: float) -> bool:

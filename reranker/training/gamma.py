@@ -6,13 +6,13 @@ from collections.abc import Callable
 from reranker.training.trials import Trial
 
 # Exposure in the loss falls with the list's length, so useful γ grow with its square.
-FIRST, GROWTH, STEPS = 1 / 16, 4.0, 8
+FIRST, GROWTH, STEPS = 1 / 256, 4.0, 10
 MAX_HALVINGS = 12
 OVERSHOOT = 0.005
 # Scores that are mere noise are even, too. A γ must keep this much of the correlation at γ = 0.
 LEAST_CORRELATION = 0.5
 # Short of the target, a partial gain in exposure may cost this much of nDCG@10 and no more.
-MOST_NDCG_LOST = 0.02
+MOST_NDCG_LOST = 0.01
 
 
 def search_gamma(
@@ -32,6 +32,8 @@ def search_gamma(
             if found.correlation >= LEAST_CORRELATION * plain.correlation:
                 return found
             break
+        if high.ratio < max(trial.ratio for trial in tried) - OVERSHOOT and not _cheap(high, plain):
+            break  # past the peak: more γ only costs more
         tried.append(low := high)
     return _compromise(tried)
 
@@ -51,10 +53,13 @@ def _narrow(
 
 def _compromise(tried: list[Trial]) -> Trial:
     """The smallest γ that gets nearly all the exposure that comes cheaply."""
-    plain = tried[0]
-    cheap = [trial for trial in tried if not trial.ndcg < (1 - MOST_NDCG_LOST) * plain.ndcg]
+    cheap = [trial for trial in tried if _cheap(trial, tried[0])]
     best = max(trial.ratio for trial in cheap)
     return next(trial for trial in cheap if trial.ratio >= best - OVERSHOOT)
+
+
+def _cheap(trial: Trial, plain: Trial) -> bool:
+    return not trial.ndcg < (1 - MOST_NDCG_LOST) * plain.ndcg
 
 
 def _rounded(gamma: float) -> float:

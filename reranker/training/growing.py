@@ -60,11 +60,11 @@ class Grower(Protocol):
 
 
 class LocalGrower:
-    def __init__(self, rows: Parts[Rows], objective: Objective, seed: int) -> None:
+    def __init__(self, rows: Parts[Rows], objective: Objective, parameters: dict[str, Any]) -> None:
         self._rows = Rows.join(rows.collect(lambda part: part))
         self._objective = objective
         threads = min(os.cpu_count() or 1, 1 + self._rows.inputs.size // CELLS_PER_THREAD)
-        self._parameters = tree_parameters(objective, seed) | {"num_threads": threads}
+        self._parameters = parameters | {"num_threads": threads}
 
     def grow(self, gamma: float, held_out: Collection[int]) -> Iterator[Grown]:
         rows = self._rows.within(held_out, invert=True) if held_out else self._rows
@@ -82,13 +82,15 @@ class LocalGrower:
             yield from read_trees(booster, booster.current_iteration() - 1)
 
 
-def tree_parameters(objective: Objective, seed: int) -> dict[str, Any]:
+def tree_parameters(objective: Objective, rows: int, seed: int) -> dict[str, Any]:
     return objective.parameters() | {
-        "learning_rate": 0.1,
-        "num_leaves": 31,
-        "min_child_samples": 20,
+        "num_leaves": 63,
+        "min_child_samples": min(max(20, rows // 3000), 100),
+        "subsample": 0.7,
+        "subsample_freq": 1,
+        "colsample_bytree": 0.6,
         "reg_lambda": 1.0,
-        "seed": seed % 2**31,
+        "seed": seed % 2**30,
         "deterministic": True,
         "force_col_wise": True,
         "metric": "None",

@@ -20,9 +20,9 @@ from reranker.training.loss import NO_FOLD, TOP_ONE, weight_loss
 
 log = logging.getLogger(__name__)
 
-RIDGE = 0.001  # for each query; it keeps nearly collinear features apart
+RIDGE = 0.001  # times the squared weights, for each query; it keeps nearly collinear features apart
 # The error left in the scores, as a share of their spread.
-TOLERANCE, HELD_OUT_TOLERANCE = 1e-6, 1e-3
+TOLERANCE, HELD_OUT_TOLERANCE = 1e-5, 3e-3
 MAX_EVALUATIONS = 2000
 
 
@@ -62,8 +62,8 @@ class LinearLearner:
     def _loss(self, weights: Floats, gamma: float, held_out: int) -> tuple[float, Floats]:
         """Per query, ridge included."""
         losses, gradients = zip(*self._blocks.collect(_loss, weights, gamma, held_out), strict=True)
-        loss = sum(losses) / self._queries + RIDGE * (weights @ weights) / 2
-        return loss, sum(gradients) / self._queries + RIDGE * weights
+        loss = sum(losses) / self._queries + RIDGE * (weights @ weights)
+        return loss, sum(gradients) / self._queries + 2 * RIDGE * weights
 
     def _minimize(self, gamma: float, held_out: int, tolerance: float) -> Floats:
         # L-BFGS works in coordinates where the loss is nearly round, and where its first step,
@@ -71,7 +71,7 @@ class LinearLearner:
         start = self._weights[min(self._weights, key=lambda tried: abs(tried - gamma))]
         listnet, penalty = self._curvatures
         with _one_blas_thread():
-            factor = np.linalg.cholesky(listnet + gamma * penalty + RIDGE * np.eye(len(start)))
+            factor = np.linalg.cholesky(listnet + gamma * penalty + 2 * RIDGE * np.eye(len(start)))
             basis = np.linalg.inv(factor).T
             start_loss, start_gradient = self._loss(start, gamma, held_out)
             step = float(np.linalg.norm(start_gradient @ basis))

@@ -38,11 +38,26 @@ def weight_loss(
     held_out: int = NO_FOLD,
 ) -> tuple[float, Floats]:
     """The loss of the scores `weights @ inputs`, and its gradient."""
-    gradient = np.zeros(len(weights))
+    # The kernel reads four inputs at a time, which keeps memory busy; spare ones weigh nothing.
+    padded, gradient = (
+        np.concatenate([weights, np.zeros(-len(weights) % 4)]),
+        np.zeros(len(weights)),
+    )
     arrays = (judgments.offsets, judgments.targets, judgments.sides, judgments.folds)
     block = max(256, _CACHE_BYTES // (inputs.itemsize * len(weights)))
-    loss = _linear(inputs, weights, *arrays, np.int64(held_out), float(gamma), block, gradient)
+    loss = _linear(inputs, padded, *arrays, np.int64(held_out), float(gamma), block, gradient)
     return loss, gradient
+
+
+@kernel(fastmath={"contract"})
+def _exp(x: float) -> float:
+    """exp(x) for x ≤ 0, within 1e-13. Unlike the C library's, it runs on several rows at once."""
+    small, value = min(max(x, -256.0), 0.0) / 256, 1.0
+    for power in range(9, 0, -1):
+        value = 1 + value * (small * (1 / power))
+    for _ in range(8):
+        value *= value
+    return value
 
 
 @kernel(fastmath=True, error_model="numpy")
@@ -68,7 +83,7 @@ def _listwise(
             top = max(top, scores[row] if folds[row] != held_out else -1e300)
         total, mass, agreement = 0.0, 0.0, 0.0
         for row in range(first, end):
-            chances[row - first] = math.exp(scores[row] - top) if folds[row] != held_out else 0.0
+            chances[row - first] = _exp(scores[row] - top) * (folds[row] != held_out)
         for row in range(first, end):
             target = targets[row] if folds[row] != held_out else 0.0
             total += chances[row - first]
@@ -123,7 +138,7 @@ def _linear(
     gradient: Floats,
 ) -> float:
     scores, slopes, curvature = np.empty(len(folds)), np.empty(len(folds)), np.empty(len(folds))
-    loss, query, queries = 0.0, 0, len(offsets) - 1
+    loss, query, queries, final = 0.0, 0, len(offsets) - 1, len(inputs) - 1
     # A few queries at a time, so that their inputs are still in the cache for the gradient.
     while query < queries:
         last = query + 1
@@ -132,13 +147,15 @@ def _linear(
         first, end = np.uint64(offsets[query]), np.uint64(offsets[last])
         for row in range(first, end):
             scores[row] = 0.0
-        for column in range(len(weights)):
-            weight = weights[column]
+        for at in range(0, len(weights), 4):
+            i, j, k, m = at, min(at + 1, final), min(at + 2, final), min(at + 3, final)
+            a, b, c, d = weights[at], weights[at + 1], weights[at + 2], weights[at + 3]
             for row in range(first, end):
-                scores[row] += weight * inputs[column, row]
+                pair = a * inputs[i, row] + b * inputs[j, row]
+                scores[row] += pair + c * inputs[k, row] + d * inputs[m, row]
         some = offsets[query : last + 1]
         loss += _listwise(scores, some, targets, sides, folds, held_out, gamma, slopes, curvature)
-        for column in range(len(weights)):
+        for column in range(len(inputs)):
             total = 0.0
             for row in range(first, end):
                 total += slopes[row] * inputs[column, row]

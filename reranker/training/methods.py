@@ -57,4 +57,4 @@ class LambdaMART(Estimator):
         from reranker.training.boosting import TreeLearner
         from reranker.training.objectives import LambdaRank
 
-        return TreeLearner(data, LambdaRank(data.schema), False, self.random_state)
+        return TreeLearner(data, LambdaRank(data.schema.labels), False, self.random_state)

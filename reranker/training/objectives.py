@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from reranker.measures import Floats, Ints, ideal_dcg, ndcg, rank_order
-from reranker.training.data import Judgments, Schema
+from reranker.training.data import Judgments
+from reranker.training.labels import LabelScale
 from reranker.training.loss import score_loss
 
 # LightGBM refuses very long lists, and learns only from the top of each.
@@ -41,17 +42,21 @@ Derivatives = Callable[[Floats, Judgments], tuple[Floats, Floats]]
 class LambdaRank:
     """LightGBM wants small whole labels, so each label becomes a level whose gain is its grade."""
 
-    schema: Schema
+    labels: LabelScale
 
     def task(self, judgments: Judgments) -> Task:
-        levels = self.schema.label_levels - min(self.schema.label_levels[0], 0)
+        levels = self.labels.relevance(self.labels.levels)
         cuts = np.concatenate([judgments.offsets, *self._cuts_within(judgments.offsets)])
         labels = np.searchsorted(levels, judgments.labels, "right") - 1.0
         return Task(labels, np.diff(np.sort(cuts)))
 
     def parameters(self) -> dict[str, Any]:
-        gains = self.schema.grades(self.schema.label_levels)
-        return {"objective": "lambdarank", "label_gain": (gains / gains[-1]).tolist()}
+        gains = self.labels.grades(self.labels.levels)
+        return {
+            "objective": "lambdarank",
+            "learning_rate": 0.05,
+            "label_gain": (gains / gains[-1]).tolist(),
+        }
 
     def derivatives(self, gamma: float) -> None:
         return None
@@ -79,7 +84,7 @@ class DeltrObjective:
         return Task(judgments.targets, np.diff(judgments.offsets))
 
     def parameters(self) -> dict[str, Any]:
-        return {"objective": "none"}
+        return {"objective": "none", "learning_rate": 0.1}
 
     def derivatives(self, gamma: float) -> Derivatives:
         return partial(_derivatives, gamma)

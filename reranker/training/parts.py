@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 Part = TypeVar("Part")
@@ -33,3 +34,22 @@ class LocalParts(Generic[Part]):
             return [function(self._parts[0], *arguments)]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as threads:
             return list(threads.map(lambda part: function(part, *arguments), self._parts))
+
+
+class ClusterParts(Generic[Part]):
+    """Parts that lie on Dask workers."""
+
+    def __init__(self, client: Any, futures: Sequence[Any]) -> None:
+        self.client, self.futures = client, futures
+
+    def apply(self, function: Callable[..., Result], *arguments: Any) -> "ClusterParts[Result]":
+        # Bound beforehand, so that Dask takes no argument for a key or a task.
+        call = partial(_call, function, arguments)
+        return ClusterParts(self.client, self.client.map(call, self.futures, pure=False))
+
+    def collect(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:
+        return list(self.client.gather(self.apply(function, *arguments).futures))
+
+
+def _call(function: Callable[..., Result], arguments: tuple[Any, ...], part: Any) -> Result:
+    return function(part, *arguments)

@@ -23,7 +23,7 @@ class StackedLearner:
     """Each row's tree score comes from trees that never saw it, or DELTR would trust it too much."""
 
     def __init__(self, data: TrainingData, reads_groups: bool, seed: int) -> None:
-        self._trees = TreeLearner(data, LambdaRank(data.schema), False, seed)
+        self._trees = TreeLearner(data, LambdaRank(data.schema.labels), False, seed)
         self._trees.held_out_scores(0.0)
         folds = data.schema.folds.count
         forests = [

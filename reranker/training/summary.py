@@ -28,6 +28,7 @@ class Summary:
     groups: dict[str, Counter[GroupValue]]  # rows by attribute and value
     label_levels: Floats  # distinct labels, rising, with the lowest and the highest among them
     labels_differ: bool  # within some query
+    zero_labels: int
 
 
 def summarize(parts: Parts[Lists], features: Sequence[str]) -> Summary:
@@ -58,6 +59,7 @@ def _of_part(lists: Lists, features: Sequence[str]) -> Summary:
         groups=groups,
         label_levels=_levels(labels),
         labels_differ=bool((labels != lists.per_row(labels[lists.offsets[:-1]])).any()),
+        zero_labels=int(np.count_nonzero(labels == 0)),
     )
 
 
@@ -82,6 +84,7 @@ def _merge(parts: Sequence[Summary]) -> Summary:
         groups=groups,
         label_levels=_levels(np.concatenate([part.label_levels for part in parts])),
         labels_differ=any(part.labels_differ for part in parts),
+        zero_labels=sum(part.zero_labels for part in parts),
     )
 
 

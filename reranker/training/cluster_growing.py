@@ -1,0 +1,107 @@
+"""Grow trees on a Dask cluster, with LightGBM's own support for it."""
+
+import warnings
+from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import count
+from operator import getitem
+from typing import Any
+
+import dask.array
+import numpy as np
+from lightgbm.dask import DaskLGBMRanker
+from numpy.typing import NDArray
+
+from reranker.measures import Floats, Ints
+from reranker.models.trees import Forest
+from reranker.training.data import Judgments
+from reranker.training.growing import Grown, Rows, read_trees
+from reranker.training.objectives import Derivatives, Objective
+from reranker.training.parts import ClusterParts
+
+# LightGBM cannot stop early on Dask, so trees grow in batches and are judged in between.
+TREES_AT_ONCE = 100
+# LightGBM drops weights that are all 1, so the codes that travel as weights start above that.
+_FIRST_CODE = 2
+
+
+class ClusterGrower:
+    def __init__(
+        self, rows: ClusterParts[Rows], objective: Objective, parameters: dict[str, Any]
+    ) -> None:
+        self._rows, self._objective, self._parameters = rows, objective, parameters
+
+    def grow(self, gamma: float, held_out: Collection[int]) -> Iterator[Grown]:
+        rows = self._rows.apply(Rows.within, held_out, True)
+        derivatives = self._objective.derivatives(gamma)
+        # A custom objective sees no groups, so each row's pattern of them travels as its weight.
+        patterns = (
+            np.unique(np.concatenate(rows.collect(_patterns)), axis=0) if derivatives else None
+        )
+        grown: list[Grown] = []
+        for batch in count():
+            parameters = self._parameters | {"seed": self._parameters["seed"] + batch}
+            if derivatives and patterns is not None:
+                parameters["objective"] = partial(_custom_objective, derivatives, patterns)
+            so_far = Forest([tree for tree, _ in grown])
+            arguments = _as_dask_arrays(rows.apply(_arguments, self._objective, so_far, patterns))
+            ranker = DaskLGBMRanker(
+                client=rows.client, n_estimators=TREES_AT_ONCE, tree_learner="data", **parameters
+            )
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Parameter n_jobs")  # about its own default
+                trees = read_trees(ranker.fit(**arguments).booster_)
+            grown += trees
+            yield from trees
+            if len(trees) < TREES_AT_ONCE:
+                return
+
+
+def _patterns(rows: Rows) -> NDArray[np.int8]:
+    return np.unique(rows.judgments.sides.T, axis=0)
+
+
+def _arguments(
+    rows: Rows, objective: Objective, so_far: Forest, patterns: NDArray[np.int8] | None
+) -> dict[str, Any]:
+    task = objective.task(rows.judgments)
+    arguments = {"X": rows.inputs, "y": task.labels, "group": task.list_sizes}
+    arguments["init_score"] = so_far.scores(rows.inputs.T)
+    if patterns is not None:
+        both = np.concatenate([patterns, rows.judgments.sides.T])
+        codes = np.unique(both, axis=0, return_inverse=True)[1][len(patterns) :]
+        arguments["sample_weight"] = codes + float(_FIRST_CODE)
+    return arguments
+
+
+def _as_dask_arrays(parts: ClusterParts[dict[str, Any]]) -> dict[str, Any]:
+    forms = parts.collect(_forms)
+    return {
+        name: dask.array.concatenate(
+            [
+                dask.array.from_delayed(dask.delayed(getitem)(future, name), *form[name])
+                for future, form in zip(parts.futures, forms, strict=True)
+                if form["y"][0] != (0,)
+            ]
+        )
+        for name in forms[0]
+    }
+
+
+def _forms(arrays: dict[str, Any]) -> dict[str, Any]:
+    return {name: (array.shape, array.dtype) for name, array in arrays.items()}
+
+
+def _custom_objective(
+    derivatives: Derivatives,
+    patterns: NDArray[np.int8],
+    targets: Floats,
+    scores: Floats,
+    codes: Floats,
+    list_sizes: Ints,
+) -> tuple[Floats, Floats]:
+    targets = targets.astype(np.float64)
+    sides = np.ascontiguousarray(patterns[codes.astype(np.int64) - _FIRST_CODE].T)
+    offsets = np.concatenate([[0], list_sizes]).cumsum(dtype=np.int64)
+    folds = np.zeros(len(targets), np.int32)
+    return derivatives(scores, Judgments(offsets, targets, targets, sides, folds))

@@ -1,0 +1,22 @@
+"""FA*IR before training: the DELTR paper's pre-processing baseline."""
+
+import numpy as np
+import pandas as pd
+
+from reranker.fairness import Policy
+from reranker.pipeline import Reranker
+from reranker.tables import standardize
+from reranker.training.data import REQUIRED
+
+
+def fair_labels(frame: pd.DataFrame, policy: Policy, random_state: int = 0) -> pd.DataFrame:
+    """The judged rows, with each query's labels handed out again in the order `policy` gives.
+
+    Each query keeps its set of labels, so any estimator can train on the result.
+    """
+    judged = standardize(frame, require=REQUIRED).dropna(subset="label")
+    labels = judged["label"].to_numpy()
+    fair, rng = np.empty(len(labels)), np.random.default_rng(random_state)
+    for rows, plan in Reranker(None, policy).plans(judged.assign(score=labels)):
+        fair[rows[plan.sample(rng)]] = np.sort(labels[rows])[::-1]
+    return judged.assign(label=fair)

@@ -1,0 +1,36 @@
+"""Generated tables for the training tests."""
+
+import numpy as np
+import pandas as pd
+
+
+def biased_table(queries=60, size=30, seed=0, groups=("f", "m")):
+    """Labels follow `skill` and `noise` is noise; the first group is marked down."""
+    rng = np.random.default_rng(seed)
+    rows = queries * size
+    group = rng.choice(groups, rows)
+    skill = rng.normal(size=rows)
+    merit = skill - 0.8 * (group == groups[0]) + rng.normal(0, 0.5, rows)
+    return pd.DataFrame(
+        {
+            "qid": np.repeat(np.arange(queries), size).astype(str),
+            "docno": np.arange(rows).astype(str),
+            "group": group,
+            "skill": skill,
+            "noise": rng.normal(size=rows),
+            "label": np.clip(np.round(merit + 2), 0, 4),
+        }
+    )
+
+
+def scores_of(model, table):
+    features = {name: table[name].to_numpy(float) for name in model.feature_names}
+    return model.predict(features, {"group": table["group"].tolist()} if "group" in table else {})
+
+
+def exposure_ratio(model, table, group="f"):
+    """Mean exposure of `group` over that of the rest, worked out with pandas alone."""
+    scores = pd.Series(scores_of(model, table), index=table.index)
+    exposure = 1 / np.log2(1 + scores.groupby(table["qid"]).rank(ascending=False))
+    by_query = exposure.groupby([table["qid"], table["group"] == group]).mean().unstack().dropna()
+    return by_query[True].mean() / by_query[False].mean()

@@ -195,7 +195,7 @@ class Reranker:
                 f"The table has no column 'score'{' holding relevance' if merit else ' or rank'}, "
                 f"and no model was given. Add one of them. Columns: {', '.join(table.columns)}."
             )
-        values = table[column].to_numpy(np.float64, na_value=np.nan)
+        values: Floats = table[column].to_numpy(np.float64, na_value=np.nan)
         if len(bad := np.flatnonzero(~np.isfinite(values) | (merit & (values < 0)))):
             row = table.iloc[bad[0]]
             where = f"Query {row['qid']!r}, document {row['docno']!r}"
@@ -209,7 +209,7 @@ class Reranker:
             return values
         # Points for each place above the last, so that they are the same from rank 0 or 1.
         last = table["rank"].groupby(table["qid"], sort=False).transform("max")
-        return last.to_numpy(np.float64) - values + 1
+        return np.asarray(last, np.float64) - values + 1
 
 
 def _features(table: "pd.DataFrame", names: Sequence[str]) -> dict[str, Floats]:

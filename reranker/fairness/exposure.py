@@ -30,7 +30,7 @@ from reranker.fairness.inputs import (
 )
 from reranker.fairness.membership import Codebook, Membership
 from reranker.fairness.rates import IMPACT, MAX_GROUPS, PARITY, TREATMENT
-from reranker.fairness.shares import GivenShares, Shares, match_shares, read_shares
+from reranker.fairness.shares import GivenShares, Shares, check_fixed, match_shares, read_shares
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +86,7 @@ class FairExposure:
         self._attention = AttentionBySize(attention, depth)
         self._membership = Membership(self.protected, intersect)
         self._shares = self._read_shares(shares)
+        check_fixed(self._shares)
         if self._kind == INDIVIDUAL and self.protected:
             raise EvenrankError("The individual constraint reads no groups; leave out protected.")
 

@@ -20,7 +20,7 @@ from reranker.fairness.inputs import (
 )
 from reranker.fairness.membership import Membership
 from reranker.fairness.rates import FLOOR
-from reranker.fairness.shares import GivenShares, Shares, read_shares
+from reranker.fairness.shares import GivenShares, Shares, check_fixed, read_shares
 from reranker.kernels import kernel
 
 
@@ -63,6 +63,7 @@ class FairStar:
         self._attention = AttentionBySize(attention, depth)
         self._membership = Membership(self.protected, intersect)
         self._shares = read_shares(shares)
+        check_fixed(self._shares)
 
     def __repr__(self) -> str:
         return f"FairStar({sorted(self.protected)}, p={self.p}, alpha={self.alpha:g})"
@@ -103,10 +104,12 @@ class FairStar:
     def _target(self, shares: dict[str | None, Shares]) -> float | None:
         if self.p is not None or not shares:
             return self.p
-        return max(
-            min(1.0, sum(given.weights.get(key, 0.0) for key in self.protected) / given.total)
+        named = [
+            sum(given.weights.get(key, 0.0) for key in self.protected) / given.total
             for given in shares.values()
-        )
+            if not self.protected.isdisjoint(given.weights)
+        ]
+        return min(1.0, max(named or [given.rest for given in shares.values()]))
 
 
 @lru_cache(maxsize=1024)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -114,43 +114,45 @@ def _optimise(
 
     n, k, count = len(utilities), len(weights), len(rows)
     sizes = np.array([_size(f, g) for f, g, _ in rows])  # HiGHS's tolerances are absolute
-    # The variables are P, row by row, and then each constraint's violation over its size.
     own = [
         sparse.kron(f[None] / size, g[None, :k])
         for (f, g, _), size in zip(rows, sizes, strict=True)
     ]
-    once = sparse.kron(sparse.eye_array(n), np.ones((1, k)))
-    filled = sparse.kron(np.ones((1, n)), sparse.eye_array(k))
+    # The variables are P, row by row, and then each constraint's violation over its size.
     violation = np.r_[np.zeros(n * k), sizes / sizes.max()]
-    upper = sparse.block_array([[sparse.vstack(own), -sparse.eye_array(count)], [once, None]])
+    at_most_once = sparse.kron(sparse.eye_array(n), np.ones((1, k)))
+    filled = sparse.kron(np.ones((1, n)), sparse.eye_array(k))
+    blocks: Any = [[sparse.vstack(own), -sparse.eye_array(count)], [at_most_once, None]]
+    upper: Any = sparse.block_array(blocks)
+    rows_and_total: Any = sparse.vstack([upper, sparse.csr_array(violation[None])])
+    equal: Any = sparse.hstack([filled, sparse.csr_array((k, count))])
     limits = np.r_[np.array([h for _, _, h in rows]) / sizes, np.ones(n)]
 
-    def solve(cost: Floats, most: float) -> Floats | None:
+    def solve(cost: Floats, most_violation: float | None) -> Floats | None:
+        bounded = most_violation is not None
         result = linprog(
             cost,
-            sparse.vstack([upper, violation[None]]),
-            np.r_[limits, most],
-            sparse.hstack([filled, sparse.csr_array((k, count))]),
-            np.ones(k),
-            np.c_[
-                np.zeros(len(cost)), np.r_[np.ones(n * k), np.full(count, np.inf if most else 0)]
-            ],
+            A_ub=rows_and_total if bounded else upper,
+            b_ub=np.r_[limits, most_violation] if bounded else limits,
+            A_eq=equal,
+            b_eq=np.ones(k),
             options={"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10},
         )
         return result.x if result.success else None
 
     gain = np.outer((utilities - utilities.min()) / (np.ptp(utilities) or 1), weights / weights[0])
     cost = np.r_[-gain.ravel(), np.zeros(count)]
-    least = 0.0
     solution = solve(cost, 0)
-    if solution is None and (solution := solve(violation, np.inf)) is not None:
-        least = float(violation @ solution)
-        solution = solve(cost, least * (1 + 1e-12) + 1e-12)
+    if solution is None and (nearest := solve(violation, None)) is not None:
+        solution = solve(cost, float(violation @ nearest) * (1 + 1e-12) + 1e-12)
     if solution is None:
         raise EvenrankError(
             "HiGHS could not solve these constraints. Scale f, g and h nearer to 1."
         )
-    return solution[: n * k].reshape(n, k).clip(0), least * sizes.max()
+    violated = solution[n * k :]
+    return solution[: n * k].reshape(n, k).clip(0), float(
+        sizes @ (violated * (violated > SATISFIED))
+    )
 
 
 def _completed(head: Floats) -> Floats:

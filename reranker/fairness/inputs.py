@@ -59,10 +59,7 @@ def read_groups(groups: Groups, n: int) -> dict[str, Column]:
 def _column(values: Any, n: int) -> Column:
     flat = type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "Uiu"
     if type(values) is not list and not flat:
-        if isinstance(values, np.ndarray):
-            values = values.tolist()
-        elif hasattr(values, "isna"):  # pandas, whose own missing value has no truth value
-            values = values.to_numpy(dtype=object, na_value=None).tolist()
+        values = values.tolist() if hasattr(values, "tolist") else values
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise EvenrankError(
                 f"groups must hold one value per document, with None for unknown; got {values!r}."

@@ -126,6 +126,8 @@ class Membership:
 
 
 def _keys_of(value: Any) -> list[str]:
+    if type(value).__name__ == "NAType":  # pandas' missing value refuses every comparison
+        return []
     plain = value.tolist() if hasattr(value, "tolist") else value
     names = group_names(list(plain) if isinstance(plain, set | frozenset) else plain)
     return sorted({key for name in names if (key := group_key(name))})

@@ -89,3 +89,12 @@ def match_shares(
             f"Attributes: {', '.join(attributes)}."
         )
     return {name: value for name, value in shares.items() if name is not None}
+
+
+def check_fixed(shares: Mapping[str | None, Shares]) -> None:
+    """Refuse a policy's own shares if they leave nothing to compare, as {'female': 50} would."""
+    for one in shares.values():
+        if not one.rest and sum(weight > 0 for weight in one.weights.values()) < 2:
+            raise EvenrankError(
+                "shares must be fractions like {'female': 0.5}, or weights for two or more groups."
+            )

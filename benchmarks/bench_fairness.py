@@ -1,0 +1,121 @@
+"""The solver beside HiGHS, and `evenrank rerank` beside pandas."""
+
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.optimize import linprog
+
+from benchmarks.harness import EVENRANK, Row, command, seconds
+from reranker.distribution import position_weights
+from reranker.fairness import FairExposure, FairStar, Policy
+
+Window = tuple[np.ndarray, np.ndarray]
+HIGHS = "HiGHS, compact LP"
+PARITY = "demographic_parity"
+COPY_WITH_PANDAS = (
+    "import pandas, sys; pandas.read_csv(sys.argv[1]).to_csv(sys.argv[2], index=False)"
+)
+FORMS: dict[str, Callable[[np.ndarray], object]] = {
+    "a list": lambda groups: [f"group {number}" for number in groups],
+    "a string array": lambda groups: np.array([f"group {number}" for number in groups]),
+    "an integer array": lambda groups: groups,
+}
+
+
+def windows(rng: np.random.Generator, n: int, groups: int, count: int = 100) -> list[Window]:
+    """Unsorted utilities that favour some groups, so that the constraint binds."""
+    numbers = [rng.permutation(np.arange(n) % groups) for _ in range(count)]
+    return [(0.4 + 0.4 * rng.random(n) + 0.2 * one / groups, one) for one in numbers]
+
+
+def ours(policy: Policy, cases: list[Window], form: str = "a list") -> float:
+    """Seconds per `solve` plus `sample`."""
+    given = [(utilities, FORMS[form](groups)) for utilities, groups in cases]
+    rng = np.random.default_rng(0)
+    return seconds(lambda: [policy.solve(*one).sample(rng) for one in given]) / len(given)
+
+
+def highs(constraint: str, depth: int, cases: list[Window]) -> float:
+    """Seconds per solve alone, with columns only for ranks that have attention."""
+    times = []
+    for utilities, groups in cases:
+        n = len(utilities)
+        attention = position_weights("log", depth, depth)
+        labels = np.arange(n) if constraint == "individual" else groups
+        members = (labels == np.unique(labels)[:, None]).astype(float)
+        claims = members.sum(axis=1) if constraint == PARITY else members @ utilities
+        rates = members * (utilities if constraint == "disparate_impact" else 1) / claims[:, None]
+        fair = sparse.kron(sparse.csr_array(np.diff(rates, axis=0)), attention[None], "csr")
+        filled = sparse.kron(np.ones((1, n)), sparse.eye_array(depth), "csr")
+        problem = (
+            -np.outer(utilities, attention).ravel(),
+            sparse.kron(sparse.eye_array(n), np.ones((1, depth)), "csr"),
+            np.ones(n),
+            sparse.vstack([filled, fair]),
+            np.r_[np.ones(depth), np.zeros(fair.shape[0])],
+        )
+        solved = linprog(*problem)
+        plan = FairExposure(constraint, depth=depth).solve(utilities, groups)
+        if not solved.success or abs(plan.utility + solved.fun) > 1e-6:
+            raise RuntimeError(f"{plan} disagrees with HiGHS: {solved.fun}, {solved.message}")
+        times.append(seconds(lambda problem=problem: linprog(*problem), repeats=1))
+    return float(np.mean(times))
+
+
+def solver_rows(rng: np.random.Generator) -> Iterator[Row]:
+    def row(what: str, constraint: str, depth: int, cases: list[Window], target: int | None) -> Row:
+        time = ours(FairExposure(constraint, depth=depth), cases)
+        peer = highs(constraint, depth, cases[: 10 if depth == 10 else 2])
+        return Row(what, "Python", time, HIGHS, peer, faster_by=target)
+
+    two = windows(rng, 100, 2)
+    for form in FORMS:
+        what = f"Parity, 100 documents, depth 10, 2 groups in {form}"
+        peer = highs(PARITY, 10, two[:10])
+        yield Row(what, "Python", ours(FairExposure(), two, form), HIGHS, peer, faster_by=200)
+    yield row("Disparate treatment, 2 groups", "disparate_treatment", 10, two, 200)
+    yield row("Disparate impact, 2 groups", "disparate_impact", 10, two, 200)
+    for groups, target in ((3, 20), (8, 20), (16, 5)):
+        yield row(f"Parity, {groups} groups", PARITY, 10, windows(rng, 100, groups), target)
+    yield row("Parity, 100 groups", PARITY, 10, windows(rng, 100, 100, count=3), None)
+    yield row("Parity, 2 groups, depth 100", PARITY, 100, two, None)
+    close = [(utilities + 1, groups) for utilities, groups in two]  # so that a fair plan exists
+    yield row("Individual, depth 100", "individual", 100, close, 100)
+
+    for what, policy, groups in (
+        ("2 groups", FairExposure(), 2),
+        ("8 groups", FairExposure(), 8),
+        ("individual, every rank", FairExposure("individual", depth=None), 2),
+        ("FA*IR", FairStar(["group 0"]), 2),
+    ):
+        large, small = (ours(policy, windows(rng, n, groups)) for n in (1000, 100))
+        yield Row(f"Window of 1,000, {what}", "Python", large, "window of 100", small, at_most=15)
+
+
+def rerank_rows(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
+    source, out = folder / "run.csv", folder / "out.csv"
+    for rows, size in ((1000, 100), (10**6, 10), (10**6, 100), (10**6, 1000)):
+        groups = rng.integers(2, size=rows)
+        table = {
+            "qid": np.char.add("q", (np.arange(rows) // size).astype(str)),
+            "docno": np.char.add("d", np.arange(rows).astype(str)),
+            "group": np.array(["female", "male"])[groups],
+            "score": (rng.random(rows) + 0.2 * groups).round(6),
+        }
+        pd.DataFrame(table).to_csv(source, index=False)
+        rerank = [EVENRANK, "rerank", source, "--out", out]
+        copy = [sys.executable, "-c", COPY_WITH_PANDAS, source, out]
+        time, peak = min(command(rerank) for _ in range(2))
+        peer, _ = min(command(copy) for _ in range(2))
+        what = f"`rerank`, {rows:,} rows of CSV, {size:,} per query"
+        target = 2 if rows == 10**6 else None
+        yield Row(what, "command", time, "pandas read and write", peer, target, peak_mb=peak)
+
+
+def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
+    yield from solver_rows(rng)
+    yield from rerank_rows(rng, folder)

@@ -1,0 +1,162 @@
+"""Tables through `Reranker` and the commands."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
+
+from reranker import FairExposure, Reranker, load_model
+from tests.fairness.oracle import log_attention
+
+RERANK = ("rerank", "run.csv", "--out", "out.csv")
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Generated: 300 queries of 12 documents, with ties, whose scores favour one group."""
+    rng = np.random.default_rng(0)
+    male = np.tile([0, 1], 1800)
+    table = pd.DataFrame(
+        {
+            "qid": np.repeat([f"{query:03}" for query in range(300)], 12),
+            "docno": [f"{document:03}" for document in range(12)] * 300,
+            "group": np.array(["female", "male"])[male],
+            "score": (0.1 + rng.random(3600) + 0.5 * male).round(1),
+            "note": [f"row, {row}" for row in range(3600)],
+        }
+    )
+    table.to_csv(tmp_path / "run.csv", index=False)
+    return table
+
+
+def written():
+    return pd.read_csv("out.csv", dtype={"qid": str, "docno": str})
+
+
+def ratio(table):
+    exposure = pd.Series(log_attention(12, 10)[table["rank"]]).groupby(table["group"]).sum()
+    return exposure["female"] / exposure["male"]
+
+
+def test_rerank_evens_exposure_and_keeps_every_cell(evenrank, run):
+    done = evenrank(*RERANK, "--seed", 1)
+    out = written()
+    assert done.code == 0
+    assert "Status: fair" in done.out
+    assert "Cost of fairness" in done.out
+    assert ratio(out) == pytest.approx(1, abs=0.02)
+    assert out["rank"].tolist() == list(range(12)) * 300
+    assert (out.groupby("qid")["score"].diff().dropna() < 0).all()
+    restored = out.assign(score=out["engine_score"]).sort_values(
+        ["qid", "docno"], ignore_index=True
+    )
+    assert_frame_equal(restored[run.columns], run)
+
+
+@pytest.mark.parametrize("constraint", ["demographic_parity", "individual", "none"])
+def test_a_seed_fixes_the_draw_whatever_the_row_order(evenrank, run, constraint):
+    def ranks(table, seed):
+        table.to_csv("run.csv", index=False)
+        evenrank(*RERANK, "--seed", seed, "--constraint", constraint)
+        return written().set_index(["qid", "docno"])["rank"].to_dict()
+
+    first = ranks(run, 5)
+    assert ranks(run[120:].sample(frac=1, random_state=0), 5).items() <= first.items()
+    assert (ranks(run, 6) == first) == (constraint == "none")
+
+
+def test_a_whole_table_draws_what_its_plans_draw(run):
+    class OneByOne:
+        needs_relevance, needs_groups = False, True
+        solve = FairExposure(depth=5).solve
+
+    run = run.assign(group=run["group"].mask(run.index % 7 == 0, "female|other"))
+    run = run.sample(frac=0.6, random_state=0)
+    at_once = Reranker(policy=FairExposure(depth=5)).transform(run, 3)
+    assert_frame_equal(at_once, Reranker(policy=OneByOne()).transform(run, 3))
+
+
+def test_plans_point_at_the_callers_rows(run):
+    shuffled = run.sample(frac=1, random_state=0)
+    before = shuffled.copy()
+    for rows, plan in Reranker(policy=FairExposure()).plans(shuffled):
+        female = shuffled["group"].to_numpy()[rows] == "female"
+        assert_allclose(plan.utilities, shuffled["score"].to_numpy()[rows])
+        assert plan.exposure[female].sum() == pytest.approx(plan.exposure[~female].sum())
+    assert_frame_equal(shuffled, before)
+    assert Reranker(policy=FairExposure()).transform(run[:0]).empty
+
+
+def test_rank_stands_in_for_score(evenrank, run):
+    ranked = Reranker().transform(run).drop(columns=["score", "engine_score"])
+    ranked[::-1].to_csv("run.csv", index=False)
+    assert ratio(ranked) < 0.7
+    evenrank(*RERANK, "--constraint", "none")
+    assert set(map(tuple, written()[ranked.columns].values)) == set(map(tuple, ranked.values))
+    evenrank(*RERANK, "--seed", 0)
+    assert ratio(written()) == pytest.approx(1, abs=0.02)
+
+
+def test_a_model_scores_by_feature_name(evenrank, run):
+    rng = np.random.default_rng(1)
+    run = run.assign(rating=rng.random(len(run)), votes=rng.random(len(run)))
+    run["engine_score"] = run["score"]
+    run.assign(label=(run["rating"] > 0.7) * 1).to_csv("train.csv", index=False)
+    assert evenrank("train", "train.csv", "--out", "m.json", "--gamma", 0, "--colorblind").code == 0
+    run[["votes", "rating", "score", "docno", "qid"]].to_csv("run.csv", index=False)
+    assert evenrank(*RERANK, "--model", "m.json", "--constraint", "none").code == 0
+    out, model = written(), load_model("m.json")
+    scores = model.predict({name: out[name].to_numpy() for name in model.feature_names})
+    assert (np.diff(scores.reshape(300, 12)) <= 0).all()
+
+
+def test_scores_as_relevance_come_with_a_note(evenrank, run):
+    done = evenrank(*RERANK, "--constraint", "disparate_treatment")
+    assert done.code == 0
+    assert "scores as relevance" in done.err
+
+
+def test_a_share_without_documents_is_reported(evenrank, run):
+    done = evenrank(*RERANK, "--share", "female=0.4", "--share", "other=0.1")
+    assert "Status: closest 300." in done.out
+    assert "other 300" in done.out
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "message"),
+    [
+        (lambda t: t.drop(columns="score"), [], "no column 'score'"),
+        (lambda t: t.drop(columns="group"), [], "no column 'group'"),
+        (lambda t: t.assign(group=None), [], "has a group"),
+        (lambda t: t[:0], [], "has no rows"),
+        (lambda t: t.assign(score=t.score.mask(t.index == 13)), [], "'001', document '001' has no"),
+        (lambda t: pd.concat([t, t[:1]]), [], "more than once"),
+        (lambda t: t.assign(score=-t.score), ["--constraint", "individual"], "negative score"),
+        (lambda t: t.assign(qid="x", docno=t.note, group=t.note), [], "Query 'x': These 3600"),
+        (lambda t: t, ["--protected", "femal"], "Did you mean 'female'"),
+        (lambda t: t, ["--seed", "-1"], "--seed"),
+    ],
+)
+def test_mistakes_are_explained_and_write_nothing(evenrank, run, tmp_path, spoil, options, message):
+    spoil(run).to_csv("run.csv", index=False)
+    done = evenrank(*RERANK, *options)
+    assert done.code == 1
+    assert message in done.err
+    assert not (tmp_path / "out.csv").exists()
+
+
+def test_tradeoff_prints_the_mean_utility_of_each_tolerance(evenrank, run):
+    lines = evenrank("tradeoff", "run.csv", "--tolerances", 1, 0, 0.2).out.splitlines()[1:]
+    tolerances, utilities = np.array([line.split()[:2] for line in lines], float).T
+    best = np.sort(run["score"].to_numpy().reshape(300, 12))[:, ::-1] @ log_attention(12, 10)
+    assert tolerances.tolist() == [0, 0.2, 1]
+    assert utilities[0] < utilities[1] < utilities[2] == pytest.approx(best.mean(), abs=1e-4)
+
+
+def test_the_pipeline_does_not_import_pandas():
+    code = "import sys, reranker.pipeline; sys.exit('pandas' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -62,7 +62,7 @@ def _positions(column: pd.Series, source: str, base: int | None) -> pd.Series:
     positions = _numbers(column, source, "a position") + (1 - first)
     wrong = positions.notna() & ~(positions.between(1, MAX_POSITION) & (positions % 1 == 0))
     if wrong.any():
-        row = wrong.idxmax()
+        row = int(wrong[wrong].index[0])
         advice = " If yours start at 0, add --position-base 0." if positions[row] == 0 else ""
         raise EvenrankError(
             f"{source}, row {row}: the position is {column[row]}, but positions are whole numbers "
@@ -94,7 +94,7 @@ def _actions(
         if action in columns:
             counts = _numbers(batch[columns[action]], source, f"1 or 0 for {action!r}")
             if (negative := counts < 0).any():
-                row = negative.idxmax()
+                row = int(negative[negative].index[0])
                 raise EvenrankError(
                     f"{source}, row {row}: {action!r} is {counts[row]:g}. Write 1 or 0."
                 )
@@ -110,7 +110,7 @@ def _numbers(column: pd.Series, source: str, expected: str) -> pd.Series:
     text = column.astype("str").str.strip().str.lower().replace(_WORDS)
     numbers = pd.to_numeric(text, errors="coerce")
     if (wrong := numbers.isna() & text.notna() & (text != "")).any():
-        row = wrong.idxmax()
+        row = int(wrong[wrong].index[0])
         raise EvenrankError(f"{source}, row {row}: expected {expected}, not {column[row]!r}.")
     return numbers.astype(float)
 

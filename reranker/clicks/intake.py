@@ -24,9 +24,9 @@ NO_TEXT = "(no text)"  # the qid of searches that only browse or filter
 MAX_ACTION_NAMES = 1000
 _ROWS_AT_ONCE = 10_000
 
-_decode = msgspec.json.Decoder(Record).decode
+_decode = msgspec.json.Decoder(Record, strict=False).decode
 _ids = msgspec.json.Decoder(list[str]).decode
-_numbers = msgspec.json.Decoder(list[float | None]).decode
+_numbers = msgspec.json.Decoder(list[float | None], strict=False).decode
 _groups = msgspec.json.Decoder(list[GroupValue]).decode
 _encode = msgspec.json.Encoder().encode
 

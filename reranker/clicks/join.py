@@ -13,6 +13,8 @@ from reranker.clicks.ubi import Time, seconds
 
 SHOWN = 0  # the `action` of an impression event
 NO_BASE = "searches whose positions may start at 0 or 1 (say which with --position-base)"
+MAX_RECORDS_PER_SEARCH = 2000
+OVERUSED = f"records whose query_id occurs over {MAX_RECORDS_PER_SEARCH:,} times"
 
 Result = tuple[str, str, int]  # qid, docno, position
 
@@ -46,6 +48,9 @@ def join(spill: Spill, tally: Tally, options: ReadOptions) -> None:
         results: list[Result] = []
         taken: list[int] = []
         for entries in searches.values():
+            if len(entries) > MAX_RECORDS_PER_SEARCH:
+                tally.skipped[OVERUSED] += len(entries)
+                continue
             actions = _join_search(entries, tally, options.position_base)
             results += actions
             taken += actions.values()

@@ -28,5 +28,4 @@ def corrected_labels(
     )
     unit = max(np.average(relevance, weights=clicks), relevance.max() / MAX_LABEL)
     # Rounding hides the order of summation, so that equal records give equal labels.
-    labels: NDArray[np.float64] = np.round(relevance / unit, 12)
-    return labels
+    return np.asarray(np.round(relevance / unit, 12), np.float64)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.optimize import isotonic_regression
 from scipy.sparse.csgraph import connected_components
+from threadpoolctl import threadpool_limits
 
 from reranker.clicks.tally import Cells
 
@@ -46,7 +47,8 @@ def estimate_position_bias(cells: Cells, stated: Vector) -> PositionBias:
     if not shown.shape[0]:
         return PositionBias.stated(stated, "no clicked document was shown at two ranks")
 
-    slopes, covariance = _fit(shown, clicks)
+    with threadpool_limits(1, "blas"):  # threads slow down matrices this small
+        slopes, covariance = _fit(shown, clicks)
     widths = _widths(ranks)
     _, component = connected_components(shown.T @ shown, directed=False)
     known = component[1:] == component[:-1]
@@ -87,7 +89,7 @@ def _moved_and_clicked(cells: Cells, ranks: int) -> tuple[sparse.csr_array, spar
 
 
 def _widths(ranks: int) -> Vector:
-    return np.diff(np.log(np.arange(1.0, ranks + 1)))
+    return np.log1p(1 / np.arange(1, ranks, dtype=np.float64))
 
 
 def _fit(shown: sparse.csr_array, clicks: sparse.csr_array) -> tuple[Vector, Vector]:

@@ -75,10 +75,10 @@ def simulate_clicks(
 def _logging_scores(judged: pd.DataFrame) -> NDArray[np.float64]:
     for name, sign in (("score", 1), (ENGINE_SCORE, 1), ("rank", -1)):
         if name in judged and judged[name].notna().any():
-            scores = sign * judged[name].to_numpy(float)
+            scores: NDArray[np.float64] = sign * judged[name].to_numpy(float)
             finite = scores[np.isfinite(scores)]
             return np.nan_to_num(scores, nan=finite.min(), neginf=finite.min(), posinf=finite.max())
-    return -judged.groupby("qid").cumcount().to_numpy(float)
+    return -np.asarray(judged.groupby("qid").cumcount(), np.float64)
 
 
 def _pages(

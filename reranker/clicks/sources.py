@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ import msgspec
 import pandas as pd
 
 from indexer import files
-from indexer.delimited import name_key, sniff
+from indexer.delimited import sniff
 from indexer.errors import EvenrankError
+from indexer.fields import name_key
 from indexer.json_files import to_json
 from indexer.readers import read_documents
 from reranker.clicks.flat import REQUIRED, count_flat
@@ -60,6 +62,7 @@ def find_parts(logs: Log | Iterable[Log], options: ReadOptions) -> list[Part]:
 def read_part(part: Part, tally: Tally, intake: Intake, options: ReadOptions) -> None:
     """Count a flat table into `tally`, or hand UBI records to `intake`."""
     naming: dict[str, Any] = {"columns": options.columns, "groups": options.groups}
+    naming["features"] = ["rating"]  # a log has no judgments, so this is the document's own
     if isinstance(part, LogIndex):
         intake.read(_index_lines(part), f"the index {part.name}")
     elif isinstance(part, pd.DataFrame):
@@ -108,10 +111,19 @@ def _ubi_lines(path: Path, options: ReadOptions) -> Lines | None:
     is_query = "user_query" in names and position not in map(name_key, names)
     if not (is_query or names & _ONLY_IN_UBI):
         return None
-    if files.suffix(path) in _LINE_SUFFIXES:
+    if _has_a_record_on_each_line(path):
         return read_lines(path)
     records = read_documents(path, files.refuse(path), _HEADER_NAMES)
     return ((record.line, to_json(_nested(record.document))) for record in records)
+
+
+def _has_a_record_on_each_line(path: Path) -> bool:
+    """Such a file needs no second parse, and a damaged line in it spoils only itself."""
+    if files.suffix(path) in files.PARQUET_SUFFIXES:
+        return False
+    lines = [line.rstrip() for _, line in islice(read_lines(path), 3)]
+    whole = any(line.startswith(b"{") and line.endswith(b"}") for line in lines)
+    return whole and not lines[0].startswith(b"[") and b"\r" not in lines[0]
 
 
 def _nested(row: dict[str, Any]) -> dict[str, Any]:

@@ -63,6 +63,24 @@ def test_outcomes_never_become_features(log):
     assert set(flat.NOT_FEATURES).isdisjoint(result.table.columns)
 
 
+def test_a_rating_is_a_feature_not_a_judgment():
+    assert click_table(small(rating=[4.5, 3.0])).table["rating"].tolist() == [4.5, 3.0]
+
+
+def test_rare_clicks_reach_a_learnable_scale_with_their_ratios():
+    clicks = {"a": 1, "b": 2, "c": 30}
+    rows = [(s, "q", d, 1, s < count) for d, count in clicks.items() for s in range(1000)]
+    log = pd.DataFrame(rows, columns=["search_id", "qid", "docno", "position", "click"])
+    found = labels(click_table(log))
+    assert 1 <= found["c"] <= 4
+    assert {docno: label / found["a"] for docno, label in found.items()} == pytest.approx(clicks)
+
+
+def test_one_lucky_click_far_down_is_capped():
+    found = labels(click_table(small(position=[1, 40], click=1), attention=1 / np.arange(1, 41)))
+    assert found["b"] / found["a"] == pytest.approx(2)
+
+
 def test_each_feature_keeps_its_first_known_value():
     days = [
         small(search_id=day, votes=votes, group=group)

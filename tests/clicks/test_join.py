@@ -113,6 +113,11 @@ def test_a_reused_query_id_credits_the_last_search_before_the_click(joined):
     assert table[table["label"] > 0][["qid", "docno"]].to_numpy().tolist() == [["socks", "a"]]
 
 
+def test_a_query_id_shared_by_all_searches_is_refused(joined):
+    with pytest.raises(EvenrankError, match="query_id occurs over 2,000 times"):
+        joined(*[query("same", "ab"), event("same", "a")] * 1001)
+
+
 def test_spellings_of_a_query_are_one_query(joined):
     table = joined(query("1", "a", "Red  Shoes"), query("2", "a"), event("2", "a")).table
     assert table[["qid", "query"]].to_numpy().tolist() == [["red shoes", "Red  Shoes"]]
@@ -177,8 +182,8 @@ def as_hits(records, path):
 
 
 def as_array(records, path):
-    (path / "x.json").write_text(json.dumps(records, indent=2))
-    return path / "x.json"
+    (path / "x.jsonl").write_text(json.dumps(records, indent=2))
+    return path / "x.jsonl"
 
 
 def as_parquet(records, path):

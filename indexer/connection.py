@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from opensearchpy import OpenSearch, exceptions
+from opensearchpy import JSONSerializer, OpenSearch, exceptions
 
 from indexer.errors import EvenrankError
 
@@ -22,6 +22,7 @@ def connect(
         http_auth=(user, os.environ.get("EVENRANK_PASSWORD", "")) if user else None,
         headers={"authorization": f"ApiKey {api_key}"} if api_key else None,
         ca_certs=str(ca_file) if ca_file else None,
+        serializers={"application/vnd.elasticsearch+json": JSONSerializer()},
         pool_maxsize=connections,
         timeout=60,
     )

@@ -30,8 +30,9 @@ def run(arguments: argparse.Namespace) -> None:
     import pandas as pd
 
     from reranker.retrieval import Retriever
-    from reranker.tables import feature_names, join_labels, read_table, write_table
+    from reranker.tables import check_writable, feature_names, join_labels, read_table, write_table
 
+    check_writable(arguments.out)
     retriever = Retriever.from_settings(options.settings(arguments), arguments.index)
     judgments = read_table(
         arguments.judgments, columns=dict(arguments.column), require=("qid", "docno", "label")
@@ -45,14 +46,14 @@ def run(arguments: argparse.Namespace) -> None:
             f"{arguments.judgments} has no query text. Name its column with --column query=NAME, "
             "or give a table of qid and query with --queries."
         )
-    table = join_labels(retriever.transform(topics), judgments)
-    judged = int(table["label"].count())
-    if not judged:
+    hits = retriever.transform(topics)
+    if hits.empty:
         raise EvenrankError(
-            f"No hit from {retriever.index!r} is judged in {arguments.judgments}. Its document ids "
-            "must be the index's `_id`s: load the index with `--id FIELD`, and check `query` in "
-            "the settings."
+            f"No query in {arguments.judgments} finds anything in {retriever.index!r}. "
+            "Check `query` in the settings."
         )
+    table = join_labels(hits, judgments)
+    judged = int(table["label"].count())
     if arguments.unjudged == "zero":
         # A row with a blank rating is one that a rater saw and left open, so it stays blank.
         blank = pd.MultiIndex.from_frame(judgments[judgments["label"].isna()][["qid", "docno"]])

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,15 +56,21 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_input(
-    path: str | Path, arguments: argparse.Namespace, require: Sequence[str] = ("qid", "docno")
+    path: str | Path,
+    arguments: argparse.Namespace,
+    require: Sequence[str] = ("qid", "docno"),
+    features: Sequence[str] = (),
 ) -> "pd.DataFrame":
-    """Read a table as the options of `add_table_options` describe it."""
+    """Read a table as the options of `add_table_options` describe it.
+
+    Naming a model's `features` keeps one called `rating` from being taken for the label.
+    """
     from reranker.tables import join_groups, read_table
 
-    columns = dict(arguments.column)
+    read = partial(read_table, path, columns=dict(arguments.column), features=features)
     if not (arguments.groups_from or arguments.groups_from_index):
-        return read_table(path, columns=columns, require=require, groups=arguments.group)
-    table = read_table(path, columns=columns, require=[n for n in require if n != "group"])
+        return read(require=require, groups=arguments.group)
+    table = read(require=[name for name in require if name != "group"])
     if arguments.groups_from:
         return join_groups(table, arguments.groups_from, arguments.group)
     from reranker.retrieval import Retriever

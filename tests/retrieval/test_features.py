@@ -13,17 +13,17 @@ from reranker.config import load_settings
 from reranker.features import Provenance
 
 DOCUMENTS = [
-    {"id": "007", "title": "python data", "about": {"my text": "python"}, "votes": 9000, "g": "F"},
+    {"id": "007", "title": "python data", "about": {"my text": "python"}, "votes": 9000, "g": "f"},
     {
         "id": "2",
         "title": "python",
         "about": {"my text": "java"},
         "votes": 1,
         "score": 2.5,
-        "g": "M",
+        "g": "m",
     },
     {"id": "3", "title": "java python", "when": "2026-01-02T00:00:00Z"},
-    *({"id": f"x{n}", "title": "sales", "votes": n, "g": "M"} for n in range(9)),
+    *({"id": f"x{n}", "title": "sales", "votes": n, "g": "m"} for n in range(9)),
 ]
 
 
@@ -62,7 +62,7 @@ def test_features_equal_stand_alone_scores(client, index):
         table.loc[["007", "2", "3"], "votes"], np.log1p([9000, 1, np.nan])
     )
     assert table.loc["3", "when"] == pd.Timestamp("2026-01-02", tz="UTC").timestamp() * 1000
-    assert table["group"].fillna("?").to_dict() == {"007": "F", "2": "M", "3": "?"}
+    assert table["group"].fillna("?").to_dict() == {"007": "f", "2": "m", "3": "?"}
     assert table["rank"].tolist() == [0, 1, 2]
 
     pairs = pd.DataFrame({"query": "python", "docno": ["007", "x1", "gone"]})
@@ -70,7 +70,7 @@ def test_features_equal_stand_alone_scores(client, index):
     assert described["score"].to_dict() == {"007": alone("title")["007"], "x1": 0}
     assert retriever.groups_of(["007", "gone"]).to_dict("list") == {
         "docno": ["007"],
-        "group": ["F"],
+        "group": ["f"],
     }
 
 
@@ -124,4 +124,4 @@ def test_groups_can_be_joined_from_the_index(evenrank, initialised, index):
         evenrank("rerank", "run.csv", "--groups-from-index", index, "--out", "fair.csv").code == 0
     )
     groups = read_table("fair.csv").set_index("docno")["group"].fillna("?").to_dict()
-    assert groups == {"007": "F", "2": "M", "3": "?"}
+    assert groups == {"007": "f", "2": "m", "3": "?"}

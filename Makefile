@@ -1,16 +1,20 @@
 PYTHON ?= python3
+ENGINE ?= opensearch
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# Its own project, volumes and ports, so that a stack you already run is left alone.
+COMPOSE := CLUSTER_PORT=29200 PROXY_PORT=29280 \
+	docker compose --file docker/compose.yaml --project-name evenrank-test --profile $(ENGINE)
 
 .PHONY: install demo test lint bench test-docker
 
 install: .venv/.everything
 
 demo: .venv/.core
-	$(BIN)/evenrank demo
+	@$(BIN)/evenrank demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -19,15 +23,26 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
 
-$(BIN)/python:
+test-docker: install
+	trap '$(COMPOSE) down --volumes' EXIT; trap 'exit 130' INT TERM; \
+	$(COMPOSE) up --build --wait || { $(COMPOSE) logs; exit 1; }; \
+	EVENRANK_ENGINE=docker EVENRANK_TEST_URL=http://127.0.0.1:29200 \
+	EVENRANK_TEST_PROXY_URL=http://127.0.0.1:29280 $(BIN)/pytest $(ARGS)
+
+# Its last step makes pip, so an interrupted attempt is redone.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'evenrank needs Python 3.11 or newer: make $(MAKECMDGOALS) PYTHON=python3.11' >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
-.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
-	touch $@
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo 'Installing evenrank into .venv' >&2
+	@$(INSTALL) .
+	@touch $@
 
-.venv/.everything: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dask,notebooks,dev]'
-	touch $@ .venv/.core
+.venv/.everything: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo 'Installing evenrank and its extras into .venv' >&2
+	@$(INSTALL) '.[dask,notebooks,dev]'
+	@touch $@ .venv/.core

@@ -43,7 +43,9 @@ class Corpus:
 
 
 def generate(rng: np.random.Generator) -> Corpus:
-    documents, topics, truth = [], [], []
+    documents: list[dict[str, Any]] = []
+    topics: list[tuple[str, str]] = []
+    truth = []
     for role, skills in SKILLS.items():
         people = _candidates(role, len(documents), rng)
         documents += [candidate for candidate, _ in people]

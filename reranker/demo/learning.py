@@ -32,15 +32,16 @@ def learn(
 
 def compile_kernels() -> None:
     """Train and rank on noise, so that a first run compiles while it waits for the engine."""
-    rng, rows = np.random.default_rng(0), np.arange(200)
-    noise = pd.DataFrame(
-        {
-            "qid": rows // 20,
-            "docno": rows,
-            "group": np.where(rows % 20 < 10, "male", "female"),
-            "feature": rng.normal(size=len(rows)),
-        }
-    )
-    noise["label"] = (noise["feature"] > 0).astype(float)
-    model = DELTR(gamma=1).fit(noise).model_
-    Reranker(model, FairExposure("demographic_parity")).transform(noise)
+    table = noise_table()
+    model = DELTR(gamma=1).fit(table).model_
+    Reranker(model, FairExposure("demographic_parity")).transform(table)
+
+
+def noise_table() -> pd.DataFrame:
+    """Just enough for any trainer to learn from."""
+    rows = np.arange(600)
+    feature = np.random.default_rng(0).normal(size=len(rows))
+    group = np.where(rows % 2, "female", "male")
+    return pd.DataFrame(
+        {"qid": rows // 20, "docno": rows, "group": group, "feature": feature, "label": feature > 0}
+    ).astype({"label": float})

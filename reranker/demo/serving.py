@@ -38,7 +38,8 @@ class System:
 
     def reranker(self) -> Reranker:
         """The same system without the proxy, for an audit of its whole distribution."""
-        return Reranker(self.model and load_model(self.model), make_policy(self.constraint))
+        model = load_model(self.model) if self.model else None
+        return Reranker(model, make_policy(self.constraint))
 
 
 @dataclass(frozen=True)

@@ -70,5 +70,6 @@ def ndcg(labels: Floats, offsets: Ints, k: int | None, ideal: Floats | None = No
 
 def ratio(top: Floats, bottom: Floats) -> Floats:
     """`top / bottom`, and NaN where there is nothing to divide by."""
-    undefined = np.full(np.broadcast(top, bottom).shape, np.nan)
-    return np.divide(top, bottom, out=undefined, where=bottom > 0)
+    result = np.full(np.broadcast(top, bottom).shape, np.nan)
+    np.divide(top, bottom, out=result, where=bottom > 0)
+    return result

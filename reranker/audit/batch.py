@@ -14,7 +14,7 @@ from reranker.measures import Floats, Ints, top_rows
 from reranker.tables import group_columns
 
 MAX_GROUPS = 1000
-BATCH_ROWS = 2**16  # few enough that the arrays stay in the processor's cache
+BATCH_ROWS = 2**17  # few enough that the arrays stay in the processor's cache
 
 
 class Membership:
@@ -111,7 +111,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Batch:
-    """Query i owns the rows `offsets[i]:offsets[i + 1]`."""
+    """Query i owns the rows `offsets[i]:offsets[i + 1]`, and has at least one."""
 
     offsets: Ints
     blocks: Ints  # each query's unit of resampling
@@ -127,7 +127,7 @@ class Batch:
         return np.repeat(np.arange(len(self.blocks)), np.diff(self.offsets))
 
     def per_query(self, values: Floats) -> Floats:
-        return sums(self.queries, values, len(self.blocks))
+        return np.add.reduceat(values, self.offsets[:-1])
 
 
 def sums(index: Ints, values: Floats | None, size: int) -> Floats:

@@ -11,7 +11,8 @@ from reranker.audit.result import Result
 from reranker.audit.timeline import overall_shares
 
 MAX_GROUPS_CHARTED = 24
-LABEL_HEIGHT = 8  # percent of the scatter plot
+# In percent of the scatter plot.
+LABEL_HEIGHT, NEARBY = 7, 45
 
 
 @dataclass(frozen=True)
@@ -98,13 +99,16 @@ def tradeoff_chart(result: Result) -> dict[str, Any] | None:
     y = Axis.around(overall[["ndcg", "ndcg_low", "ndcg_high"]].to_numpy(), 0.1)
     if y.high > 1:
         y = Axis(y.low, 1, y.step)
-    points: list[dict[str, Any]] = []
-    for stage, row in overall.sort_values("ndcg", ascending=False).to_dict("index").items():
-        across, label = x.x(row["exposure_ratio"]), y.y(row["ndcg"]) - LABEL_HEIGHT / 2
-        for other in points:  # from the top down, each label moves below those in its way
-            if abs(other["across"] - across) < 45 and label < other["label"] + LABEL_HEIGHT:
-                label = other["label"] + LABEL_HEIGHT
-        points.append({"stage": stage, "across": across, "label": round(label, 2), **row})  # type: ignore[dict-item]
+    overall = overall.reset_index().assign(number=range(1, len(overall) + 1))
+    points = overall.sort_values("ndcg", ascending=False).to_dict("records")
+    # From the top down, each label takes the first free line: above its point, or below.
+    taken = [(x.x(point["exposure_ratio"]), y.y(point["ndcg"])) for point in points]
+    for point, (across, down) in zip(points, list(taken), strict=True):
+        label = down - LABEL_HEIGHT
+        while any(abs(a - across) < NEARBY and abs(d - label) < LABEL_HEIGHT - 1 for a, d in taken):
+            label += 1
+        taken.append((across, label))
+        point.update(across=across, label=round(label, 2))
     return {"x": x, "y": y, "points": points}
 
 

@@ -51,8 +51,13 @@ def compare(
     rank_weights(attention, 1, k)  # refuse bad options before the slow part
     table = Run(run, qrels, k, source)
     stages = {name: r if r.model or r.policy else None for name, r in (rerankers or {}).items()}
-    if None not in stages.values():
+    if table.is_ordered and None not in stages.values():
         stages = {"retrieval" if stages else "ranking": None} | stages
+    elif not (table.is_ordered or (stages and all(stages.values()))):
+        raise EvenrankError(
+            f"{source} has no `rank` or `score`, so its order is unknown. Add one, or name it with "
+            f"--column rank=COLUMN. Columns: {', '.join(table.frame.columns[:30])}."
+        )
     blocks = _blocks(table)
 
     def measure(part: Part) -> tuple[Tally, dict[str, pd.DataFrame]]:
@@ -140,7 +145,7 @@ def _measure(
     details = tally.add(
         Batch(part.offsets, blocks, attributes, shown, labels, ideal, merit), weights
     )
-    heads = {name: column.array[part.lists] for name, column in table.heads.items()}
+    heads = {str(name): column.array[part.lists] for name, column in table.heads.items()}
     return tally, {
         name: pd.DataFrame(
             {

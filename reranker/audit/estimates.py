@@ -19,6 +19,7 @@ from reranker.measures import Floats, ratio
 RESAMPLES = 1000
 MIN_QUERIES = 10  # with fewer, a bootstrap interval is far too narrow
 FOUR_FIFTHS = 0.8
+NEARLY_EQUAL = 0.95
 
 # Each of these compares a group's rate, one sum over another, with the highest group's.
 RATES = {

@@ -9,7 +9,7 @@ import pandas as pd
 
 from indexer.errors import EvenrankError
 from indexer.groups import group_key
-from reranker.audit.estimates import FOUR_FIFTHS, RATIOS
+from reranker.audit.estimates import FOUR_FIFTHS, NEARLY_EQUAL, RATIOS
 from reranker.audit.result import Result
 from reranker.audit.timeline import overall_shares
 from reranker.audit.wording import (
@@ -23,7 +23,6 @@ from reranker.audit.wording import (
 )
 
 FEW_RESULTS = 30
-NEARLY_EQUAL = 0.95
 
 
 @dataclass(frozen=True)
@@ -206,16 +205,16 @@ def _stages(result: Result) -> Iterator[str]:
     yield f"The exposure ratio is {', '.join(steps[:-1])} and {steps[-1]}."
     last, ndcg = result.stages[-1], result.overall["ndcg"]
     if not isnan(ndcg[last]):
-        earlier = dict.fromkeys([result.stages[0], ndcg.iloc[:-1].idxmax()])
-        against = " and ".join(f"{number(ndcg[s], 3)} with {stage_phrase(str(s))}" for s in earlier)
+        earlier = dict.fromkeys([result.stages[0], str(ndcg.iloc[:-1].idxmax())])
+        against = " and ".join(f"{number(ndcg[s], 3)} with {stage_phrase(s)}" for s in earlier)
         yield (
             f"Relevance ({result.ndcg_name}) is {number(ndcg[last], 3)} with "
             f"{stage_phrase(last)}, against {against}."
         )
     elif (costs := result.overall["relative_cost"]).max() > 0:
         yield (
-            f"Fairness costs {percent(costs.max())} of the score that sorting alone would put "
-            f"in {result.top}."
+            f"The cost of fairness is {percent(costs.max())} of the score that sorting alone "
+            f"would put in {result.top}."
         )
 
 

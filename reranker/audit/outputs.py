@@ -1,7 +1,7 @@
 """An audit, and the forms it is read in: the terminal, JSON and HTML."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -107,7 +107,7 @@ class Audit(Result):
         return _aligned([[*header, f"in {self.top}", "impact ratio", ""], *rows])
 
     def _stage_table(self) -> str:
-        columns = {
+        columns: dict[str, tuple[str, Callable[[float], str]]] = {
             "ndcg": (self.ndcg_name, lambda value: number(value, 3)),
             "precision": ("precision", lambda value: number(value, 3)),
             "exposure_ratio": ("exposure ratio", ratio_text),

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from reranker.audit.estimates import NEARLY_EQUAL
 from reranker.audit.wording import counted
 
 
@@ -82,6 +83,10 @@ class Result:
 
     def worst_queries(self, stage: str | None = None, count: int = 10) -> pd.DataFrame:
         """The queries in which a stage (by default the audited one) cost a group the most."""
-        rows = self.by_query
-        lost = rows["exposure_lost"].where(rows["stage"] == (stage or self.audited))
+        rows, ratios = self.by_query, self.groups(stage)["within_query_ratio"]
+        chosen = rows["stage"] == (stage or self.audited)
+        # Every group loses somewhere by chance. Those that lose overall are the ones to look at.
+        if len(behind := ratios.index[ratios < NEARLY_EQUAL]):
+            chosen &= rows["group"].isin(behind)
+        lost = rows["exposure_lost"].where(chosen)
         return rows.loc[lost[lost > 1e-6].nlargest(count).index].drop(columns="stage")

@@ -10,6 +10,7 @@ import pandas as pd
 from indexer.errors import EvenrankError
 from reranker.audit.batch import BATCH_ROWS, Stage
 from reranker.audit.wording import counted
+from reranker.features import ENGINE_SCORE
 from reranker.measures import Floats, Ints, ideal_dcg, rank_order, top_rows
 from reranker.tables import by_query, join_labels, standardize
 
@@ -48,6 +49,9 @@ class Run:
             table, keys = table.take(order), keys.take(order)
         self.frame = table
         self._ranks, self._scores = _numbers(table, "rank"), _numbers(table, "score")
+        if self._scores is None:
+            self._scores = _numbers(table, ENGINE_SCORE)
+        self.is_ordered = self._ranks is not None or self._scores is not None
         self._note_blanks()
         # Ranks count from 0, or from 1.
         self._first_rank = 0 if self._ranks is None else min(np.nanmin(self._ranks), 1)
@@ -97,9 +101,7 @@ class Run:
         if self._ranks is not None:
             if blank := np.isnan(self._ranks).sum():
                 self.notes.append(f"{counted(blank, 'row')} with no rank counted as never shown.")
-        elif self._scores is None:
-            self.notes.append("There is no `rank` or `score`, so the order of the rows was used.")
-        elif blank := np.isnan(self._scores).sum():
+        elif self._scores is not None and (blank := np.isnan(self._scores).sum()):
             self.notes.append(f"{counted(blank, 'row')} with no score went last.")
 
     def _ideal_among(self, qrels: pd.DataFrame) -> Floats:

@@ -117,8 +117,8 @@ class Selection:
 
         size, hits = len(window.ids), record.query_response_hit_ids
         ranking = served.ranking or list(range(size))
-        lists = [ranking, window.utilities, window.exposure, *window.groups.values()]
-        if set(map(len, lists)) != {size} or min(ranking) < 0 or max(ranking) >= size:
+        lengths = {len(window.utilities), len(window.exposure), *map(len, window.groups.values())}
+        if lengths != {size} or sorted(ranking) != list(range(size)):
             raise self._damaged(record, "its window's lists do not match one another")
         window.features = {}  # often most of a record's memory
         shown = list(range(min(size, len(hits)))) if served.shadow else ranking[: len(hits)]

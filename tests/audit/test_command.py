@@ -95,6 +95,7 @@ def test_logs_are_recognised_as_files_and_as_folders(audit, tmp_path):
         ("qid,docno,group,rank\n", [], "has no rows"),
         ("qid,docno,rank\n1,a,0\n", [], "--group COLUMN"),
         ("qid,docno,group,rank\n1,a,,0\n", [], "has a group"),
+        ("qid,docno,group,place\n1,a,x,1\n", [], "--column rank=COLUMN"),
         ("qid,docno,group\n1,a,x\n", ["-k", 0], "at least 1"),
         ("qid,docno,group\n1,a,x\n", ["--fail-under", 80], "such as 0.8"),
         ("qid,docno,group\n1,a,x\n", ["table.csv"], "Give one table"),

@@ -36,7 +36,8 @@ def ours(policy: Policy, cases: list[Window], form: str = "a list") -> float:
     """Seconds per `solve` plus `sample`."""
     given = [(utilities, FORMS[form](groups)) for utilities, groups in cases]
     rng = np.random.default_rng(0)
-    return seconds(lambda: [policy.solve(*one).sample(rng) for one in given]) / len(given)
+    repeats = max(3, len(given) // 4)
+    return seconds(lambda: [policy.solve(*one).sample(rng) for one in given], repeats) / len(given)
 
 
 def highs(constraint: str, depth: int, cases: list[Window]) -> float:

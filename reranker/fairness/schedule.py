@@ -27,15 +27,16 @@ class Schedule(RankingDistribution):
         status: Status,
         shortfall: float,
     ) -> None:
-        super().__init__(order[None], np.ones(1), utilities, attention, status, shortfall)
+        self.utilities, self.attention = utilities, attention
+        self.status, self.shortfall = status, shortfall
         self._order, self._pieces, self._spans = order, pieces, spans
 
     @cached_property
-    def rankings(self) -> Indices:
+    def _table(self) -> Indices:  # type: ignore[override]
         return np.array([self._at(start)[0] for start in self._cuts[:-1]])
 
     @cached_property
-    def weights(self) -> Floats:
+    def _weights(self) -> Floats:  # type: ignore[override]
         return np.diff(self._cuts)
 
     @cached_property
@@ -54,7 +55,7 @@ class Schedule(RankingDistribution):
 
 @kernel(error_model="numpy")
 def build_schedule(exposure: Floats, attention: Floats) -> tuple[Indices, Floats]:
-    """Return the pieces and their spans. `exposure` falls, and covers only ranks that are seen."""
+    """Return the pieces and their spans. `exposure` falls; `attention` has only the seen ranks."""
     n, k = len(exposure), len(attention)
     # A lane is a linked list of pieces in order of time. Ranks from k on have no attention.
     rank, holder = np.zeros(3 * n + 3, np.int64), np.zeros(3 * n + 3, np.int64)

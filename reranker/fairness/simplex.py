@@ -103,6 +103,7 @@ def mix_rankings(
 
     for slot in range(size):
         value[slot] = value[slot] if kinds[slot] == RANKING else 0.0
+        optimal &= inverse[slot, rows] > -1e-9  # else precision ran out
     return heads, value, optimal
 
 

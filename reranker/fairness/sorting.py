@@ -5,7 +5,7 @@ import numpy as np
 from reranker.distribution import Floats, Indices
 from reranker.kernels import kernel
 
-SHORT = 200  # documents, up to which counting beats merging
+RUN = 128  # documents, up to which counting beats merging
 SHORT_HEAD = 32  # places, up to which inserting into a sorted head beats a full sort
 
 
@@ -20,18 +20,18 @@ def best_first(scores: Floats) -> Indices:
         in_order &= index == 0 or scores[index - 1] >= scores[index]
     if in_order:
         return order
-    if n <= SHORT:
-        # Counting each document's betters takes n² steps, but they vectorise and never branch.
-        for index in range(n):
-            score, before, after, place = scores[index], scores[:index], scores[index:], 0
+    for start in range(0, n, RUN):
+        # Counting each document's betters takes RUN² steps, but they vectorise and never branch.
+        for index in range(start, min(start + RUN, n)):
+            before, after = scores[start:index], scores[index : start + RUN]
+            score, place = scores[index], start
             for other in range(len(before)):
                 place += int(before[other] >= score)
             for other in range(len(after)):
                 place += int(after[other] > score)
             order[place] = index
-        return order
     merged = np.zeros(n, np.int64)
-    width = 1
+    width = RUN
     while width < n:
         for start in range(0, n, 2 * width):
             middle, end = min(start + width, n), min(start + 2 * width, n)

@@ -16,8 +16,8 @@ FAIR, ALREADY_FAIR, CLOSEST, SINGLE_GROUP, BAD_UTILITY, TOO_MANY_GROUPS = range(
 
 # A ranking with a smaller weight is rounding.
 LEAST_WEIGHT = 1e-15
-# Arithmetic operations allowed per thousand documents: about a second's worth.
-WORK = 4 * 10**9
+# Arithmetic operations allowed per thousand documents: a few seconds' worth at most.
+WORK = 10**10
 
 
 @kernel(error_model="numpy")

@@ -196,6 +196,16 @@ def test_attention_and_depth():
     assert np.count_nonzero(plan.attention) == 15
 
 
+@pytest.mark.parametrize("n", [127, 129, 700])
+def test_long_windows(n):
+    utilities = np.random.default_rng(n).random(n)
+    alone = FairExposure().solve(utilities, ["a"] * n)
+    assert_array_equal(alone.rankings, [np.argsort(-utilities)])
+    low = utilities < 0.3
+    exposure = FairExposure(depth=None).solve(utilities, low).exposure
+    assert exposure[low].mean() == pytest.approx(exposure[~low].mean())
+
+
 def test_a_hundred_groups_in_a_hundred_documents():
     plan = FairExposure().solve(np.random.default_rng(0).random(100).round(1), range(100))
     assert plan.optimal

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--clip",
         type=float,
         metavar="P",
-        help="no rank counts as seen less often (default: 0.02); 1 gives plain click rates",
+        help="no rank counts as seen less often (default: 0.02); 1 turns the correction off",
     )
     add(
         "--position-base",

@@ -42,7 +42,7 @@ def click_table(
 
     `logs` are files, folders, flat DataFrames or `LogIndex`es. `actions` weighs what counts;
     the default is `{"click": 1}`. `attention` states the position bias instead of estimating it,
-    and no rank counts as seen less often than `clip`; `clip=1` thus gives plain click rates.
+    and no rank counts as seen less often than `clip`; `clip=1` turns the correction off.
     With `settings`, features that the log lacks come from the index. `scheduler` is the address
     of a Dask scheduler, whose workers then read the logs.
     """

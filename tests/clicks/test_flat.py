@@ -48,7 +48,7 @@ def test_counts_agree_with_pandas_in_any_order_and_batch_size(log, monkeypatch):
     sums = log.assign(seen=1 / log["position"]).groupby(["qid", "docno"])[["click", "seen"]].sum()
     expected = (sums["click"] / sums["seen"]).to_numpy()
     found = result.table["label"].to_numpy()
-    uncapped = found < found.max()
+    uncapped = sums["seen"].to_numpy() > 2
     assert found[uncapped] / found[uncapped].sum() == pytest.approx(
         expected[uncapped] / expected[uncapped].sum()
     )
@@ -72,13 +72,19 @@ def test_rare_clicks_reach_a_learnable_scale_with_their_ratios():
     rows = [(s, "q", d, 1, s < count) for d, count in clicks.items() for s in range(1000)]
     log = pd.DataFrame(rows, columns=["search_id", "qid", "docno", "position", "click"])
     found = labels(click_table(log))
-    assert 1 <= found["c"] <= 4
+    assert 0.3 < found["c"] < 3
     assert {docno: label / found["a"] for docno, label in found.items()} == pytest.approx(clicks)
 
 
 def test_one_lucky_click_far_down_is_capped():
     found = labels(click_table(small(position=[1, 40], click=1), attention=1 / np.arange(1, 41)))
     assert found["b"] / found["a"] == pytest.approx(2)
+
+
+def test_a_lucky_click_is_capped_against_the_logs_own_click_rate():
+    rows = [(s, "q", "known", 1, s < 200) for s in range(4000)] + [(0, "q", "lucky", 2, True)]
+    log = pd.DataFrame(rows, columns=["search_id", "qid", "docno", "position", "click"])
+    assert labels(click_table(log)) == pytest.approx({"known": 1, "lucky": 2}, rel=0.1)
 
 
 def test_each_feature_keeps_its_first_known_value():

@@ -20,7 +20,7 @@ from reranker.audit.runs import Part, Run
 from reranker.audit.tally import BLOCKS, Tally
 from reranker.audit.worst import query_columns
 from reranker.measures import Ints, gains
-from reranker.tables import check_unique
+from reranker.tables import check_unique, standardize
 
 if TYPE_CHECKING:
     from reranker.pipeline import Reranker
@@ -49,8 +49,10 @@ def compare(
     result is reported as undefined. Groups with under `min_count` results are not compared.
     """
     rank_weights(attention, 1, k)  # refuse bad options before the slow part
-    table = Run(run, qrels, k, source)
     stages = {name: r if r.model or r.policy else None for name, r in (rerankers or {}).items()}
+    features = [name for r in stages.values() if r and r.model for name in r.model.feature_names]
+    run = standardize(run, require=("qid", "docno", "group"), features=features, source=source)
+    table = Run(run, qrels, k, source)
     if table.is_ordered and None not in stages.values():
         stages = {"retrieval" if stages else "ranking": None} | stages
     elif not (table.is_ordered or (stages and all(stages.values()))):

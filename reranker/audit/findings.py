@@ -76,6 +76,17 @@ def _highest(result: Result, low: "pd.Series[Any]", measure: str) -> "pd.Series[
     return others.iloc[int(others[measure].argmax())]
 
 
+def _among_large(result: Result, low: "pd.Series[Any]") -> tuple[str, str, float] | None:
+    """If a tiny group decides the ratio: the lowest and highest of the others, and their ratio."""
+    groups = result.groups(attribute=low["attribute"])
+    large = groups.loc[groups["count"] >= max(FEW_RESULTS, result.min_count), "exposure"]
+    smaller = min(low["count"], _highest(result, low, "exposure_ratio")["count"])
+    if smaller >= FEW_RESULTS or len(large) < 2 or large.max() == 0:
+        return None
+    large = large.sort_values()
+    return quoted(large.index[0]), quoted(large.index[-1]), round(large.min() / large.max(), 12)
+
+
 def _closed_gap(result: Result, low: "pd.Series[Any]") -> "pd.Series[Any] | None":
     """The group that the first stage showed least, if the audited stage does clearly better."""
     before, now = result.lowest("exposure_ratio", result.stages[0]), low["exposure_ratio"]
@@ -87,6 +98,8 @@ def _headline(result: Result, low: "pd.Series[Any]") -> tuple[str, str]:
     value, first = low["exposure_ratio"], result.stages[0]
     lead = "" if result.audited in (first, "served") else f"With {stage_phrase(result.audited)}, "
     name, other = quoted(low["group"]), quoted(_highest(result, low, "exposure_ratio")["group"])
+    if (large := _among_large(result, low)) and large[2] < FOUR_FIFTHS:
+        name, other, value = large  # a stray label must not hide the main gap
     if value == 0:
         return "gap", f"{lead}{name} results never reach {result.top}."
     if value < FOUR_FIFTHS:
@@ -152,6 +165,11 @@ def _exposure(result: Result, low: "pd.Series[Any]") -> Iterator[str]:
     elif bounds[0] < FOUR_FIFTHS < bounds[1]:
         text += f" More {result.unit} are needed to tell which side of 0.80 it lies on."
     yield text
+    if large := _among_large(result, low):
+        yield (
+            f"Among groups with at least {FEW_RESULTS} results, the ratio is "
+            f"{ratio_text(large[2])}: {large[0]} against {large[1]}."
+        )
 
 
 def _selection(result: Result) -> Iterator[str]:

@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 
 from indexer.errors import EvenrankError
+from reranker.audit.attention import MAX_DEPTH
 from reranker.audit.batch import BATCH_ROWS, Stage
 from reranker.audit.wording import counted
 from reranker.features import ENGINE_SCORE
 from reranker.measures import Floats, Ints, ideal_dcg, rank_order, top_rows
 from reranker.tables import by_query, join_labels, standardize
-
-MAX_GAP = 1_000_000  # a wild rank must not size an array
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,6 @@ class Run:
     def __init__(
         self, table: pd.DataFrame, qrels: pd.DataFrame | None, k: int | None, source: str
     ) -> None:
-        table = standardize(table, require=("qid", "docno", "group"), source=source)
         if table.empty:
             raise EvenrankError(f"{source} has no rows, so there is nothing to audit.")
         self._k = k
@@ -55,6 +53,11 @@ class Run:
         self._note_blanks()
         # Ranks count from 0, or from 1.
         self._first_rank = 0 if self._ranks is None else min(np.nanmin(self._ranks), 1)
+        if self._first_rank < 0:
+            raise EvenrankError(
+                f"{source} has the rank {self._first_rank:g}. Count ranks from 0 or 1, and leave "
+                "the cell blank for a result that was not shown."
+            )
         self.labels, self._ideal = _numbers(table, "label"), None
         if qrels is not None:
             qrels = standardize(qrels, require=("qid", "docno", "label"), source="the judgments")
@@ -89,7 +92,7 @@ class Run:
         # Gaps stay: a row stated to be 40th is not in the top 10, whatever rows are absent.
         top, queries, places = top_rows(part.offsets, self._k)
         rows = order[top]
-        gaps = np.fmin(np.fmax(ranks[rows] - places, 0), self._k or MAX_GAP).astype(np.int64)
+        gaps = np.fmin(np.fmax(ranks[rows] - places, 0), self._k or MAX_DEPTH).astype(np.int64)
         if gaps.any():
             self.has_gaps = True
             lift = queries * (gaps.max() + 1)  # restarts the running maximum in each list

@@ -1,10 +1,12 @@
 """How numbers and names read in findings, in the terminal and in the report."""
 
+import re
 from math import floor, isnan
 
 from reranker.audit.estimates import FOUR_FIFTHS
 
 UNDEFINED = "n/a"
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # of terminals, direction
 STAGE_PHRASES = {
     "retrieval": "retrieval alone",
     "model": "the model",
@@ -48,4 +50,4 @@ def shortened(name: object, most: int = 60) -> str:
     """Users' text, cut to length, with control characters spelled out so that none acts."""
     text = str(name)
     text = text if len(text) <= most else f"{text[: most - 1]}…"
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -114,6 +114,7 @@ def _audit(arguments: argparse.Namespace) -> "Audit":
             "Judgments go after --qrels, and groups after --groups-from."
         )
     rerankers = _rerankers(arguments.model, policy)
+    model = rerankers["model"].model if "model" in rerankers else None
     qrels = None
     if arguments.qrels:
         qrels = read_table(arguments.qrels, require=("qid", "docno", "label"))
@@ -121,10 +122,10 @@ def _audit(arguments: argparse.Namespace) -> "Audit":
         topics = inputs.read_topics(path, dict(arguments.column))
         if qrels is None and {"docno", "label"} <= set(topics.columns):
             qrels = topics
-        model = rerankers["model"].model if "model" in rerankers else None
         table = _retrieve(topics, model, arguments)
     else:
-        table = options.read_input(path, arguments, require=("qid", "docno", "group"))
+        features = model.feature_names if model else ()
+        table = options.read_input(path, arguments, ("qid", "docno", "group"), features)
         if arguments.groups_from:
             expected += inputs.groups_in(arguments.groups_from, arguments.group)
     return compare(table, qrels, rerankers, expected_groups=expected, source=path.name, **shared)

@@ -63,6 +63,15 @@ def test_retrieval_model_and_fair_stage_stand_side_by_side(audit, tmp_path):
     assert sum(figures["statuses"].values()) == 40
 
 
+def test_a_models_feature_called_rating_is_not_taken_for_the_label(audit, tmp_path):
+    table = TABLE.rename(columns={"score": "rating"})
+    DELTR(gamma=0).fit(table).model_.save(tmp_path / "model.json")
+    write_table(table.drop(columns="label"), tmp_path / "unjudged.csv")
+    figures = audit("unjudged.csv", "--model", "model.json").figures
+    assert list(figures["stages"]) == ["model"]
+    assert figures["overall"]["ndcg"] is None
+
+
 @pytest.mark.parametrize("option", ["-k", "--k", "--depth"])
 def test_depth_has_three_spellings(audit, option):
     groups = audit("table.csv", option, 3).figures["groups"]
@@ -96,7 +105,8 @@ def test_logs_are_recognised_as_files_and_as_folders(audit, tmp_path):
         ("qid,docno,rank\n1,a,0\n", [], "--group COLUMN"),
         ("qid,docno,group,rank\n1,a,,0\n", [], "has a group"),
         ("qid,docno,group,place\n1,a,x,1\n", [], "--column rank=COLUMN"),
-        ("qid,docno,group\n1,a,x\n", ["-k", 0], "at least 1"),
+        ("qid,docno,group\n1,a,x\n", ["-k", 0], "whole number from 1"),
+        ("qid,docno,group,rank\n1,a,x,-1\n", [], "has the rank -1"),
         ("qid,docno,group\n1,a,x\n", ["--fail-under", 80], "such as 0.8"),
         ("qid,docno,group\n1,a,x\n", ["table.csv"], "Give one table"),
         ("qid,docno,group\n1,a,x\n", ["--qrels", "figures.json"], "would overwrite"),

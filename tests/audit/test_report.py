@@ -62,6 +62,7 @@ def test_bars_are_as_long_as_their_ratios():
     [
         (["AB"], "“B” results get 37% less exposure than “A” results."),
         (["A" * 10 + "B"], "“B” results never reach the top 10."),
+        (["AB"] * 30 + ["?" * 10 + "C"], "“B” results get 37% less exposure than “A” results."),
         (["AB", "BA"], "Every group gets about the same exposure."),
         (["AB", "AB", "BA"], "The largest gap in exposure is 14%, within the four-fifths line."),
     ],

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from opensearchpy import NotFoundError, OpenSearch
 
 from indexer.connection import explained
-from indexer.errors import EvenrankError
+from indexer.errors import EvenrankError, did_you_mean
+from indexer.groups import group_key, group_names
+from reranker.fairness.membership import JOINER
 from reranker.hits import WindowReader, shard_failure
 from reranker.proxy.fair_index import FairIndex
+from reranker.proxy.shares import MOST_GROUPS
 from reranker.schema import Schema, engine_version, read_schema
 
 SEQ_NO = "_seq_no"
@@ -65,8 +68,35 @@ def inspect(client: OpenSearch, index: FairIndex, indices: frozenset[str]) -> La
         response = client.search(index=index.name, body=body, params={**reader.params})
     if failure := shard_failure(response):
         raise EvenrankError(f"Cannot {doing}: {failure}")
+    if index.settings.protected and not any(at.in_source for at in reader.groups.values()):
+        _check_protected(client, index, reader)
     one_shard = response["_shards"]["total"] == 1 and engine.startswith("opensearch")
     return Layout(reader, _key(index, schema, one_shard), indices)
+
+
+def _check_protected(client: OpenSearch, index: FairIndex, reader: WindowReader) -> None:
+    """A misspelt name would leave every search quietly unconstrained."""
+    groups = {
+        str(position): {"terms": {"field": location.path, "size": MOST_GROUPS}}
+        for position, location in enumerate(reader.groups.values())
+    }
+    with explained(client, "list the groups"):
+        found = client.search(index=index.name, body={"size": 0, "aggs": groups})["aggregations"]
+    values = [
+        b.get("key_as_string", b["key"]) for terms in found.values() for b in terms["buckets"]
+    ]
+    known = {group_key(name): name for name in group_names(values)}
+    if not known or any(terms["sum_other_doc_count"] for terms in found.values()):
+        return
+    for name in map(str, index.settings.protected or ()):
+        if (
+            not all(group_key(part) in known for part in name.split(JOINER))
+            and group_key(name) not in known
+        ):
+            raise EvenrankError(
+                f"No document is in the protected group {name!r}."
+                f"{did_you_mean(name, known.values())} Groups: {', '.join([*known.values()][:20])}."
+            )
 
 
 def _key(index: FairIndex, schema: Schema, one_shard: bool) -> Key | None:

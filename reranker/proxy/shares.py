@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
+from reranker.fairness.membership import JOINER
 from reranker.hits import WindowReader
 
 NAME = "evenrank:matches"
 MOST_GROUPS = 1000
-INTERSECTION = " & "
 
 
 def counting(reader: WindowReader, post_filter: Any, intersect: bool) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def take_counts(response: dict[str, Any], reader: WindowReader, intersect: bool)
     def counted(chain: list[tuple[int, str]]) -> dict[str, int]:
         totals: Counter[str] = Counter()
         for names, count in _buckets(ours, chain, reader):
-            totals[INTERSECTION.join(names)] += count
+            totals[JOINER.join(names)] += count
         return dict(totals)
 
     if intersect or len(attributes) == 1:

@@ -176,6 +176,7 @@ def test_a_repeated_id_is_told_apart(engine_url, load, client, new_index_name):
         ({"constraint": "disparate_treatment"}, "Set `model`, or `relevance"),
         ({"constraint": "parity"}, "demographic_parity"),
         ({"relevance": "title"}, "mapped as text"),
+        ({"protected": ["GROUP-F", "grop-m"]}, "'grop-m'. Did you mean 'group-m'"),
         ({"key": "title"}, "no doc values"),
         ({"model": "absent.json"}, "absent.json"),
     ],

@@ -151,7 +151,7 @@ def _measure(
     return tally, {
         name: pd.DataFrame(
             {
-                "stage": name,
+                "stage": pd.array([name], dtype="str").take(np.zeros_like(sizes)),
                 **heads,
                 "count": sizes,
                 **query_columns(detail, len(sizes)),

@@ -16,6 +16,8 @@ FAIR, ALREADY_FAIR, CLOSEST, SINGLE_GROUP, BAD_UTILITY, TOO_MANY_GROUPS = range(
 
 # A ranking with a smaller weight is rounding.
 LEAST_WEIGHT = 1e-15
+# Of the span of utilities: above the solver's rounding, and far below any real difference.
+TRACE = 1e-9
 # Arithmetic operations allowed per thousand documents: a few seconds' worth at most.
 WORK = 10**10
 
@@ -73,9 +75,12 @@ def solve_window(
             share_among_equals(exposure, falling)
             if shortfall_of(rates, exposure) == 0:
                 solved = True
+                _interleave(order, ties, rates)
             else:
                 tied = _split_ties(ties, rates)
     if not solved:
+        if tied:
+            _favour_mixed_pages(scaled, ties, k)
         size = len(rates.row_group) + 1
         work = WORK * max(1, n // 1000)
         steps = min(1000 * size, work // (2 * size * size + 8 * len(codes) + 200 * k))
@@ -143,6 +148,39 @@ def _split_ties(ties: Indices, rates: Rates) -> bool:
             leaders[count] = place
             count += 1
     return tied
+
+
+@kernel(error_model="numpy")
+def _interleave(order: Indices, ties: Indices, rates: Rates) -> None:
+    """Spread each group evenly through each tie, so that every turn of it is a mixed page."""
+    n = len(order)
+    keys, given = np.zeros(n), np.zeros(n, np.int64)
+    last_tie, members = np.zeros(rates.groups, np.int64), np.zeros(rates.groups, np.int64)
+    for place in range(n):
+        group = rates.group[place]
+        members[group] = members[group] + 1 if last_tie[group] == ties[place] + 1 else 1
+        last_tie[group], keys[place], given[place] = ties[place] + 1, members[group], order[place]
+    for place in range(n - 1, -1, -1):  # a group's last member in a tie knows their number
+        group = rates.group[place]
+        if last_tie[group] != -ties[place] - 1:
+            last_tie[group], members[group] = -ties[place] - 1, keys[place]
+        keys[place] = -ties[place] - (keys[place] - 0.5) / members[group]
+    spread = best_first(keys)
+    for place in range(n):
+        order[place] = given[spread[place]]
+
+
+@kernel(error_model="numpy")
+def _favour_mixed_pages(scaled: Floats, ties: Indices, k: int) -> None:
+    """Make each further member of a tie worth a trace less than the one before.
+
+    Among ties, pages that each hold a single group can be as good on average as mixed pages.
+    A visitor sees one page, so the mixed ones should win.
+    """
+    before = np.zeros(len(ties), np.int64)
+    for place in range(len(ties)):
+        scaled[place] -= TRACE * min(before[ties[place]], k) / k
+        before[ties[place]] += 1
 
 
 @kernel(error_model="numpy")

@@ -247,3 +247,11 @@ def test_mistakes_name_the_argument(options, utilities, groups, message):
     groups = list(groups) if isinstance(groups, str) else groups
     with pytest.raises(EvenrankError, match=message):
         make_policy(**{"constraint": "demographic_parity", **options}).solve(utilities, groups)
+
+
+@pytest.mark.parametrize("utilities", [[1] * 60, [2] * 30 + [1] * 30])
+def test_ties_give_mixed_pages_and_not_one_group_at_a_time(utilities):
+    groups = np.array(["m"] * 30 + ["f"] * 30)
+    plan = FairExposure().solve(utilities, groups)
+    women_on_page = (groups[plan.rankings[:, :10]] == "f").sum(axis=1)
+    assert set(women_on_page) <= {4, 5, 6}

@@ -151,7 +151,7 @@ class Intake:
         if served and self._index not in (None, served.index):
             return "searches on other indices"
         # A sort by price says little about relevance, and a cursor hides the true positions.
-        if served and served.status == "skipped":
+        if served and served.status == "skipped" and served.window is None:
             return "searches that the proxy passed through (sorts, scrolls)"
         if not 0 <= offset <= MAX_POSITION - hits:
             return f"pages outside positions 1 to {MAX_POSITION:,}"

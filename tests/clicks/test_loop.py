@@ -77,7 +77,8 @@ def first_page_quality(url, index, **ubi):
 
 
 @pytest.mark.parametrize(
-    ("destination", "id_field", "mode"), [("path", "id", ""), ("index", "sku", "shadow = true")]
+    ("destination", "id_field", "mode"),
+    [("path", "id", ""), ("path", "id", 'constraint = "none"'), ("index", "sku", "shadow = true")],
 )
 def test_the_retrained_model_serves_what_people_click(
     evenrank, configure, index, new_index_name, client, products, destination, id_field, mode

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 ENGINE ?= opensearch
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 # Its own project, volumes and ports, so that a stack you already run is left alone.
 COMPOSE := CLUSTER_PORT=29200 PROXY_PORT=29280 \
 	docker compose --file docker/compose.yaml --project-name evenrank-test --profile $(ENGINE)

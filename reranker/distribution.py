@@ -151,6 +151,10 @@ class RankingDistribution:
         np.add.at(matrix, (self.rankings, np.arange(n)), self.weights[:, None])
         return matrix
 
+    def without_turns(self) -> tuple[Indices, Floats, Indices | None]:
+        """Rankings, weights and tie labels, before ties multiply the rankings by taking turns."""
+        return self._table[: len(self._weights)], self._weights, self._ties
+
     def _at(self, point: float) -> tuple[Indices, float]:
         """The ranking that owns this point of [0, 1), and its probability."""
         return ranking_at(self._table, self._weights, point)

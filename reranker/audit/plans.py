@@ -24,8 +24,7 @@ def planned(
     tops, chances, statuses, kept, costs = [], [], [], [], []
     utilities, ties = np.empty(len(frame)), np.arange(len(frame))
     for rows, plan in reranker.plans(frame):
-        weights, its_ties = plan._weights, plan._ties
-        rankings = plan._table[: len(weights)]
+        rankings, weights, its_ties = plan.without_turns()
         if its_ties is not None:
             # Averaging within ties is exact, unless they change which group holds a top rank.
             ties[rows] = rows[its_ties]

@@ -1,6 +1,9 @@
 """The `evenrank` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import atexit
+import gc
+import io
 import logging
 import os
 import sys
@@ -24,6 +27,17 @@ COMMANDS = {
     "export": "write a linear model in a form that runs inside the cluster",
     "serve": "run the fair-ranking proxy",
 }
+
+
+def program() -> int:
+    """`main`, with the settings that suit a process of its own."""
+    # By default, walking the objects of pandas and numba while they load, and again at exit,
+    # takes a quarter of a short command's time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

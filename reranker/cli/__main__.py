@@ -1,3 +1,3 @@
-from reranker.cli import main
+from reranker.cli import program
 
-raise SystemExit(main())
+raise SystemExit(program())

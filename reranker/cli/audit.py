@@ -78,11 +78,7 @@ def _check(arguments: argparse.Namespace) -> None:
     if arguments.fail_under is not None and not 0 < arguments.fail_under <= 1:
         raise EvenrankError("--fail-under takes a ratio above 0 and at most 1, such as 0.8.")
     sources = [*arguments.inputs, arguments.qrels, arguments.model, arguments.groups_from]
-    taken = {path.resolve() for path in sources if path}
-    for path in filter(None, (arguments.out, arguments.json)):
-        if path.resolve() in taken:
-            raise EvenrankError(f"Writing {path} would overwrite another file of this audit.")
-        taken.add(path.resolve())
+    options.check_apart([arguments.out, arguments.json], sources)
 
 
 def _audit(arguments: argparse.Namespace) -> "Audit":
@@ -147,19 +143,17 @@ def _rerankers(model_path: Path | None, policy: dict[str, Any]) -> dict[str, "Re
 def _retrieve(
     topics: "pd.DataFrame", model: "Model | None", arguments: argparse.Namespace
 ) -> "pd.DataFrame":
-    from reranker.config import ClusterSettings, IndexSettings, Settings
+    from reranker.config import IndexSettings
     from reranker.retrieval import Retriever
 
-    if arguments.index and arguments.group and not arguments.config:  # needs no settings file
-        settings = Settings(indices={arguments.index: IndexSettings(group=arguments.group)})
-    else:
-        settings = options.settings(arguments)
+    is_named = bool(arguments.index and arguments.group)  # so that it needs no settings
+    settings = options.settings(arguments, required=not is_named)
+    if is_named:
+        settings.indices.setdefault(arguments.index, IndexSettings(group=arguments.group))
     name = settings.index_name(arguments.index)
     index = settings.indices[name]
     index.group = arguments.group or index.group
     index.features = index.features | model.provenance.definitions if model else {}
-    if arguments.url:
-        settings.cluster = ClusterSettings(url=arguments.url, ca_file=settings.cluster.ca_file)
     table = Retriever.from_settings(settings, name).transform(topics)
     if table.empty:
         raise EvenrankError(f"No query found anything in {name!r}. Check the index and queries.")

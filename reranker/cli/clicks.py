@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--attention",
-        type=options._attention,
+        type=options.attention,
         metavar="CURVE",
         help="state the position bias instead: log, geometric, weights like 1,0.6,0.3, or a file",
     )
@@ -69,15 +69,14 @@ def run(arguments: argparse.Namespace) -> None:
     from indexer.atomic import write_text
     from reranker.clicks import LogIndex, click_table
     from reranker.clicks.labels import DEFAULT_CLIP
-    from reranker.config import DEFAULT_FILE, ClusterSettings, Settings, read_attention
+    from reranker.config import read_attention
     from reranker.tables import check_writable, write_table
 
-    _check_paths(arguments)
+    if not (arguments.logs or arguments.ubi_index):
+        raise EvenrankError("Name a log: files, folders, or --ubi-index NAME.")
+    options.check_apart([arguments.out, arguments.propensities], arguments.logs)
     check_writable(arguments.out)
-    configured = arguments.config or DEFAULT_FILE.exists()
-    settings = options.settings(arguments) if configured else Settings()
-    if arguments.url:
-        settings.cluster = ClusterSettings(url=arguments.url, ca_file=settings.cluster.ca_file)
+    settings = options.settings(arguments, required=False)
     result = click_table(
         [*arguments.logs, *(LogIndex(name, settings.cluster) for name in arguments.ubi_index)],
         actions=dict(arguments.action) if arguments.action else None,
@@ -96,17 +95,6 @@ def run(arguments: argparse.Namespace) -> None:
         write_text(arguments.propensities, json.dumps({"attention": result.attention}) + "\n")
     print(result.summary())
     print(f"Wrote {arguments.out}")
-
-
-def _check_paths(arguments: argparse.Namespace) -> None:
-    if not (arguments.logs or arguments.ubi_index):
-        raise EvenrankError("Name a log: files, folders, or --ubi-index NAME.")
-    for output in filter(None, (arguments.out, arguments.propensities)):
-        for log in arguments.logs:
-            if output.resolve().is_relative_to(log.resolve()):
-                raise EvenrankError(
-                    f"Writing {output} would change the log {log}. Choose a place outside it."
-                )
 
 
 def _action(text: str) -> tuple[str, float]:

@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     from reranker.tables import check_writable, feature_names, join_labels, read_table, write_table
 
     check_writable(arguments.out)
+    options.check_apart([arguments.out], [arguments.judgments, arguments.queries])
     retriever = Retriever.from_settings(options.settings(arguments), arguments.index)
     judgments = read_table(
         arguments.judgments, columns=dict(arguments.column), require=("qid", "docno", "label")

@@ -4,14 +4,11 @@ import argparse
 import json
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from indexer.errors import EvenrankError
 from indexer.files import open_text
 from reranker.cli import options
-
-if TYPE_CHECKING:
-    from opensearchpy import OpenSearch
 
 SOME_REJECTED = 3
 
@@ -43,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         report = index_files(
-            _client(arguments),
+            options.settings(arguments, required=False).cluster.connect(),
             arguments.files,
             index=arguments.index,
             group=arguments.group,
@@ -56,16 +53,6 @@ def run(arguments: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, previous)
     print(report)
     return SOME_REJECTED if report.rejected else 0
-
-
-def _client(arguments: argparse.Namespace) -> "OpenSearch":
-    from reranker.config import DEFAULT_FILE, ClusterSettings
-
-    if arguments.url:
-        return ClusterSettings(url=arguments.url).connect()
-    if arguments.config or DEFAULT_FILE.exists():
-        return options.settings(arguments).cluster.connect()
-    return ClusterSettings().connect()
 
 
 def _read_mapping(path: Path) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Options that several commands share."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from indexer.errors import EvenrankError
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,10 +21,27 @@ def add_config_option(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def settings(arguments: argparse.Namespace) -> "Settings":
-    from reranker.config import load_settings
+def settings(arguments: argparse.Namespace, *, required: bool = True) -> "Settings":
+    """The settings file, with the command's --url, if it has one, in place of the file's."""
+    from reranker.config import DEFAULT_FILE, ClusterSettings, Settings, load_settings
 
-    return load_settings(arguments.config)
+    has_file = required or arguments.config or DEFAULT_FILE.exists()
+    loaded = load_settings(arguments.config) if has_file else Settings()
+    if url := getattr(arguments, "url", None):
+        loaded.cluster = ClusterSettings(url=url, ca_file=loaded.cluster.ca_file)
+    return loaded
+
+
+def check_apart(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """Refuse to write over an input or another output, or into a folder that is being read."""
+    taken = list(filter(None, inputs))
+    for output in filter(None, outputs):
+        for other in taken:
+            if output.resolve().is_relative_to(other.resolve()):
+                raise EvenrankError(
+                    f"Writing {output} would overwrite or change {other}. Choose another place."
+                )
+        taken.append(output)
 
 
 def add_column_option(parser: argparse.ArgumentParser) -> None:
@@ -100,7 +119,7 @@ def add_policy_options(
     )
     add(
         "--attention",
-        type=_attention,
+        type=attention,
         metavar="CURVE",
         help="log (default), geometric, weights like 1,0.6,0.3, or a file from `clicks`",
     )
@@ -120,11 +139,11 @@ def policy_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `make_policy`."""
     from reranker.config import depth_for, read_attention
 
-    attention = read_attention(arguments.attention)
+    curve = read_attention(arguments.attention)
     names = ("constraint", "tolerance", "protected", "intersect", "alpha")
     return {name: getattr(arguments, name) for name in names} | {
-        "attention": attention,
-        "depth": depth_for(arguments.depth, attention),
+        "attention": curve,
+        "depth": depth_for(arguments.depth, curve),
         "shares": dict(arguments.share) or None,
     }
 
@@ -150,7 +169,7 @@ def _depth(text: str) -> int | str:
     return text if text == "all" else int(text)
 
 
-def _attention(text: str) -> str | list[float]:
+def attention(text: str) -> str | list[float]:
     try:
         return [float(weight) for weight in text.split(",")]
     except ValueError:

@@ -1,7 +1,6 @@
 """`evenrank rerank`: apply a model and a constraint to a table, with no cluster."""
 
 import argparse
-import gc
 import logging
 import secrets
 from collections import Counter
@@ -42,17 +41,6 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # Walking the objects of pandas and numba, while they load and again at exit, would take a
-    # quarter of the run; and reranking leaves no cycles to collect.
-    gc.disable()
-    try:
-        _rerank(arguments)
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _rerank(arguments: argparse.Namespace) -> None:
     from reranker.fairness import make_policy
     from reranker.tables import check_writable, write_table
 
@@ -60,6 +48,7 @@ def _rerank(arguments: argparse.Namespace) -> None:
     if seed < 0:
         raise EvenrankError(f"--seed must not be negative; got {seed}.")
     check_writable(arguments.out)
+    options.check_apart([arguments.out], [arguments.model, arguments.groups_from])
     policy = make_policy(**options.policy_options(arguments))
     reranker, windows = read_windows(arguments, policy)
     result = reranker.rerank(windows, seed)

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shown", type=int, default=10, metavar="N", help="results per search (default: 10)")
     add(
         "--attention",
-        type=options._attention,
+        type=options.attention,
         metavar="CURVE",
         help="log, geometric, weights like 1,0.6,0.3, or a file from `clicks` (default: 1/rank)",
     )
@@ -43,6 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     from reranker.tables import check_writable, write_table
 
     check_writable(arguments.out)
+    options.check_apart([arguments.out], [arguments.table, arguments.groups_from])
     judged = options.read_input(arguments.table, arguments, require=("qid", "docno", "label"))
     searches = 100 * judged["qid"].nunique() if arguments.searches is None else arguments.searches
     log = simulate_clicks(

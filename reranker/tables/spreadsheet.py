@@ -15,7 +15,7 @@ from indexer.delimited import Layout, read_rows
 from indexer.files import is_gzipped, refuse
 from reranker.tables.cells import from_arrow
 
-BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**20  # Arrow reads dozens of blocks ahead
 BATCH_ROWS = 50_000
 # Text that a spreadsheet would run. It is saved behind an apostrophe, which reading removes.
 FORMULA = r"'*(=|[-+@].*[(|!])"

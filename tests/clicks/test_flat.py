@@ -170,4 +170,6 @@ def test_an_empty_log_fails_and_leaves_the_old_table(evenrank, tmp_path, name, t
 
 def test_the_log_is_never_overwritten(evenrank, tmp_path):
     small().to_csv(tmp_path / "log.csv", index=False)
-    assert "would change the log" in evenrank("clicks", "log.csv", "--out", "log.csv").err
+    assert (
+        "would overwrite or change log.csv" in evenrank("clicks", "log.csv", "--out", "log.csv").err
+    )

@@ -16,8 +16,7 @@ DEVIATIONS = 10
 
 # The rules of `Model.predict`, in Painless. Field and group names arrive as parameters, so they
 # never become code, and the engine compiles the script once.
-SCRIPT = " ".join(
-    """
+_SOURCE = """
 double sum = 0;
 for (def f : params.fields) {
   def values = doc[f.field];
@@ -45,8 +44,8 @@ for (def g : params.groups) {
   if (known) { sum += g.base; }
 }
 return Math.max(params.sign * sum, 0.0);
-""".split("\n")
-).strip()
+"""
+SCRIPT = " ".join(map(str.strip, _SOURCE.strip().splitlines()))
 
 
 @dataclass(frozen=True)

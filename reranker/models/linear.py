@@ -24,7 +24,7 @@ class Linear(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True)
         if min(self.scales, default=1) <= 0:
             raise ValueError("scales must be positive")
         with np.errstate(all="ignore"):
-            if not np.isfinite([self.slopes, self.means, self.scales]).all():
+            if not np.isfinite([*self.slopes, *self.means, *self.scales]).all():
                 raise ValueError("weights, means and scales must be finite")
 
     @cached_property

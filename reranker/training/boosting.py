@@ -24,7 +24,7 @@ class TreeLearner:
         self, data: TrainingData, objective: Objective, reads_groups: bool, seed: int
     ) -> None:
         rows = data.parts.apply(Rows.of, data.schema, reads_groups)
-        parameters = tree_parameters(objective, data.summary.rows, seed)
+        parameters = tree_parameters(objective, data.summary.rows, len(data.schema.features), seed)
         self._grower: Grower
         if isinstance(rows, ClusterParts):
             from reranker.training.cluster_growing import ClusterGrower

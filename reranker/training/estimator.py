@@ -148,13 +148,14 @@ class Estimator(ABC):
         return trials, chosen, scores[chosen.gamma]
 
     def _record(self, data: TrainingData, chosen: Trial) -> dict[str, Any]:
+        ndcg = None if math.isnan(chosen.ndcg) else round(chosen.ndcg, 4)
         return {
             "method": self._method,
             "gamma": chosen.gamma,
             "protected": data.schema.group_names,
             "rows": data.summary.rows,
             "queries": len(data.summary.keys),
-            "held_out_ndcg_at_10": None if math.isnan(chosen.ndcg) else round(chosen.ndcg, 4),
+            f"held_out_ndcg_at_{chosen.ndcg_depth}": ndcg,
             "held_out_exposure_ratios": {g: round(ratio, 4) for g, ratio in chosen.ratios.items()},
         }
 

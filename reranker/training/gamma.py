@@ -11,8 +11,8 @@ MAX_HALVINGS = 12
 OVERSHOOT = 0.005
 # Scores that are mere noise are even, too. A γ must keep this much of the correlation at γ = 0.
 LEAST_CORRELATION = 0.5
-# Short of the target, a partial gain in exposure may cost this much of nDCG@10 and no more.
-MOST_NDCG_LOST = 0.01
+# Short of the target, each 1% of nDCG that a γ costs must raise the ratio by 0.02, up to a limit.
+RATIO_PER_NDCG, MOST_NDCG_LOST = 2.0, 0.05
 
 
 def search_gamma(
@@ -23,18 +23,19 @@ def search_gamma(
     if not plain.ratio < target:
         return plain
     tried = [plain]
+    least_correlation = LEAST_CORRELATION * plain.correlation if plain.correlation > 0 else -1.0
     for step in range(STEPS):
         high = run(_rounded(FIRST * GROWTH**step * list_length**2))
-        if high.correlation < LEAST_CORRELATION * plain.correlation and high.ratio < target:
+        if not high.ratio >= target and high.correlation < least_correlation:
             break
         if high.ratio >= target:
             found = _narrow(run, target, low, high, precision)
-            if found.correlation >= LEAST_CORRELATION * plain.correlation:
+            if found.correlation >= least_correlation:
                 return found
             break
-        if high.ratio < max(trial.ratio for trial in tried) - OVERSHOOT and not _cheap(high, plain):
-            break  # past the peak: more γ only costs more
         tried.append(low := high)
+        if _stalled(tried) and (high.gamma > list_length**2 or _cost(high, plain) > MOST_NDCG_LOST):
+            break
     return _compromise(tried)
 
 
@@ -51,15 +52,22 @@ def _narrow(
     return high
 
 
+def _stalled(tried: list[Trial]) -> bool:
+    """Whether the last two steps brought the ratio no higher than it had been."""
+    before = max((trial.ratio for trial in tried[:-2]), default=0.0)
+    return max(trial.ratio for trial in tried[-2:]) < before + OVERSHOOT
+
+
 def _compromise(tried: list[Trial]) -> Trial:
-    """The smallest γ that gets nearly all the exposure that comes cheaply."""
-    cheap = [trial for trial in tried if _cheap(trial, tried[0])]
-    best = max(trial.ratio for trial in cheap)
-    return next(trial for trial in cheap if trial.ratio >= best - OVERSHOOT)
+    """The smallest γ that gets nearly the best trade of relevance for exposure."""
+    cheap = [trial for trial in tried if _cost(trial, tried[0]) <= MOST_NDCG_LOST]
+    worth = [trial.ratio - RATIO_PER_NDCG * _cost(trial, tried[0]) for trial in cheap]
+    return next(t for t, own in zip(cheap, worth, strict=True) if own >= max(worth) - OVERSHOOT)
 
 
-def _cheap(trial: Trial, plain: Trial) -> bool:
-    return not trial.ndcg < (1 - MOST_NDCG_LOST) * plain.ndcg
+def _cost(trial: Trial, plain: Trial) -> float:
+    """The share of nDCG that is lost against γ = 0."""
+    return max(1 - trial.ndcg / plain.ndcg, 0.0) if plain.ndcg > 0 else 0.0
 
 
 def _rounded(gamma: float) -> float:

@@ -82,13 +82,14 @@ class LocalGrower:
             yield from read_trees(booster, booster.current_iteration() - 1)
 
 
-def tree_parameters(objective: Objective, rows: int, seed: int) -> dict[str, Any]:
+def tree_parameters(objective: Objective, rows: int, features: int, seed: int) -> dict[str, Any]:
     return objective.parameters() | {
         "num_leaves": 63,
         "min_child_samples": min(max(20, rows // 3000), 100),
         "subsample": 0.7,
         "subsample_freq": 1,
-        "colsample_bytree": 0.6,
+        # With few features, a tree that lacks the one that matters can only fit noise.
+        "colsample_bytree": 0.6 if features >= 10 else 1.0,
         "reg_lambda": 1.0,
         "seed": seed % 2**30,
         "deterministic": True,

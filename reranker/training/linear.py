@@ -4,6 +4,7 @@ import logging
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,25 +58,29 @@ class LinearLearner:
 
     def weights(self, gamma: float) -> Linear:
         weights = self._minimize(gamma, NO_FOLD, TOLERANCE)
-        return Linear(*(tuple(array.tolist()) for array in (weights, self._means, self._scales)))
+        return Linear(
+            tuple(weights.tolist()), tuple(self._means.tolist()), tuple(self._scales.tolist())
+        )
 
     def _loss(self, weights: Floats, gamma: float, held_out: int) -> tuple[float, Floats]:
         """Per query, ridge included."""
         losses, gradients = zip(*self._blocks.collect(_loss, weights, gamma, held_out), strict=True)
-        loss = sum(losses) / self._queries + RIDGE * (weights @ weights)
+        loss = float(sum(losses) / self._queries + RIDGE * (weights @ weights))
         return loss, sum(gradients) / self._queries + 2 * RIDGE * weights
 
     def _minimize(self, gamma: float, held_out: int, tolerance: float) -> Floats:
         # L-BFGS works in coordinates where the loss is nearly round, and where its first step,
         # which always has length 1, is Newton's. That saves most of the passes over the data.
         start = self._weights[min(self._weights, key=lambda tried: abs(tried - gamma))]
-        listnet, penalty = self._curvatures
+        listnet = self._curvatures[0] + 2 * RIDGE * np.eye(len(start))
+        curvature = listnet + gamma * self._curvatures[1]
         with _one_blas_thread():
-            factor = np.linalg.cholesky(listnet + gamma * penalty + 2 * RIDGE * np.eye(len(start)))
-            basis = np.linalg.inv(factor).T
+            basis = np.linalg.inv(np.linalg.cholesky(curvature)).T
             start_loss, start_gradient = self._loss(start, gamma, held_out)
             step = float(np.linalg.norm(start_gradient @ basis))
-            good_enough = tolerance * max(step, float(np.linalg.norm(start @ factor)))
+            # Wherever the penalty is idle, these coordinates understate the error by `stiffness`.
+            stiffness = (curvature.trace() / listnet.trace()) ** 0.5
+            good_enough = tolerance * (float(start @ listnet @ start) ** 0.5 or step) / stiffness
             if step <= good_enough:
                 return start
 
@@ -85,7 +90,7 @@ class LinearLearner:
                     loss, gradient = self._loss(start + step * basis @ point, gamma, held_out)
                 return (loss - start_loss) / step**2, gradient @ basis / step
 
-            options = {"gtol": good_enough / step, "ftol": 1e-14, "maxfun": MAX_EVALUATIONS}
+            options: Any = {"gtol": good_enough / step, "ftol": 1e-14, "maxfun": MAX_EVALUATIONS}
             result = minimize(objective, 0 * start, jac=True, method="L-BFGS-B", options=options)
         if result.nfev >= MAX_EVALUATIONS:
             log.warning("The fit at γ = %g stopped before it converged. Try a smaller γ.", gamma)

@@ -47,7 +47,7 @@ class LambdaRank:
     def task(self, judgments: Judgments) -> Task:
         levels = self.labels.relevance(self.labels.levels)
         cuts = np.concatenate([judgments.offsets, *self._cuts_within(judgments.offsets)])
-        labels = np.searchsorted(levels, judgments.labels, "right") - 1.0
+        labels = np.searchsorted(levels, judgments.labels, "right").astype(np.float64) - 1
         return Task(labels, np.diff(np.sort(cuts)))
 
     def parameters(self) -> dict[str, Any]:

@@ -1,28 +1,30 @@
 """Training data lies in parts, so that one piece of code runs on threads and on a cluster."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 Part = TypeVar("Part")
-Part_co = TypeVar("Part_co", covariant=True)
 Result = TypeVar("Result")
 
 # Memory bandwidth, not arithmetic, limits a pass over the data; more threads only contend.
 MAX_THREADS = 8
 
 
-class Parts(Protocol[Part_co]):
+class Parts(ABC, Generic[Part]):
+    @abstractmethod
     def apply(self, function: Callable[..., Result], *arguments: Any) -> "Parts[Result]":
         """Call `function(part, *arguments)` on every part, and leave the results where they are."""
 
+    @abstractmethod
     def collect(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:
         """The same, but bring the results here, in the parts' order."""
 
 
-class LocalParts(Generic[Part]):
+class LocalParts(Parts[Part]):
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
 
@@ -36,7 +38,7 @@ class LocalParts(Generic[Part]):
             return list(threads.map(lambda part: function(part, *arguments), self._parts))
 
 
-class ClusterParts(Generic[Part]):
+class ClusterParts(Parts[Part]):
     """Parts that lie on Dask workers."""
 
     def __init__(self, client: Any, futures: Sequence[Any]) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from reranker.training.trials import NDCG_DEPTH, Trial
+from reranker.training.trials import Trial
 
 MOST_INPUTS_SHOWN = 40
 
@@ -43,12 +43,16 @@ class Report:
         ]
         return "\n\n".join(filter(None, sections))
 
+    @property
+    def _ndcg(self) -> str:
+        return f"nDCG@{self.chosen.ndcg_depth}"
+
     def _trade_off(self) -> str:
         if len(self.trials) < 2:
             return ""
-        lines = [f"{'γ':>10}  nDCG@{NDCG_DEPTH}  correlation  lowest exposure ratio"]
+        lines = [f"{'γ':>10}  {self._ndcg:>10}  correlation  lowest exposure ratio"]
         for trial in self.trials:
-            figures = f"{trial.ndcg:7.3f}  {trial.correlation:11.3f}  {trial.ratio:.3f}"
+            figures = f"{trial.ndcg:10.3f}  {trial.correlation:11.3f}  {trial.ratio:.4f}"
             mark = "  <- chosen" if trial is self.chosen else ""
             lines.append(f"{trial.gamma:10.3g}  {figures}{mark}")
         return "\n".join(lines)
@@ -62,7 +66,7 @@ class Report:
         if self.out_of_reach:
             return (
                 f"The target ratio {self.target:g} is out of reach: no γ met it with a useful "
-                f"ranking. {gamma} comes closest at little cost in relevance. "
+                f"ranking. {gamma} is the best trade of relevance for exposure. "
                 "A constraint in `evenrank serve` or `evenrank rerank` can close the rest."
             )
         if self.chosen.gamma == 0:
@@ -71,7 +75,7 @@ class Report:
 
     def _held_out(self) -> str:
         ranks = f"top {self.depth}" if self.depth else "whole list"
-        figures = {f"nDCG@{NDCG_DEPTH}": self.chosen.ndcg} | {
+        figures = {self._ndcg: self.chosen.ndcg} | {
             f"exposure of {group} / the rest ({ranks})": ratio
             for group, ratio in self.chosen.ratios.items()
         }

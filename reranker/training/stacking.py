@@ -20,7 +20,7 @@ _TREE_SCORE = "\0tree score"  # no column can have this name
 
 
 class StackedLearner:
-    """Each row's tree score comes from trees that never saw it, or DELTR would trust it too much."""
+    """A row's tree score comes from trees that never saw it, or DELTR would trust it too much."""
 
     def __init__(self, data: TrainingData, reads_groups: bool, seed: int) -> None:
         self._trees = TreeLearner(data, LambdaRank(data.schema.labels), False, seed)

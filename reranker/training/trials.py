@@ -6,6 +6,7 @@ import numpy as np
 
 from reranker.measures import Floats, discounts, ndcg, rank_order, ratio
 from reranker.training.data import Judgments
+from reranker.training.folds import ENOUGH_QUERIES
 
 NDCG_DEPTH = 10
 
@@ -13,8 +14,9 @@ NDCG_DEPTH = 10
 @dataclass(frozen=True)
 class Trial:
     gamma: float
-    ndcg: float  # nDCG@10, averaged over the queries that have a relevant document
-    correlation: float  # of rank and label; steadier than nDCG@10 when there are few queries
+    ndcg_depth: int
+    ndcg: float  # averaged over the queries that have a relevant document
+    correlation: float  # of rank and label; 0 for a random order
     ratios: dict[str, float]  # each protected group's exposure over that of the rest
 
     @property
@@ -43,12 +45,15 @@ def measure(
         if rest[both].sum() > 0:
             ratios[name] = float(members[both].sum() / rest[both].sum())
     labels = judgments.labels[order]
-    by_query = ndcg(labels, judgments.offsets, NDCG_DEPTH)
+    # The first ten of a few long lists are too little to judge by, so their first tenth counts.
+    ndcg_depth = max(NDCG_DEPTH, int(sizes.mean()) // 10 if len(sizes) < ENOUGH_QUERIES else 0)
+    by_query = ndcg(labels, judgments.offsets, ndcg_depth)
     by_query = by_query[np.isfinite(by_query)]
     height = 0.5 - (ranks + 0.5) / np.repeat(sizes, sizes)
     spread = float(height.std() * labels.std())
     return Trial(
         gamma,
+        ndcg_depth,
         float(by_query.mean()) if len(by_query) else np.nan,
         float((height * labels).mean()) / spread if spread else 0.0,
         ratios,

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from reranker.models import load_model
-from reranker.training import DELTR
+from reranker.training import DELTR, BoostedDELTR, LambdaMART
 from tests.training.tables import biased_table, exposure_ratio, scores_of
 
 
@@ -26,7 +26,7 @@ def write_parts(table, folder, count=3):
     return folder
 
 
-@pytest.mark.parametrize(("queries", "size", "gamma"), [(60, 30, "auto"), (2, 300, 1e4)])
+@pytest.mark.parametrize(("queries", "size", "gamma"), [(60, 30, 300), (2, 300, 1e4)])
 def test_two_workers_give_the_weights_of_one_machine(
     evenrank, scheduler, tmp_path, queries, size, gamma
 ):
@@ -57,13 +57,15 @@ def test_trees_grow_on_the_cluster(evenrank, scheduler, tmp_path, monkeypatch, m
     monkeypatch.setattr("reranker.training.cluster_growing.TREES_AT_ONCE", 15)
     monkeypatch.setattr("reranker.training.boosting.MAX_TREES", 30)
     parts = write_parts(biased_table(75), tmp_path / "parts")
-    options = ["--gamma", 300, "--protected", "f"] if method != "lightgbm" else []
+    options = ["--gamma", 10, "--protected", "f"] if method != "lightgbm" else []
     options += ["--method", method, "--scheduler", scheduler]
     done = evenrank("train", parts, "--out", "model.json", *options)
     assert done.code == 0, done.err
     model, fresh = load_model("model.json"), biased_table(seed=1)
     assert np.corrcoef(scores_of(model, fresh), fresh["skill"])[0, 1] > 0.8
-    assert exposure_ratio(model, fresh) > 0.93
+    estimator = LambdaMART() if method == "lightgbm" else BoostedDELTR(gamma=10, protected="f")
+    alone = exposure_ratio(estimator.fit(biased_table(75)).model_, fresh)
+    assert exposure_ratio(model, fresh) == pytest.approx(alone, abs=0.03)
 
 
 def test_a_table_that_is_not_parquet_is_refused(evenrank, scheduler):

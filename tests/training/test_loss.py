@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import log_softmax, softmax
+
+from reranker.training.data import Judgments
+from reranker.training.loss import score_loss, weight_loss
+
+
+def random_lists(rng, groups):
+    """Lists of many lengths; the short ones lack a side, and a third of the rows are unknown."""
+    offsets = np.cumsum([0, 1, 2, 3, 17, 40, 400, 5])
+    labels = rng.integers(0, 5, offsets[-1]).astype(float)
+    sides = rng.integers(-1, 2, (groups, offsets[-1])).astype(np.int8)
+    folds = rng.integers(0, 3, offsets[-1]).astype(np.int32)
+    return Judgments(offsets, labels, np.exp(labels - 4), sides, folds)
+
+
+def papers_loss(scores, lists, gamma):
+    total = 0
+    for rows in np.split(np.arange(len(scores)), lists.offsets[1:-1]):
+        total -= softmax(lists.labels[rows]) @ log_softmax(scores[rows])
+        exposure = softmax(scores[rows]) / np.log(2)
+        for side in lists.sides[:, rows]:
+            if (side > 0).any() and (side < 0).any():
+                total += gamma * max(0, exposure[side < 0].mean() - exposure[side > 0].mean()) ** 2
+    return total
+
+
+def finite_differences(function, point, step=1e-5):
+    steps = np.eye(len(point)) * step
+    return [(function(point + each) - function(point - each)) / (2 * step) for each in steps]
+
+
+@pytest.mark.parametrize("spread", [1, 1000])
+def test_the_loss_is_the_papers(spread):
+    rng = np.random.default_rng(0)
+    lists = random_lists(rng, 3)
+    scores = rng.normal(0, spread, len(lists.labels))
+    assert score_loss(scores, lists, 50)[0] == pytest.approx(papers_loss(scores, lists, 50), 1e-11)
+
+
+@pytest.mark.parametrize(("groups", "gamma"), [(0, 0), (1, 0), (1, 1e3), (4, 1e3)])
+@pytest.mark.parametrize("features", [1, 4, 7])
+def test_the_gradient_matches_finite_differences(groups, gamma, features):
+    rng = np.random.default_rng(features)
+    lists = random_lists(rng, groups)
+    inputs = rng.normal(size=(features, len(lists.labels))).astype(np.float32)
+    weights = rng.normal(size=features)
+    expected = finite_differences(lambda w: papers_loss(w @ inputs, lists, gamma), weights)
+    assert_allclose(weight_loss(inputs, weights, lists, gamma)[1], expected, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("held_out", [-1, 0])
+def test_the_slopes_for_trees_match_finite_differences(held_out):
+    rng = np.random.default_rng(1)
+    lists = random_lists(rng, 3)
+    scores = rng.normal(size=len(lists.labels))
+    _, slopes, curvature = score_loss(scores, lists, 200, held_out)
+    expected = finite_differences(lambda z: score_loss(z, lists, 200, held_out)[0], scores)
+    assert_allclose(slopes, expected, atol=1e-6)
+    assert not slopes[lists.folds == held_out].any()
+    assert (curvature >= 0).all()

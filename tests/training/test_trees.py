@@ -1,0 +1,100 @@
+import lightgbm
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from indexer.errors import EvenrankError
+from reranker.models import load_model
+from reranker.models.trees import Forest
+from reranker.training import DELTR, BoostedDELTR, LambdaMART
+from reranker.training.growing import read_trees
+from reranker.training.labels import LabelScale
+from tests.training.tables import biased_table, exposure_ratio, scores_of
+
+ESTIMATORS = [LambdaMART(), BoostedDELTR(gamma=0), DELTR(gamma=0, feature_model=True)]
+
+
+@pytest.fixture(autouse=True)
+def small_forests(monkeypatch):
+    monkeypatch.setattr("reranker.training.boosting.MAX_TREES", 20)
+    monkeypatch.setattr("reranker.training.folds.ENOUGH_ROWS", 500)
+
+
+def agreement(model, table, truth):
+    return table.assign(score=scores_of(model, table))["score"].corr(truth, method="spearman")
+
+
+def test_saved_trees_score_as_lightgbm_does():
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(1200, 3))
+    labels = np.sin(3 * inputs[:, 0]) + inputs[:, 1] * inputs[:, 2]
+    inputs[::5, 0] = inputs[600::7, 1] = np.nan  # the second is missing only in new rows
+    parameters = {"verbosity": -1, "num_threads": 1}
+    booster = lightgbm.train(parameters, lightgbm.Dataset(inputs[:600], labels[:600]), 20)
+    forest = Forest([tree for tree, _ in read_trees(booster)])
+    assert_allclose(forest.scores(inputs.T), booster.predict(inputs, num_threads=1), atol=1e-12)
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS, ids=["lambdamart", "boosted", "feature-model"])
+def test_trees_learn_what_a_line_cannot(estimator, tmp_path):
+    table, fresh = biased_table(40), biased_table(20, seed=1)
+    estimator.fit(table.assign(label=table["skill"].abs())).model_.save(tmp_path / "model.json")
+    model = load_model(tmp_path / "model.json")
+    assert agreement(model, fresh, fresh["skill"].abs()) > 0.8
+    assert model.relevance(scores_of(model, fresh)).mean() == pytest.approx(0.8, abs=0.15)
+    assert max(estimator.report_.importances, key=estimator.report_.importances.get) == "skill"
+
+
+def test_boosting_on_the_deltr_loss_evens_exposure():
+    fitted = BoostedDELTR(protected=["f"], target=0.85).fit(biased_table(40))
+    assert fitted.report_.trials[0].ratio < 0.8 < 0.85 <= fitted.report_.chosen.ratio
+    assert exposure_ratio(fitted.model_, biased_table(seed=1)) == pytest.approx(0.85, abs=0.06)
+
+
+def test_the_feature_model_does_not_leak_labels():
+    table = biased_table(40)
+    table["label"] = np.random.default_rng(5).permutation(table["label"])
+    report = DELTR(gamma=0, feature_model=True).fit(table).report_
+    assert abs(report.chosen.correlation) < 0.1
+    assert abs(report.weights["(LambdaMART score)"]) < 0.1
+
+
+def test_a_table_sorted_by_label_gives_the_same_trees():
+    table = biased_table(20)
+    ordered = LambdaMART().fit(table.sort_values("label", ascending=False))
+    assert ordered.model_.trees == LambdaMART().fit(table).model_.trees
+
+
+@pytest.mark.parametrize("estimator", [DELTR(gamma=0), *ESTIMATORS[:2]], ids=lambda e: e._method)
+@pytest.mark.parametrize(
+    "relabel",
+    [
+        lambda skill: np.array([0, 0.5, 40])[np.digitize(skill, [-0.5, 1])],
+        lambda skill: np.maximum(skill - 0.3, 0) / 100,  # like click rates
+        lambda skill: skill - 100,
+    ],
+    ids=["0, 0.5, 40", "small", "negative"],
+)
+def test_labels_on_any_scale_are_learned(estimator, relabel):
+    table = biased_table(25)
+    model = estimator.fit(table.assign(label=relabel(table["skill"]))).model_
+    assert agreement(model, table, table["skill"]) > 0.7
+
+
+@pytest.mark.parametrize("mostly_zero", [False, True])
+@pytest.mark.parametrize("levels", [[0, 1], [0, 0.5, 40], [-3, 0, 2], [0, 1e-6, 1, 1e9]])
+def test_every_label_rule_keeps_the_order(levels, mostly_zero):
+    levels = np.array(levels, float)
+    assert (np.diff(LabelScale(levels, mostly_zero).targets(levels)) > 0).all()
+
+
+def test_one_list_longer_than_lightgbm_allows(monkeypatch):
+    monkeypatch.setattr("reranker.training.boosting.MAX_TREES", 5)
+    table = biased_table(1, 11_000)
+    assert agreement(LambdaMART().fit(table).model_, table, table["skill"]) > 0.8
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS, ids=["lambdamart", "boosted", "feature-model"])
+def test_a_constant_model_is_refused(estimator):
+    with pytest.raises(EvenrankError, match=r"no split in 20 rows.*constant"):
+        estimator.fit(biased_table(2, 10))

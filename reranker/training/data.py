@@ -39,7 +39,7 @@ class Judgments:
 
     def membership(self, group: int) -> Floats:
         """A protected group as a model's input: 1 for a member, 0 for others, NaN if unknown."""
-        return np.array([np.nan, 1, 0], dtype=np.float64)[self.sides[group]]
+        return np.where(self.sides[group] == 0, np.nan, self.sides[group] > 0)
 
     def take(self, rows: Ints) -> "Judgments":
         """These rows, which must keep each query together."""

@@ -1,30 +1,26 @@
-"""Fit DELTR's weights with L-BFGS."""
+"""Fit DELTR's linear weights."""
 
-import logging
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import minimize
 from threadpoolctl import ThreadpoolController
 
 from reranker.kernels import kernel
 from reranker.measures import Floats
 from reranker.models import Linear
 from reranker.training.data import Judgments, Schema, TrainingData
+from reranker.training.descent import Descent
 from reranker.training.learner import Scorer
 from reranker.training.lists import Lists
 from reranker.training.loss import NO_FOLD, TOP_ONE, weight_loss
-
-log = logging.getLogger(__name__)
+from reranker.training.parts import Parts
 
 RIDGE = 0.001  # times the squared weights, for each query; it keeps nearly collinear features apart
 # The error left in the scores, as a share of their spread.
 TOLERANCE, HELD_OUT_TOLERANCE = 1e-5, 3e-3
-MAX_EVALUATIONS = 2000
 
 
 @dataclass(frozen=True)
@@ -36,69 +32,56 @@ class Block:
 class LinearLearner:
     def __init__(self, data: TrainingData, reads_groups: bool) -> None:
         self._folds = data.schema.folds
-        self._queries = len(data.summary.keys)
-        self._means, self._scales = _scaling(data, reads_groups)
-        self._blocks = data.parts.apply(_block, data.schema, self._means, self._scales)
-        self._held_out = self._blocks.apply(_held_out_rows, self._folds.tried)
+        self._means, deviations = _moments(data, reads_groups)
+        self._varies = deviations > 0
+        self._scales = np.where(self._varies, deviations, 1)
+        blocks = data.parts.apply(_block, data.schema, self._means, self._scales)
+        self._loss = partial(_mean_loss, blocks, len(data.summary.keys))
+        self._held_out = blocks.apply(_held_out_rows, self._folds.tried)
         self.held_out = Judgments.join(self._held_out.collect(_judgments))
         with _one_blas_thread():
             self._curvatures = np.sum(self._held_out.collect(_curvatures), axis=0)
         self._curvatures /= len(self.held_out.offsets) - 1
-        self._weights = {0.0: np.zeros(len(self._means))}  # where to start, by γ
+        self._start = np.zeros(len(self._means))
+        self._is_large = data.summary.rows > 5 * len(self.held_out.labels)
+        self._descents: dict[float, Descent] = {}
 
     def held_out_scores(self, gamma: float) -> Floats:
-        by_fold = []
-        for fold in range(self._folds.tried):
-            by_fold.append(self._minimize(gamma, fold, HELD_OUT_TOLERANCE))
-            self._weights[gamma] = np.mean(by_fold, axis=0)
+        nearest = min(self._descents, key=lambda tried: abs(tried - gamma), default=None)
+        start = self._start if nearest is None else self._descents[nearest].weights
+        listnet = self._curvatures[0] + 2 * RIDGE * np.eye(len(start))
+        with _one_blas_thread():
+            descent = self._descents[gamma] = Descent(start, listnet, gamma * self._curvatures[1])
+            if self._is_large:  # a small sample finds the way at little cost
+                sample = partial(_mean_loss, self._held_out, len(self.held_out.offsets) - 1)
+                descent.run(partial(sample, gamma, NO_FOLD), HELD_OUT_TOLERANCE)
+            by_fold = [
+                descent.run(partial(self._loss, gamma, fold), HELD_OUT_TOLERANCE)
+                for fold in range(self._folds.tried)
+            ]
         return np.concatenate(self._held_out.collect(_scores_by_fold, np.array(by_fold)))
 
     def fit(self, gamma: float) -> Scorer:
         return Scorer(self.weights(gamma))
 
     def weights(self, gamma: float) -> Linear:
-        weights = self._minimize(gamma, NO_FOLD, TOLERANCE)
-        return Linear(
-            tuple(weights.tolist()), tuple(self._means.tolist()), tuple(self._scales.tolist())
-        )
-
-    def _loss(self, weights: Floats, gamma: float, held_out: int) -> tuple[float, Floats]:
-        """Per query, ridge included."""
-        losses, gradients = zip(*self._blocks.collect(_loss, weights, gamma, held_out), strict=True)
-        loss = float(sum(losses) / self._queries + RIDGE * (weights @ weights))
-        return loss, sum(gradients) / self._queries + 2 * RIDGE * weights
-
-    def _minimize(self, gamma: float, held_out: int, tolerance: float) -> Floats:
-        # L-BFGS works in coordinates where the loss is nearly round, and where its first step,
-        # which always has length 1, is Newton's. That saves most of the passes over the data.
-        start = self._weights[min(self._weights, key=lambda tried: abs(tried - gamma))]
-        listnet = self._curvatures[0] + 2 * RIDGE * np.eye(len(start))
-        curvature = listnet + gamma * self._curvatures[1]
         with _one_blas_thread():
-            basis = np.linalg.inv(np.linalg.cholesky(curvature)).T
-            start_loss, start_gradient = self._loss(start, gamma, held_out)
-            step = float(np.linalg.norm(start_gradient @ basis))
-            # Wherever the penalty is idle, these coordinates understate the error by `stiffness`.
-            stiffness = (curvature.trace() / listnet.trace()) ** 0.5
-            good_enough = tolerance * (float(start @ listnet @ start) ** 0.5 or step) / stiffness
-            if step <= good_enough:
-                return start
-
-            def objective(point: Floats) -> tuple[float, Floats]:
-                loss, gradient = start_loss, start_gradient
-                if point.any():
-                    loss, gradient = self._loss(start + step * basis @ point, gamma, held_out)
-                return (loss - start_loss) / step**2, gradient @ basis / step
-
-            options: Any = {"gtol": good_enough / step, "ftol": 1e-14, "maxfun": MAX_EVALUATIONS}
-            result = minimize(objective, 0 * start, jac=True, method="L-BFGS-B", options=options)
-        if result.nfev >= MAX_EVALUATIONS:
-            log.warning("The fit at γ = %g stopped before it converged. Try a smaller γ.", gamma)
-        weights: Floats = start + step * basis @ result.x
-        return weights
+            weights = self._descents[gamma].run(partial(self._loss, gamma, NO_FOLD), TOLERANCE)
+        weights = np.where(self._varies, weights, 0)  # rounding leaves a trace
+        means, scales = self._means.tolist(), self._scales.tolist()
+        return Linear(tuple(weights.tolist()), tuple(means), tuple(scales))
 
 
-def _scaling(data: TrainingData, reads_groups: bool) -> tuple[Floats, Floats]:
+def _mean_loss(
+    blocks: Parts[Block], queries: int, gamma: float, held_out: int, weights: Floats
+) -> tuple[float, Floats]:
+    """Per query, ridge included."""
+    losses, gradients = zip(*blocks.collect(_loss, weights, gamma, held_out), strict=True)
+    loss = float(sum(losses) / queries + RIDGE * (weights @ weights))
+    return loss, sum(gradients) / queries + 2 * RIDGE * weights
+
+
+def _moments(data: TrainingData, reads_groups: bool) -> tuple[Floats, Floats]:
     summary = data.summary
     means, variances = [summary.means], [summary.squares / np.maximum(summary.present, 1)]
     for inputs in data.schema.protected if reads_groups else ():
@@ -107,8 +90,7 @@ def _scaling(data: TrainingData, reads_groups: bool) -> tuple[Floats, Floats]:
         share = np.nan_to_num(member) @ rows / (np.isfinite(member) @ rows)
         means.append(share)
         variances.append(share * (1 - share))
-    variance = np.concatenate(variances)
-    return np.concatenate(means), np.sqrt(np.where(variance > 0, variance, 1))
+    return np.concatenate(means), np.sqrt(np.concatenate(variances).clip(0))
 
 
 def _block(lists: Lists, schema: Schema, means: Floats, scales: Floats) -> Block:

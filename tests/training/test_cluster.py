@@ -13,7 +13,10 @@ from tests.training.tables import biased_table, exposure_ratio, scores_of
 def scheduler():
     distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with distributed.LocalCluster(n_workers=2, **options) as cluster:
+    # Workers in this process start at once, and over TCP they still exchange real messages.
+    with distributed.LocalCluster(
+        n_workers=2, processes=False, protocol="tcp", **options
+    ) as cluster:
         yield cluster.scheduler_address
 
 

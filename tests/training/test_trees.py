@@ -77,8 +77,8 @@ def test_a_table_sorted_by_label_gives_the_same_trees():
 )
 def test_labels_on_any_scale_are_learned(estimator, relabel):
     table = biased_table(25)
-    model = estimator.fit(table.assign(label=relabel(table["skill"]))).model_
-    assert agreement(model, table, table["skill"]) > 0.7
+    table["label"] = relabel(table["skill"])
+    assert agreement(estimator.fit(table).model_, table, table["label"]) > 0.7
 
 
 @pytest.mark.parametrize("mostly_zero", [False, True])

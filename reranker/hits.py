@@ -26,13 +26,18 @@ from reranker.schema import Location, Schema
 _NOTHING: Any = {}
 
 
-class Hit(msgspec.Struct, gc=False):
+class Identity(msgspec.Struct, kw_only=True, gc=False):
+    """One version of one document."""
+
     index: str = msgspec.field(name="_index")
-    score: float = msgspec.field(name="_score")
     id: str = msgspec.field(name="_id", default="")
     routing: str | None = msgspec.field(name="_routing", default=None)
     seq_no: int = msgspec.field(name="_seq_no", default=-1)
     primary_term: int = msgspec.field(name="_primary_term", default=-1)
+
+
+class Hit(Identity, kw_only=True):
+    score: float = msgspec.field(name="_score")
     fields: dict[str, tuple[Any, ...]] = msgspec.field(default_factory=lambda: _NOTHING)
     source: dict[str, Any] | None = msgspec.field(name="_source", default=None)
     matched_queries: dict[str, Any] | list[str] | None = None

@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from reranker.proxy import shares
+from reranker.proxy.answers import Answer, ask
 from reranker.proxy.catalog import Catalog
 from reranker.proxy.draw import choose_draw
 from reranker.proxy.fair_index import FairIndex, Ranked
 from reranker.proxy.inspection import Key, Layout
 from reranker.proxy.outcomes import Degraded, NotReranked, Refused, Skipped
-from reranker.proxy.page import fetch_page
+from reranker.proxy.page import WHOLE_HITS, fetch_page
 from reranker.proxy.pool import Headers
 from reranker.proxy.search import Search, normalise
 from reranker.proxy.upstream import Upstream
@@ -23,7 +25,6 @@ from reranker.proxy.visit import Visit
 from reranker.proxy.window import (
     StaleWindow,
     Window,
-    ask,
     fetch_window,
     object_id,
     object_id_field,
@@ -108,22 +109,24 @@ class FairSearch:
             positions += range(len(ranked.order), min(end, len(window.hits)))
         wanted = [window.hits[position] for position in positions]
 
-        answer = window.answer
+        answer: Answer[Any] = window.answer
         if not (wanted and window.has_summaries):
             paged = {**search.body, "from": search.start, "size": search.size}
-            answer = await ask(self.upstream, search, search.params, paged)
+            answer = await ask(self.upstream, self.visit, search.params, paged, WHOLE_HITS)
+        hits = answer.parsed.hits.hits
         if wanted:
             hits = await fetch_page(self.upstream, search, window, wanted)
             # Each position keeps the engine's score, so that scores never rise down the list.
             for hit, in_its_place in zip(hits, window.hits[search.start :], strict=False):
                 hit["_score"] = in_its_place.score
-            answer.hits["hits"] = hits
+        response = answer.with_hits(hits)
+        if answer is window.answer and window.shares is not None:
+            shares.remove_from(response)
         self._stage("page")
-        took = int((self._lap - self._started) * 1000)
-        response = {**answer.parts, "took": took, "hits": answer.hits}
+        response["took"] = int((self._lap - self._started) * 1000)
         id_field = object_id_field(index, search)
         shown = [object_id(hit, id_field) for hit in wanted] if wanted and ranked.ids else None
-        return FairPage(answer.headers, response, ranked, shown)
+        return FairPage(answer.reply.headers, response, ranked, shown)
 
     def _rank(self, search: Search, layout: Layout, window: Window) -> Ranked:
         self._stage("window")

@@ -11,6 +11,7 @@ import msgspec
 from aiohttp import web
 
 from reranker.proxy import wire
+from reranker.proxy.answers import ONE_LEVEL
 from reranker.proxy.fair_index import FairIndex
 from reranker.proxy.flow import FairPage
 from reranker.proxy.outcomes import Degraded, NotReranked, Refused, Skipped
@@ -22,7 +23,6 @@ from reranker.proxy.service import Service
 from reranker.proxy.single import unpack
 from reranker.proxy.upstream import KEY_HEADER, address
 from reranker.proxy.visit import Visit
-from reranker.proxy.window import ONE_LEVEL
 
 MAX_ITEMS = 10_000
 AT_ONCE = 8

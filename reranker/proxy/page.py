@@ -4,25 +4,28 @@ The request carries none of our groups or features, so none can reach the caller
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from reranker.hits import Hit
+from reranker.hits import Hit, Identity
+from reranker.proxy.answers import Parsed, ask
 from reranker.proxy.inspection import SEQ_NO, Key
 from reranker.proxy.outcomes import Skipped
 from reranker.proxy.search import SUMMARIES, Search, both
 from reranker.proxy.upstream import Upstream
-from reranker.proxy.window import StaleWindow, Window, ask
+from reranker.proxy.window import StaleWindow, Window
 
 PageHit = dict[str, Any]  # values stay as the engine's bytes
 
-_PAGE_HITS = msgspec.json.Decoder(list[dict[str, Raw]])
+WHOLE_HITS = msgspec.json.Decoder(Parsed[dict[str, Raw]])
+_IDENTITIES = msgspec.json.Decoder(Parsed[Identity])
+_identity = attrgetter("index", "seq_no", "primary_term", "id", "routing")
 _NOT_FOR_A_PAGE = SUMMARIES | {"min_score", "track_total_hits"}
 _CLAUSES = ("query", "post_filter", "rescore", "knn", "indices_boost")
 _SHOWS_THE_QUERY = ("highlight", "explain", "collapse", "script_fields", "ext")
-_ASKS_FOR_MORE = (b'"_name"', b'"inner_hits"', b'"percolate"', b'"wrapper"')
 _NEEDS_STORED_FIELDS = ("_source", "_source_includes", "_source_excludes", "fields", "highlight")
 
 
@@ -36,18 +39,17 @@ async def fetch_page(
     _restrict(search, body, window.key, wanted)
     # An id can repeat across indices and routings, so there may be more hits than we want.
     body.update(size=len(window.hits), track_total_hits=False)
-    answer = await ask(upstream, search, params, body)
+    answer = await ask(upstream, search.visit, params, body, _IDENTITIES)
 
-    names = ["_index", "_seq_no", "_primary_term"]
-    names += ["_id", "_routing"] if window.key is None else ["_id"] if window.key.is_id else []
+    known = 5 if window.key is None else 4 if window.key.is_id else 3  # of an identity's parts
     found: dict[tuple[Any, ...], PageHit | None] = {}
-    for hit in _PAGE_HITS.decode(answer.hits["hits"]):
-        identity = tuple(msgspec.json.decode(hit.get(name, b"null")) for name in names)
+    hits = WHOLE_HITS.decode(answer.reply.body).hits.hits
+    for who, hit in zip(answer.parsed.hits.hits, hits, strict=True):
+        identity = _identity(who)[:known]
         found[identity] = None if identity in found else hit
     page = []
     for ranked in wanted:
-        identity = (ranked.index, ranked.seq_no, ranked.primary_term, ranked.id, ranked.routing)
-        if (match := found.pop(identity[: len(names)], None)) is None:
+        if (match := found.pop(_identity(ranked)[:known], None)) is None:
             raise StaleWindow
         for name in hidden:
             match.pop(name, None)
@@ -75,7 +77,7 @@ def _reveal_identity(search: Search, params: dict[str, str], body: dict[str, Any
 def _restrict(search: Search, body: dict[str, Any], key: Key | None, wanted: Sequence[Hit]) -> None:
     only = _only(key, wanted)
     explained = search.asks_for("explain")
-    if not (explained or search.mentions(*_ASKS_FOR_MORE) or any(map(body.get, _SHOWS_THE_QUERY))):
+    if not (explained or search.reveals or any(map(body.get, _SHOWS_THE_QUERY))):
         for name in _CLAUSES:
             body.pop(name, None)
         body["query"] = only

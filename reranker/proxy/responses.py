@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from reranker.proxy.answers import ONE_LEVEL
 from reranker.proxy.filter_path import filtered
 from reranker.proxy.outcomes import STATUS_HEADER
 from reranker.proxy.pool import Headers
@@ -47,5 +48,5 @@ def with_extensions(response: dict[str, Any], query_id: str | None, **ours: Any)
     """Add to `ext`, beside whatever the engine's plugins put there."""
     if query_id:
         ours["ubi"] = {"query_id": query_id}
-    theirs = response.get("ext", b"{}")
-    return {**response, "ext": msgspec.json.decode(theirs, type=dict[str, msgspec.Raw]) | ours}
+    theirs = ONE_LEVEL.decode(response["ext"]) if "ext" in response else {}
+    return {**response, "ext": theirs | ours}

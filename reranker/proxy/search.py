@@ -1,5 +1,6 @@
 """A search in one normal form, or the reason why it has no fair order."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,7 @@ SUMMARIES = frozenset(
     {"aggs", "aggregations", "profile", "suggest"}
     | {"suggest_field", "suggest_text", "suggest_mode", "suggest_size"}
 )
+_REVEALING = re.compile(rb'"(_name|inner_hits|percolate|wrapper)":')
 _SELECTION = ("query", "post_filter", "knn", "min_score", "rescore", "indices_boost")
 
 
@@ -48,13 +50,11 @@ class Search:
     start: int
     size: int
     selection: bytes  # the same for every page and display of one search
+    # The keys that make a hit show something of the query. A false alarm only costs time.
+    reveals: frozenset[bytes]
 
     def asks_for(self, flag: str) -> bool:
         return is_on(self.params.get(flag, self.body.get(flag)))
-
-    def mentions(self, *keys: bytes) -> bool:
-        """Whether the clauses may hold one of these keys; a false alarm only costs time."""
-        return any(key in self.selection for key in keys)
 
     @property
     def collapse_field(self) -> str | None:
@@ -102,7 +102,9 @@ def normalise(visit: Visit, window: int) -> Search:
     if not size:
         raise Skipped("size_zero")
     selecting = [collapse["field"], params.get("routing"), *map(body.get, _SELECTION)]
-    return Search(visit, params, body, start, size, msgspec.json.encode(selecting, order="sorted"))
+    selection = msgspec.json.encode(selecting, order="sorted")
+    reveals = frozenset(_REVEALING.findall(selection))
+    return Search(visit, params, body, start, size, selection, reveals)
 
 
 def both(first: Any, second: Any) -> Any:

@@ -5,13 +5,13 @@ from typing import Any
 import msgspec
 
 from reranker.hits import values_at
+from reranker.proxy.answers import ONE_LEVEL
 from reranker.proxy.fair_index import FairIndex, Ranked
 from reranker.proxy.flow import FairPage, FairSearch
 from reranker.proxy.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.responses import with_extensions
 from reranker.proxy.service import Service
 from reranker.proxy.visit import Visit
-from reranker.proxy.window import ONE_LEVEL
 
 
 async def fair_page(service: Service, index: FairIndex, visit: Visit) -> FairPage | NotReranked:

@@ -20,6 +20,8 @@ from reranker.proxy.visit import Visit
 log = logging.getLogger(__name__)
 
 REFRESH_SECONDS = 5.0
+# Bookkeeping costs a third as much a search in batches, while its code is in the cache.
+RECORD_SECONDS = 0.01
 QUIET_SECONDS = 10.0  # between log lines about one kind of fault
 FIXED_AT_START = ("host", "port", "admin_port", "workers", "cert_file", "key_file")
 
@@ -40,6 +42,7 @@ class Service:
         self.metrics = Metrics()
         self.upstream = Upstream(catalog.settings.cluster)
         self._log = self._open_log()
+        self._unrecorded: list[tuple[Any, ...]] = []
         self._retired: list[Upstream] = []
         self._background: set[asyncio.Task[None]] = set()
         self._reported_at: dict[tuple[str, str], float] = {}
@@ -51,6 +54,7 @@ class Service:
 
     async def adopt(self, catalog: Catalog) -> None:
         """Switch to new settings. Requests under way finish with the old ones."""
+        self._record_all()
         before, self.catalog = self.settings, catalog
         if self.settings.cluster != before.cluster:
             self._retired.append(self.upstream)
@@ -63,7 +67,7 @@ class Service:
     async def close(self) -> None:
         self._refresher.cancel()
         await asyncio.gather(*self._background)
-        await asyncio.sleep(0)  # lets the last records reach the log
+        self._record_all()
         for upstream in (*self._retired, self.upstream):
             await upstream.close()
         if self._log:
@@ -88,7 +92,9 @@ class Service:
         seconds: Mapping[str, float],
     ) -> None:
         """Count and log a search, once its response has gone out. None shown is not logged."""
-        asyncio.get_running_loop().call_soon(self._record, index, visit, outcome, shown, seconds)
+        if not self._unrecorded:
+            asyncio.get_running_loop().call_later(RECORD_SECONDS, self._record_all)
+        self._unrecorded.append((index, visit, outcome, shown, seconds))
 
     def report(self, index: str, reason: str, detail: str) -> None:
         """Tell the operator of a fault, without a line for every search that meets it."""
@@ -97,6 +103,11 @@ class Service:
             self._reported_at[index, reason] = now
             fields = {"index": index, "reason": reason, "detail": detail}
             log.warning("A request was degraded or refused.", extra={"fields": fields})
+
+    def _record_all(self) -> None:
+        batch, self._unrecorded = self._unrecorded, []
+        for search in batch:
+            self._record(*search)
 
     def _record(
         self,

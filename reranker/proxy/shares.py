@@ -8,6 +8,7 @@ import msgspec
 
 from reranker.fairness.membership import JOINER
 from reranker.hits import WindowReader
+from reranker.proxy.answers import ONE_LEVEL
 
 NAME = "evenrank:matches"
 MOST_GROUPS = 1000
@@ -23,13 +24,17 @@ def counting(reader: WindowReader, post_filter: Any, intersect: bool) -> dict[st
     return {NAME: {"filter": post_filter or {"match_all": {}}, "aggs": counts}}
 
 
-def take_counts(response: dict[str, Any], reader: WindowReader, intersect: bool) -> dict[str, Any]:
-    """Remove our aggregation from a response, and return it as the policy's shares."""
-    theirs = msgspec.json.decode(response["aggregations"], type=dict[str, msgspec.Raw])
-    ours = msgspec.json.decode(theirs.pop(_find(theirs, NAME)))
-    response["aggregations"] = theirs
-    if not theirs:
-        del response["aggregations"]
+def remove_from(response: dict[str, Any]) -> None:
+    theirs = ONE_LEVEL.decode(response.pop("aggregations"))
+    del theirs[_find(theirs, NAME)]
+    if theirs:
+        response["aggregations"] = theirs
+
+
+def counts_in(response: bytes, reader: WindowReader, intersect: bool) -> dict[str, Any]:
+    """Our aggregation's result, as the policy's shares."""
+    aggregations = ONE_LEVEL.decode(ONE_LEVEL.decode(response)["aggregations"])
+    ours = msgspec.json.decode(aggregations[_find(aggregations, NAME)])
     attributes = list(enumerate(reader.groups))
 
     def counted(chain: list[tuple[int, str]]) -> dict[str, int]:

@@ -6,6 +6,7 @@ import msgspec
 from aiohttp import web
 
 from reranker.proxy import wire
+from reranker.proxy.answers import ONE_LEVEL
 from reranker.proxy.fair_index import FairIndex
 from reranker.proxy.flow import FairPage
 from reranker.proxy.outcomes import NotReranked, Skipped
@@ -16,7 +17,6 @@ from reranker.proxy.searching import engine_page, fair_page
 from reranker.proxy.service import Service
 from reranker.proxy.upstream import KEY_HEADER, address, caller_headers
 from reranker.proxy.visit import Visit
-from reranker.proxy.window import ONE_LEVEL
 
 _TEMPLATE_KEYS = frozenset({"id", "source", "params"})
 _TEMPLATE_PARAMS = frozenset(

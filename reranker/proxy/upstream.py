@@ -1,11 +1,12 @@
 """Talk to the cluster's nodes, with the caller's credentials and nobody else's."""
 
 import asyncio
+import re
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
-from urllib.parse import urlencode
+from urllib.parse import quote
 
 import aiohttp
 from aiohttp import web
@@ -32,6 +33,7 @@ HOP_BY_HOP = (
     "Transfer-Encoding",
     "Upgrade",
 )
+_PLAIN = re.compile(r"\w*", re.ASCII)
 _NEVER_SENT = (Unreachable, aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 Result = TypeVar("Result")
 
@@ -53,7 +55,12 @@ def caller_headers(request: web.BaseRequest, *also_drop: str) -> Headers:
 
 
 def address(path: str, params: Mapping[str, str]) -> str:
-    return f"{path}?{urlencode(params)}" if params else path
+    pairs = [f"{_quoted(name)}={_quoted(value)}" for name, value in params.items()]
+    return f"{path}?{'&'.join(pairs)}" if pairs else path
+
+
+def _quoted(text: str) -> str:
+    return text if _PLAIN.fullmatch(text) else quote(text, safe="")  # quoting is slow
 
 
 def trust(cluster: ClusterSettings) -> ssl.SSLContext:
@@ -138,6 +145,8 @@ class Upstream:
 
     def _nodes(self) -> list[str]:
         nodes = list(self._failed_at)
+        if len(nodes) == 1:
+            return nodes
         self._turn = (self._turn + 1) % len(nodes)
         recently = time.monotonic() - REST_SECONDS
         in_turn = nodes[self._turn :] + nodes[: self._turn]

@@ -4,40 +4,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 
 from reranker.hits import Hit, values_at
 from reranker.proxy import shares
+from reranker.proxy.answers import Answer, Parsed, Shards, ask
 from reranker.proxy.fair_index import FairIndex
 from reranker.proxy.inspection import SEQ_NO, Key, Layout
-from reranker.proxy.outcomes import Degraded
-from reranker.proxy.pool import Headers
 from reranker.proxy.search import DISPLAY, SUMMARIES, Search
-from reranker.proxy.upstream import Upstream, address
+from reranker.proxy.upstream import Upstream
 
-ONE_LEVEL = msgspec.json.Decoder(dict[str, Raw])
-_HITS = msgspec.json.Decoder(list[Hit])
+_WINDOW = msgspec.json.Decoder(Parsed[Hit])
 _JOINS = ("nested", "has_child", "has_parent")
-
-
-class Shards(msgspec.Struct):
-    total: int
-    failed: int
-
-
-@dataclass(slots=True)
-class Answer:
-    """A search response, parsed only as deep as it must be; the rest stays as bytes."""
-
-    headers: Headers
-    parts: dict[str, Any]
-    hits: dict[str, Any]  # the object under "hits"
-    shards: Shards
 
 
 @dataclass(slots=True)
 class Window:
-    answer: Answer
+    answer: Answer[Hit]
     hits: list[Hit]  # may run past the window, to the end of the page
     key: Key | None  # None: the hits carry `_id`
     has_summaries: bool
@@ -46,25 +28,6 @@ class Window:
 
 class StaleWindow(Exception):
     """The window does not lead to the page: a document changed, or its key is no good."""
-
-
-async def ask(
-    upstream: Upstream, search: Search, params: dict[str, str], body: dict[str, Any]
-) -> Answer:
-    """Send one of our requests. Anything but a whole answer degrades the search."""
-    visit = search.visit
-    reply = await upstream.search(
-        address(visit.path, params), visit.headers, msgspec.json.encode(body)
-    )
-    if reply.code != 200:
-        raise Degraded("engine_error", reply.body[:2000].decode(errors="replace"))
-    parts = ONE_LEVEL.decode(reply.body)
-    shards = msgspec.json.decode(parts["_shards"], type=Shards)
-    if shards.failed:
-        raise Degraded("shard_failure", bytes(parts["_shards"])[:2000].decode(errors="replace"))
-    if bytes(parts["timed_out"]) == b"true":
-        raise Degraded("engine_timeout")
-    return Answer(reply.headers, parts, ONE_LEVEL.decode(parts["hits"]), shards)
 
 
 async def fetch_window(
@@ -81,7 +44,7 @@ async def fetch_window(
     dropped = DISPLAY if summaries else DISPLAY | SUMMARIES
     params = {name: value for name, value in search.params.items() if name not in dropped}
     body = {name: value for name, value in search.body.items() if name not in dropped}
-    if search.mentions(b'"inner_hits"'):
+    if b"inner_hits" in search.reveals:
         body = _without_inner_hits(body)
     if search.collapse_field:
         body["collapse"] = {"field": search.collapse_field}
@@ -99,20 +62,20 @@ async def fetch_window(
     elif id_field := object_id_field(index, search):
         body["_source"] = [*reader.source_paths, id_field]
 
-    answer = await ask(upstream, search, params | reader.params, body)
-    hits = _HITS.decode(answer.hits["hits"])
+    answer = await ask(upstream, search.visit, params | reader.params, body, _WINDOW)
+    hits = answer.parsed.hits.hits
     if key:
-        _check_key(key, hits, answer.shards)
+        _check_key(key, hits, answer.parsed.shards)
     counts = None
     if settings.shares == "matches":
-        counts = shares.take_counts(answer.parts, reader, settings.intersect)
+        counts = shares.counts_in(answer.reply.body, reader, settings.intersect)
     return Window(answer, hits, key, summaries, counts)
 
 
 def usable_key(index: FairIndex, layout: Layout, search: Search, wants_ids: bool) -> Key | None:
     key = layout.key
     needs_source = layout.reader.source_paths or object_id_field(index, search)
-    if key is None or needs_source or search.mentions(b'"percolate"', b'"wrapper"'):
+    if key is None or needs_source or search.reveals & {b"percolate", b"wrapper"}:
         return None
     return key if key.is_id or not wants_ids else None
 

@@ -1,7 +1,9 @@
 """Grow trees on a Dask cluster, with LightGBM's own support for it."""
 
+import sys
 import warnings
 from collections.abc import Collection, Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from itertools import count
 from operator import getitem
@@ -48,7 +50,7 @@ class ClusterGrower:
             ranker = DaskLGBMRanker(
                 client=rows.client, n_estimators=TREES_AT_ONCE, tree_learner="data", **parameters
             )
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), redirect_stdout(sys.stderr):  # it prints its progress
                 warnings.filterwarnings("ignore", "Parameter n_jobs")  # about its own default
                 trees = read_trees(ranker.fit(**arguments).booster_)
             grown += trees

@@ -69,6 +69,8 @@ class Estimator(ABC):
         else:
             qrels = standardize(qrels, require=REQUIRED, source="the judgments")
             frame = join_labels(standardize(frame), qrels)
+        if frame.empty:
+            raise EvenrankError("The table has no rows. Give one for each query and document.")
         frame, features = with_features(frame, self.features)
         parts = judged_lists(frame, features, self.random_state).split(ROWS_PER_PART)
         return self.fit_parts(LocalParts(parts), features, provenance)

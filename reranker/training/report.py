@@ -62,7 +62,10 @@ class Report:
             return ""
         gamma = f"γ = {self.chosen.gamma:.3g}"
         if math.isnan(self.chosen.ratio):
-            return f"{gamma}: no held-out list holds both a protected group and another group."
+            return (
+                f"{gamma}, so there is no exposure penalty: no held-out list holds both a "
+                "protected group and another. If the table has groups, name them with --group."
+            )
         if self.out_of_reach:
             return (
                 f"The target ratio {self.target:g} is out of reach: no γ met it with a useful "

@@ -14,6 +14,13 @@ from reranker.schema import NUMBER_TYPES, Schema, read_schema
 MOST_FEATURES = 12  # of each kind; every one adds to a search's time
 SKEWED = 5  # the largest value, as a multiple of the mean
 IDENTIFIER = re.compile(r"(^|[._])(id|uuid|key|url|docno)$|[a-z]Id$")
+# A sum over fields cannot tell a whole match from scattered words; these can.
+ACROSS_FIELDS = {
+    "best_field": 'type = "best_fields"',
+    "any_words": 'type = "cross_fields"',
+    "all_words": 'type = "cross_fields", operator = "and"',
+    "phrase": 'type = "phrase", lenient = true',  # some fields store no positions
+}
 
 TEMPLATE = """\
 [cluster]
@@ -62,7 +69,13 @@ def starter_settings(cluster: ClusterSettings, index: str, groups: Sequence[str]
     texts = [name for name in usable if schema.types(name) <= {"text", "match_only_text"}]
     numbers = [n for n in usable if schema.types(n) <= NUMBER_TYPES and schema.has_doc_values(n)]
     skewed = _skewed(client, schema, numbers)
+    searched = f"fields = {_quoted(texts[:MOST_FEATURES])}"
     matches = {name: f'{{ match = {{ {_key(name)} = "{PLACEHOLDER}" }} }}' for name in texts}
+    across = {
+        name: f'{{ multi_match = {{ query = "{PLACEHOLDER}", {options}, {searched} }} }}'
+        for name, options in ACROSS_FIELDS.items()
+        if texts and name not in usable
+    }
     values = {name: f"{{ field = {_quoted(name)} }}" for name in numbers}
     values |= {name: f'{{ field = {_quoted(name)}, transform = "log1p" }}' for name in skewed}
     fields = f"fields = {_quoted(texts)}" if texts else "lenient = true"
@@ -73,7 +86,7 @@ def starter_settings(cluster: ClusterSettings, index: str, groups: Sequence[str]
         query=f'query = "{PLACEHOLDER}", type = "most_fields", {fields}',
         features="\n".join(
             f"{'# ' if position >= MOST_FEATURES else ''}{_key(_feature_name(name))} = {definition}"
-            for kind in (matches, values)
+            for kind in (matches, across, values)
             for position, (name, definition) in enumerate(kind.items())
         ),
     )

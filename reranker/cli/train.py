@@ -67,9 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     estimator = _estimator(arguments)
     provenance = Provenance.beside(arguments.table)
-    for source in (arguments.table, arguments.qrels, arguments.groups_from):
-        if source and source.resolve() == arguments.out.resolve():
-            raise EvenrankError(f"--out would overwrite the input {source}. Give another name.")
+    options.check_apart([arguments.out], [arguments.table, arguments.qrels, arguments.groups_from])
     # Entered first, so that a path that cannot be written fails before the training.
     with atomic_path(arguments.out) as scratch:
         if arguments.scheduler:

@@ -11,6 +11,7 @@ from indexer.errors import EvenrankError
 from reranker import Retriever, read_table
 from reranker.config import load_settings
 from reranker.features import Provenance
+from reranker.starter import ACROSS_FIELDS
 
 DOCUMENTS = [
     {"id": "007", "title": "python data", "about": {"my text": "python"}, "votes": 9000, "g": "f"},
@@ -85,7 +86,7 @@ def test_init_writes_working_settings_and_keeps_existing_ones(
     evenrank, initialised, engine_url, index
 ):
     features = load_settings().index(index).features
-    assert set(features) == {"title", "about.my text", "votes", "score_field"}
+    assert set(features) == {"title", "about.my text", "votes", "score_field", *ACROSS_FIELDS}
     assert features["votes"] == {"field": "votes", "transform": "log1p"}
     assert "--force" in evenrank("init", "--index", index, "--group", "g", "--url", engine_url).err
     wrong = evenrank("init", "--index", index, "--group", "titel", "--url", engine_url, "--force")

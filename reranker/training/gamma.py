@@ -13,6 +13,7 @@ OVERSHOOT = 0.005
 LEAST_CORRELATION = 0.5
 # Short of the target, each 1% of nDCG that a γ costs must raise the ratio by 0.02, up to a limit.
 RATIO_PER_NDCG, MOST_NDCG_LOST = 2.0, 0.05
+NEGLIGIBLE_LOSS = 0.015
 
 
 def search_gamma(
@@ -30,7 +31,7 @@ def search_gamma(
             break
         if high.ratio >= target:
             found = _narrow(run, target, low, high, precision)
-            if found.correlation >= least_correlation:
+            if found.correlation >= least_correlation and not _is_bought_with_noise(found, tried):
                 return found
             break
         tried.append(low := high)
@@ -50,6 +51,13 @@ def _narrow(
         trial = run(middle)
         low, high = (low, trial) if trial.ratio >= target else (trial, high)
     return high
+
+
+def _is_bought_with_noise(found: Trial, tried: list[Trial]) -> bool:
+    """Whether the last stretch to the target loses more in nDCG than it gains in the ratio."""
+    short = _compromise(tried)
+    lost = _cost(found, tried[0]) - _cost(short, tried[0])
+    return lost > max(found.ratio - short.ratio, NEGLIGIBLE_LOSS)
 
 
 def _stalled(tried: list[Trial]) -> bool:

@@ -8,6 +8,8 @@ from scipy.special import log_softmax, softmax
 from indexer.errors import EvenrankError
 from reranker import FairStar
 from reranker.training import DELTR, fair_labels
+from reranker.training.gamma import search_gamma
+from reranker.training.trials import Trial
 from tests.training.tables import biased_table, exposure_ratio, scores_of
 
 
@@ -180,3 +182,14 @@ def test_fa_ir_before_training_moves_labels_to_the_protected():
     assert (
         fair.groupby("qid")["label"].agg(sorted).equals(table.groupby("qid")["label"].agg(sorted))
     )
+
+
+@pytest.mark.parametrize(("loss_at_target", "is_taken"), [(0.02, True), (0.12, False)])
+def test_auto_does_not_buy_the_last_of_the_ratio_with_noise(loss_at_target, is_taken):
+    def run(gamma):
+        ratio, lost = (
+            (0.8, 0) if gamma < 1 else (0.96, 0.01) if gamma < 20 else (0.99, loss_at_target)
+        )
+        return Trial(gamma, 10, 0.8 * (1 - lost), 0.3, {"a": ratio})
+
+    assert (search_gamma(run, 0.99, 20, 1.05).ratio == 0.99) == is_taken

@@ -124,7 +124,7 @@ def measure(url, name, label, texts, bodies, folder) -> Iterator[Row]:
                     what, "HTTP", took["ours"], "100 whole hits", took["simple"], faster_by=bound
                 )
         else:
-            yield from loaded(ports["plain"], name, bodies, lambda: worker_mb("plain"))
+            yield from loaded(ports["plain"], engine_port, name, bodies, lambda: worker_mb("plain"))
 
 
 def features(name, label, texts, direct, bodies, folder, model) -> Iterator[Row]:
@@ -144,13 +144,16 @@ def features(name, label, texts, direct, bodies, folder, model) -> Iterator[Row]
         yield Row(what, "command", elapsed, peer_name, peer, peak_mb=peak)
 
 
-def loaded(port, name, bodies, worker_mb) -> Iterator[Row]:
+def loaded(port, engine_port, name, bodies, worker_mb) -> Iterator[Row]:
     path = f"/{name}/_search"
     saturation, _ = under_load(port, path, bodies, 10_000)
     before = worker_mb()
     under_load(port, path, bodies, 100_000)
     what = "Worker memory after 100,000 more searches"
     yield Row(what, "HTTP", worker_mb(), "before", before, at_most=1.05, unit="MB")
+    _, latencies = under_load(engine_port, path, bodies, 10_000, saturation / 2)
+    median, p99 = np.percentile(latencies, [50, 99])
+    yield Row("p99 of the engine alone, at the next row's rate", "HTTP", p99, "median", median)
     _, latencies = under_load(port, path, bodies, 10_000, saturation / 2)
     median, p99 = np.percentile(latencies, [50, 99])
     yield Row(

@@ -12,7 +12,7 @@ from opensearchpy import OpenSearch, TransportError
 from indexer.errors import EvenrankError
 from reranker.config import Settings
 from reranker.proxy.fair_index import FairIndex
-from reranker.proxy.inspection import Layout, aliases_of, assumed_layout, inspect
+from reranker.proxy.inspection import Layout, assumed_layout, inspect, resolve
 from reranker.proxy.outcomes import Skipped
 
 log = logging.getLogger(__name__)
@@ -100,10 +100,9 @@ class Catalog:
         self.problems, self.is_ready = problems, is_ready
 
     def _follow(self, client: OpenSearch, index: FairIndex) -> None:
-        aliases = aliases_of(client, index.name)
-        names = {index.name, *aliases}.union(*aliases.values())
+        indices, names = resolve(client, index.name)
         if names != self._names[index.name]:
             self._names[index.name], self._targets = names, {}
         known = self.layouts.get(index.name)
-        if not (known and aliases and known.indices == set(aliases)):
-            self.layouts[index.name] = inspect(client, index, frozenset(aliases))
+        if not (known and indices and known.indices == indices):
+            self.layouts[index.name] = inspect(client, index, indices)

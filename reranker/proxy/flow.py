@@ -10,14 +10,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from reranker.hits import Hit
 from reranker.proxy import shares
 from reranker.proxy.answers import Answer, ask
 from reranker.proxy.catalog import Catalog
 from reranker.proxy.draw import choose_draw
 from reranker.proxy.fair_index import FairIndex, Ranked
 from reranker.proxy.inspection import Key, Layout
+from reranker.proxy.lookup import can_look_up, look_up
 from reranker.proxy.outcomes import Degraded, NotReranked, Refused, Skipped
-from reranker.proxy.page import WHOLE_HITS, fetch_page
+from reranker.proxy.page import WHOLE_HITS, PageHit, fetch_page
 from reranker.proxy.pool import Headers
 from reranker.proxy.search import Search, normalise
 from reranker.proxy.upstream import Upstream
@@ -115,7 +117,7 @@ class FairSearch:
             answer = await ask(self.upstream, self.visit, search.params, paged, WHOLE_HITS)
         hits = answer.parsed.hits.hits
         if wanted:
-            hits = await fetch_page(self.upstream, search, window, wanted)
+            hits = await self._hits(search, layout, window, wanted)
             # Each position keeps the engine's score, so that scores never rise down the list.
             for hit, in_its_place in zip(hits, window.hits[search.start :], strict=False):
                 hit["_score"] = in_its_place.score
@@ -127,6 +129,17 @@ class FairSearch:
         id_field = object_id_field(index, search)
         shown = [object_id(hit, id_field) for hit in wanted] if wanted and ranked.ids else None
         return FairPage(answer.reply.headers, response, ranked, shown)
+
+    async def _hits(
+        self, search: Search, layout: Layout, window: Window, wanted: list[Hit]
+    ) -> list[PageHit]:
+        has_ids = window.key is None or window.key.is_id
+        is_direct = self.visit.target == self.index.name and not any(h.routing for h in wanted)
+        if has_ids and is_direct and can_look_up(layout, search):
+            hits = await look_up(self.upstream, layout, search, wanted)
+            if hits is not None:
+                return hits
+        return await fetch_page(self.upstream, search, window, wanted)
 
     def _rank(self, search: Search, layout: Layout, window: Window) -> Ranked:
         self._stage("window")

@@ -3,8 +3,9 @@
 This is the only use of the proxy's own credentials besides the impression log.
 """
 
+import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opensearchpy import NotFoundError, OpenSearch
 
@@ -30,25 +31,41 @@ class Key:
 
 
 @dataclass(frozen=True)
+class Concrete:
+    """One of the indices that a configured name stands for."""
+
+    uuid: str
+    has_pipeline: bool  # a default search pipeline, which may change what a hit shows
+
+
+@dataclass
 class Layout:
     reader: WindowReader
     key: Key | None = None
-    indices: frozenset[str] = frozenset()  # the concrete ones; empty if we may not ask
+    indices: dict[str, Concrete] = field(default_factory=dict)  # empty if we may not ask
+    look_up_from: float = math.inf  # the time from which pages may be got by id
 
 
-def aliases_of(client: OpenSearch, name: str) -> dict[str, set[str]]:
-    """Each concrete index that `name` stands for, with all of its aliases."""
+def resolve(client: OpenSearch, name: str) -> tuple[dict[str, Concrete], set[str]]:
+    """The concrete indices behind `name`, and every name by which they go."""
+    wanted = "*.aliases,*.settings.index.uuid,*.settings.index.search.default_pipeline"
+    found = {}
     with explained(client, f"look up {name!r}"), suppress(NotFoundError):
-        found = client.indices.get_alias(index=name, params={"request_timeout": LOOKUP_SECONDS})
-        return {index: set(entry.get("aliases", ())) for index, entry in found.items()}
-    return {}
+        params = {"filter_path": wanted, "request_timeout": LOOKUP_SECONDS}
+        found = client.indices.get(index=name, params=params)
+    indices, names = {}, {name}
+    for index, entry in found.items():
+        settings = entry["settings"]["index"]
+        indices[index] = Concrete(settings["uuid"], "search" in settings)
+        names |= {index, *entry.get("aliases", ())}
+    return indices, names
 
 
 def assumed_layout(index: FairIndex) -> Layout:
     return Layout(WindowReader(Schema(index.name), index.settings.groups, index.features))
 
 
-def inspect(client: OpenSearch, index: FairIndex, indices: frozenset[str]) -> Layout:
+def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) -> Layout:
     schema, engine = read_schema(client, index.name), engine_version(client)
     reader = WindowReader(schema, index.settings.groups, index.features)
     if index.settings.shares == "matches" and any(at.in_source for at in reader.groups.values()):
@@ -71,7 +88,10 @@ def inspect(client: OpenSearch, index: FairIndex, indices: frozenset[str]) -> La
     if index.settings.protected and not any(at.in_source for at in reader.groups.values()):
         _check_protected(client, index, reader)
     one_shard = response["_shards"]["total"] == 1 and engine.startswith("opensearch")
-    return Layout(reader, _key(index, schema, one_shard), indices)
+    layout = Layout(reader, _key(index, schema, one_shard), indices)
+    if [concrete.has_pipeline for concrete in indices.values()] == [False]:
+        layout.look_up_from = 0.0
+    return layout
 
 
 def _check_protected(client: OpenSearch, index: FairIndex, reader: WindowReader) -> None:
@@ -106,10 +126,10 @@ def _key(index: FairIndex, schema: Schema, one_shard: bool) -> Key | None:
         if location.in_source:
             raise EvenrankError(f"The key {named!r} has no doc values. Name a keyword or a number.")
         return Key(location.path, is_id=named == schema.id_field)
+    if schema.id_field:
+        return Key(schema.id_field, is_id=True)
     # Within one shard, the sequence number names one version of one document.
-    if one_shard and not index.logged:
-        return Key(SEQ_NO)
-    return Key(schema.id_field, is_id=True) if schema.id_field else None
+    return Key(SEQ_NO) if one_shard else None
 
 
 def _drops_bm25_factor(engine: str) -> bool:

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 from opensearchpy import helpers
 
+from indexer import index_documents
 from reranker import Retriever
 from reranker.training import DELTR
 from tests.proxy.support import proxy_for, shim_for
@@ -74,6 +75,19 @@ def jobs(load):
 @pytest.fixture(scope="session")
 def one_shard_jobs(load):
     return load(generated_jobs(), MAPPING)
+
+
+@pytest.fixture(scope="session")
+def indexed_jobs(client, new_index_name):
+    """Built by the indexer, so its key is a copy of `_id`. Some hits carry `_ignored`."""
+    name, lenient = new_index_name(), {"type": "integer", "ignore_malformed": True}
+    properties = {**MAPPING["properties"], "level": lenient}
+    mapping = {"settings": {"number_of_shards": 2}, "mappings": {"properties": properties}}
+    documents = [{**job, "level": job["votes"] or "none"} for job in generated_jobs()]
+    for document in documents:
+        del document["_id"]
+    index_documents(client, documents, index=name, group="gender", id_field="sku", mapping=mapping)
+    return name
 
 
 @pytest.fixture(scope="session")

@@ -80,7 +80,8 @@ class Seen:
 
     @property
     def is_page(self):
-        return b'"seq_no_primary_term"' in self.body and not self.is_window
+        is_ours = b'"seq_no_primary_term"' in self.body or "/_mget" in self.path
+        return is_ours and not self.is_window
 
 
 @dataclass

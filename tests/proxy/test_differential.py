@@ -22,10 +22,12 @@ def both(engine_url, proxy, index, params, body, **options):
     return send(engine_url, path, body, **options), send(proxy, path, body, **options)
 
 
-@pytest.fixture(scope="module", params=["by id", "by key", "by sequence number", "matches"])
-def fair(request, engine_url, jobs, one_shard_jobs, modelled):
+@pytest.fixture(
+    scope="module", params=["by id", "by key", "by sequence number", "indexed", "matches"]
+)
+def fair(request, engine_url, jobs, one_shard_jobs, indexed_jobs, modelled):
     """Each way in which the proxy finds the page's documents again."""
-    index = one_shard_jobs if request.param == "by sequence number" else jobs
+    index = {"by sequence number": one_shard_jobs, "indexed": indexed_jobs}.get(request.param, jobs)
     extra = {"by key": {"key": "sku"}, "matches": {"shares": "matches"}}.get(request.param, {})
     with proxy_for(engine_url, {index: modelled | extra}) as url:
         yield url, index

@@ -82,6 +82,30 @@ def test_a_change_between_the_steps(change, shards_and_key, engine_url, client, 
     assert ("index_changing" in answer.status) == (change == "keep updating")
 
 
+def test_a_caller_who_may_only_search_still_gets_a_fair_page(shim, indexed_jobs):
+    body = {"query": Q, "ext": {"evenrank": {"draw": 3}}}
+    with proxy_for(shim.url, {indexed_jobs: {"group": "gender"}}) as url:
+        allowed = send(url, f"/{indexed_jobs}/_search", body)
+        shim.before = lambda request: "/_mget" in request.path and (403, b"{}")
+        refused = [send(url, f"/{indexed_jobs}/_search", body) for _ in range(3)]
+    assert all((a.status, a.hits) == ("fair", allowed.hits) for a in refused)
+    assert sum("/_mget" in request.path for request in shim.seen) == 2
+
+
+def test_a_default_search_pipeline_shapes_the_page(engine_url, load, new_index_name):
+    index, pipeline = load(generated_jobs(40), MAPPING, 2), f"/_search/pipeline/{new_index_name()}"
+    rename = {"rename_field": {"field": "city", "target_field": "town", "ignore_missing": True}}
+    if send(engine_url, pipeline, {"response_processors": [rename]}, "PUT").code != 200:
+        pytest.skip("this engine has no search pipelines")
+    setting = {"index.search.default_pipeline": pipeline.rpartition("/")[2]}
+    send(engine_url, f"/{index}/_settings", setting, "PUT")
+    with proxy_for(engine_url, {index: {"group": "gender"}}) as url:
+        answer = send(url, f"/{index}/_search", {"query": Q})
+    send(engine_url, pipeline, method="DELETE")
+    assert answer.status == "fair"
+    assert all("town" in hit["_source"] for hit in answer.hits)
+
+
 def test_a_key_that_is_missing_or_repeats_costs_only_time(engine_url, jobs):
     body = {**BODY, "ext": {"evenrank": {"draw": 3}}}
     pages = []

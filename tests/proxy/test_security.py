@@ -57,7 +57,7 @@ def test_only_the_callers_credentials_serve_the_caller(shim, jobs, modelled, mon
             send(url, f"/{jobs}/_search", BODY, headers=sent)
             send(url, f"/{jobs}/_msearch", ndjson({}, BODY, {}, {"size": 0}), headers=sent)
             send(url, f"/{jobs}/_count", headers=sent)
-            served = [request for request in shim.seen if not request.path.endswith("/_alias")]
+            served = [request for request in shim.seen if request.method == "POST"]
             assert len(served) == 6
             assert {r.headers.get("authorization") for r in served} == {sent.get("Authorization")}
             assert not any("cookie" in request.headers for request in served)

@@ -144,6 +144,11 @@ def features(name, label, texts, direct, bodies, folder, model) -> Iterator[Row]
         yield Row(what, "command", elapsed, peer_name, peer, peak_mb=peak)
 
 
+def collector_seconds(engine_port: int) -> float:
+    [node] = connect(f"http://127.0.0.1:{engine_port}").nodes.stats(metric="jvm")["nodes"].values()
+    return node["jvm"]["gc"]["collectors"]["young"]["collection_time_in_millis"] / 1000
+
+
 def loaded(port, engine_port, name, bodies, worker_mb) -> Iterator[Row]:
     path = f"/{name}/_search"
     saturation, _ = under_load(port, path, bodies, 10_000)
@@ -154,10 +159,15 @@ def loaded(port, engine_port, name, bodies, worker_mb) -> Iterator[Row]:
     _, latencies = under_load(engine_port, path, bodies, 10_000, saturation / 2)
     median, p99 = np.percentile(latencies, [50, 99])
     yield Row("p99 of the engine alone, at the next row's rate", "HTTP", p99, "median", median)
-    _, latencies = under_load(port, path, bodies, 10_000, saturation / 2)
+    paused = collector_seconds(engine_port)
+    rate, latencies = under_load(port, path, bodies, 10_000, saturation / 2)
+    paused = collector_seconds(engine_port) - paused
     median, p99 = np.percentile(latencies, [50, 99])
     yield Row(
         f"p99 at half of {saturation:,.0f} searches a second", "HTTP", p99, "median", median, 3
+    )
+    yield Row(
+        "The engine's garbage collection in that run", "HTTP", paused, "the run", 10_000 / rate
     )
 
     candidates = [{"id": n, "score": 100.0 - n, "group": "ab"[n > 40]} for n in range(100)]

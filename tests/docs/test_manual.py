@@ -1,0 +1,101 @@
+"""The manual's examples run, and its links and reference tables are whole."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from benchmarks.load import free_port
+from reranker import config
+from reranker.cli import COMMANDS
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in blocks(page, "python"):
+        exec(compile(block, str(page), "exec"), names)
+    assert names.keys() > {"__builtins__"}
+
+
+def test_the_tutorial_works_as_written(tmp_path, monkeypatch, engine_url, new_index_name):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks(TUTORIAL, "python")[0], {})
+    index, port, admin = new_index_name(), free_port(), free_port()
+    script = "".join(b for b in blocks(TUTORIAL, "sh") if "evenrank cluster" not in b)
+    for written, ours in {
+        "http://127.0.0.1:9200": engine_url,
+        ":9280/candidates": f":{port}/{index}",
+        ":9281": f":{admin}",
+        "--index candidates": f"--index {index}",
+        "--out before.html": "--json before.json",
+        "--out after.html": "--json after.json",
+        "evenrank serve": f"sed -i.bak 's/9280/{port}\\\nadmin_port = {admin}/' *.toml; evenrank serve",
+    }.items():
+        assert written in script
+        script = script.replace(written, ours)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    with (
+        Path("output").open("w") as output,
+        subprocess.Popen(["bash", "-ec", script], stdout=output, start_new_session=True) as shell,
+    ):
+        try:
+            assert shell.wait(200) == 0
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGTERM)
+    assert "X-Evenrank-Status: fair" in Path("output").read_text()
+    before, after = (json.loads(Path(f"{n}.json").read_text()) for n in ("before", "after"))
+    assert before["overall"]["exposure_ratio"] < 0.6 < 0.95 < after["overall"]["within_query_ratio"]
+    assert after["overall"]["ndcg"] > before["overall"]["ndcg"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_every_setting_and_command_is_documented():
+    page = ROOT / "docs" / "settings.md"
+    assert config.parse_settings(tomllib.loads(blocks(page, "toml")[0])).index(None).features
+    for section in ("Cluster", "Server", "Log", "Index"):
+        for key in set(getattr(config, f"{section}Settings").__struct_fields__) - {"features"}:
+            assert f"`{key}`" in page.read_text()
+    manual = "".join(page.read_text() for page in PAGES)
+    assert all(f"evenrank {command}" in manual for command in COMMANDS)
+
+
+def test_help_and_the_proxy_load_no_heavy_library():
+    def loaded(code):
+        probe = f"import sys\ntry: {code}\nfinally: print(*sys.modules, file=sys.stderr)"
+        return set(
+            subprocess.run(
+                [sys.executable, "-c", probe], capture_output=True, text=True
+            ).stderr.split()
+        )
+
+    helped = loaded("from reranker.cli import main; main(['--help'])")
+    assert "argparse" in helped and not helped & {"numpy", "opensearchpy"}
+    serving = loaded("import reranker.proxy.workers")
+    assert "aiohttp" in serving and not serving & {"pandas", "lightgbm", "pyarrow"}

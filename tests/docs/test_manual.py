@@ -39,6 +39,7 @@ def test_the_tutorial_works_as_written(tmp_path, monkeypatch, engine_url, new_in
     exec(blocks(TUTORIAL, "python")[0], {})
     index, port, admin = new_index_name(), free_port(), free_port()
     script = "".join(b for b in blocks(TUTORIAL, "sh") if "evenrank cluster" not in b)
+    own_ports = f"sed -i.bak 's/9280/{port}\\\nadmin_port = {admin}/'"
     for written, ours in {
         "http://127.0.0.1:9200": engine_url,
         ":9280/candidates": f":{port}/{index}",
@@ -46,7 +47,7 @@ def test_the_tutorial_works_as_written(tmp_path, monkeypatch, engine_url, new_in
         "--index candidates": f"--index {index}",
         "--out before.html": "--json before.json",
         "--out after.html": "--json after.json",
-        "evenrank serve": f"sed -i.bak 's/9280/{port}\\\nadmin_port = {admin}/' *.toml; evenrank serve",
+        "evenrank serve": f"{own_ports} evenrank.toml; evenrank serve",
     }.items():
         assert written in script
         script = script.replace(written, ours)

@@ -68,17 +68,14 @@ def read_windows(
     arguments: argparse.Namespace, policy: "Policy | None"
 ) -> tuple["Reranker", "Windows"]:
     """Read and score the table that the arguments name."""
-    from reranker.features import ENGINE_SCORE
     from reranker.models import load_model
     from reranker.pipeline import Reranker
 
     model = load_model(arguments.model) if arguments.model else None
-    if model:
-        # Claimed by name, so that a feature called `rating` is not taken for the label.
-        features = [(name, name) for name in model.feature_names if name != ENGINE_SCORE]
-        arguments.column = features + arguments.column
     grouped = policy is not None and policy.needs_groups
-    table = options.read_input(arguments.table, arguments, ("qid", "docno", "group")[: 2 + grouped])
+    require = ("qid", "docno", "group") if grouped else ("qid", "docno")
+    features = model.feature_names if model else ()
+    table = options.read_input(arguments.table, arguments, require, features)
     if table.empty:
         raise EvenrankError(f"{arguments.table} has no rows.")
     reranker = Reranker(model, policy)

@@ -64,6 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     from indexer.atomic import atomic_path
     from reranker.features import Provenance
     from reranker.tables import read_table
+    from reranker.training.data import REQUIRED
 
     estimator = _estimator(arguments)
     provenance = Provenance.beside(arguments.table)
@@ -72,13 +73,11 @@ def run(arguments: argparse.Namespace) -> None:
     with atomic_path(arguments.out) as scratch:
         if arguments.scheduler:
             _fit_on_cluster(estimator, arguments, provenance)
-        elif arguments.qrels:
-            qrels = read_table(arguments.qrels, require=("qid", "docno", "label"))
-            table = options.read_input(arguments.table, arguments)
-            estimator.fit(table, qrels, provenance=provenance)
         else:
-            table = options.read_input(arguments.table, arguments, ("qid", "docno", "label"))
-            estimator.fit(table, provenance=provenance)
+            qrels = read_table(arguments.qrels, require=REQUIRED) if arguments.qrels else None
+            require = ("qid", "docno") if arguments.qrels else REQUIRED
+            table = options.read_input(arguments.table, arguments, require, arguments.feature or ())
+            estimator.fit(table, qrels, provenance=provenance)
         estimator.model_.save(scratch)
     print(estimator.report_)
     log.info("Wrote %s, version %s.", arguments.out, estimator.model_.version)

@@ -12,6 +12,7 @@ from reranker.models.trees import Forest
 from reranker.training.data import TrainingData
 from reranker.training.growing import Grower, Grown, LocalGrower, Rows, tree_parameters
 from reranker.training.learner import Scorer
+from reranker.training.loss import Gamma
 from reranker.training.objectives import Objective
 from reranker.training.parts import ClusterParts
 
@@ -38,9 +39,9 @@ class TreeLearner:
         self.held_out, self._inputs = held_out.judgments, held_out.inputs.shape[1]
         by_fold = [np.flatnonzero(held_out.judgments.folds == fold) for fold in folds]
         self._by_fold = [(some, np.ascontiguousarray(held_out.inputs[some].T)) for some in by_fold]
-        self._tree_counts: dict[float, int] = {}
+        self._tree_counts: dict[Gamma, int] = {}
 
-    def held_out_scores(self, gamma: float) -> Floats:
+    def held_out_scores(self, gamma: Gamma) -> Floats:
         """The folds grow in step, so that all held-out rows together decide when to stop."""
         loss = self._objective.held_out_loss(self.held_out, gamma)
         forests = [self._grower.grow(gamma, [fold]) for fold in range(len(self._by_fold))]
@@ -60,7 +61,7 @@ class TreeLearner:
         self._tree_counts[gamma] = best_count
         return best_scores
 
-    def grow(self, gamma: float, held_out: Collection[int] = ()) -> list[Grown]:
+    def grow(self, gamma: Gamma, held_out: Collection[int] = ()) -> list[Grown]:
         """As many trees as `held_out_scores` found best."""
         count = self._tree_counts[gamma]
         trees = islice(self._grower.grow(gamma, held_out), count)
@@ -69,7 +70,7 @@ class TreeLearner:
             raise self._no_split()
         return grown
 
-    def fit(self, gamma: float) -> Scorer:
+    def fit(self, gamma: Gamma) -> Scorer:
         grown, gains = self.grow(gamma), np.zeros(self._inputs)
         for tree, by_split in grown:
             np.add.at(gains, list(tree.inputs), by_split)

@@ -18,6 +18,7 @@ from reranker.measures import Floats, Ints
 from reranker.models.trees import Forest
 from reranker.training.data import Judgments
 from reranker.training.growing import Grown, Rows, read_trees
+from reranker.training.loss import Gamma
 from reranker.training.objectives import Derivatives, Objective
 from reranker.training.parts import ClusterParts
 
@@ -33,7 +34,7 @@ class ClusterGrower:
     ) -> None:
         self._rows, self._objective, self._parameters = rows, objective, parameters
 
-    def grow(self, gamma: float, held_out: Collection[int]) -> Iterator[Grown]:
+    def grow(self, gamma: Gamma, held_out: Collection[int]) -> Iterator[Grown]:
         rows = self._rows.apply(Rows.within, held_out, True)
         derivatives = self._objective.derivatives(gamma)
         # A custom objective sees no groups, so each row's pattern of them travels as its weight.

@@ -14,7 +14,7 @@ from indexer.errors import EvenrankError, did_you_mean
 from reranker.features import ENGINE_SCORE
 from reranker.measures import Floats, Ints
 from reranker.models import GroupInputs
-from reranker.tables import feature_names
+from reranker.tables import feature_names, join_labels, standardize
 from reranker.training.folds import Folds
 from reranker.training.labels import LabelScale
 from reranker.training.lists import Lists
@@ -101,6 +101,22 @@ class TrainingData:
     parts: Parts[Lists]
     summary: Summary
     schema: Schema
+
+
+def labelled(
+    frame: pd.DataFrame, qrels: pd.DataFrame | None, features: Sequence[str] | None
+) -> pd.DataFrame:
+    """The standard table with its labels. A hit that `qrels` omits for a judged query gets 0."""
+    if qrels is None:
+        return standardize(frame, require=REQUIRED, features=_as_list(features))
+    qrels = standardize(qrels, require=REQUIRED, source="the judgments")
+    frame = join_labels(standardize(frame, features=_as_list(features)), qrels)
+    # A blank rating is listed, so it stays blank.
+    omitted = join_labels(frame, qrels.assign(label=0.0))["label"].isna()
+    omitted &= frame["label"].notna().groupby(frame["qid"].array).transform("any")
+    if count := omitted.sum():
+        log.info("%s rows are not in the judgments, and count as label 0.", f"{count:,}")
+    return frame.assign(label=frame["label"].mask(omitted, 0.0))
 
 
 def with_features(

@@ -14,14 +14,14 @@ from indexer.errors import EvenrankError, did_you_mean
 from reranker.features import Provenance
 from reranker.measures import Floats
 from reranker.models import Model
-from reranker.tables import join_labels, standardize
 from reranker.training.calibrate import calibrate
-from reranker.training.data import REQUIRED, TrainingData, describe, with_features
+from reranker.training.data import TrainingData, describe, labelled, with_features
 from reranker.training.gamma import search_gamma
 from reranker.training.learner import Learner, Scorer
 from reranker.training.lists import Lists, judged_lists
+from reranker.training.loss import Gamma
 from reranker.training.parts import LocalParts, Parts
-from reranker.training.report import Report
+from reranker.training.report import Report, gamma_text
 from reranker.training.trials import Trial, measure
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Estimator(ABC):
     random_state: int = 0  # decides which queries are held out
 
     model_: Model = field(init=False, repr=False)
-    gamma_: float = field(init=False, repr=False)
+    gamma_: float = field(init=False, repr=False)  # the largest, if each group has its own
     report_: Report = field(init=False, repr=False)
 
     _method: ClassVar[str]
@@ -64,11 +64,7 @@ class Estimator(ABC):
         `provenance` holds the features' definitions, which the model then carries to the proxy.
         """
         self.check_settings()
-        if qrels is None:
-            frame = standardize(frame, require=REQUIRED)
-        else:
-            qrels = standardize(qrels, require=REQUIRED, source="the judgments")
-            frame = join_labels(standardize(frame), qrels)
+        frame = labelled(frame, qrels, self.features)
         if frame.empty:
             raise EvenrankError("The table has no rows. Give one for each query and document.")
         frame, features = with_features(frame, self.features)
@@ -91,7 +87,7 @@ class Estimator(ABC):
         trials, chosen, scores = self._try_gammas(learner, data)
         scorer = learner.fit(chosen.gamma)
         provenance = provenance or Provenance()
-        self.gamma_ = chosen.gamma
+        self.gamma_ = chosen.largest_gamma
         self.model_ = Model(
             training=self._record(data, chosen),
             feature_names=tuple(features),
@@ -131,20 +127,19 @@ class Estimator(ABC):
         self, learner: Learner, data: TrainingData
     ) -> tuple[list[Trial], Trial, Floats]:
         """Every trial, the chosen one, and its held-out scores."""
-        trials, scores = [], {}
+        trials, scores, groups = [], {}, data.schema.group_names
 
-        def run(gamma: float) -> Trial:
+        def run(gamma: Gamma) -> Trial:
             scores[gamma] = learner.held_out_scores(gamma)
-            groups = data.schema.group_names
             trial = measure(gamma, scores[gamma], learner.held_out, groups, self.depth)
             if self.gamma == "auto" and trial.ratios:
-                log.info("Tried γ = %.3g: exposure ratio %.3f", gamma, trial.ratio)
+                log.info("Tried γ = %s: exposure ratio %.3f", gamma_text(gamma), trial.ratio)
             trials.append(trial)
             return trial
 
         if self.gamma == "auto":
             list_length = data.summary.rows / len(data.summary.keys)
-            chosen = search_gamma(run, self.target, list_length, self._gamma_precision)
+            chosen = search_gamma(run, groups, self.target, list_length, self._gamma_precision)
         else:
             chosen = run(float(self.gamma))
         return trials, chosen, scores[chosen.gamma]
@@ -153,7 +148,7 @@ class Estimator(ABC):
         ndcg = None if math.isnan(chosen.ndcg) else round(chosen.ndcg, 4)
         return {
             "method": self._method,
-            "gamma": chosen.gamma,
+            "gamma": list(chosen.gamma) if isinstance(chosen.gamma, tuple) else chosen.gamma,
             "protected": data.schema.group_names,
             "rows": data.summary.rows,
             "queries": len(data.summary.keys),
@@ -168,13 +163,16 @@ class Estimator(ABC):
         weights = dict(zip(names, scorer.linear.weights, strict=True)) if scorer.linear else {}
         if scorer.tree_weight is not None:
             weights["(LambdaMART score)"] = scorer.tree_weight
+        shared = [trial for trial in trials if not isinstance(trial.gamma, tuple)]
+        separate = trials[len(shared) :]
         return Report(
             method=self._method,
             rows=data.summary.rows,
             queries=len(data.summary.keys),
             unjudged=data.summary.unjudged,
             held_out_rows=held_out,
-            trials=tuple(sorted(trials, key=lambda trial: trial.gamma)),
+            groups=tuple(data.schema.group_names),
+            trials=(*sorted(shared, key=lambda trial: trial.largest_gamma), *separate),
             chosen=chosen,
             target=self.target if self.gamma == "auto" else None,
             depth=self.depth,

@@ -1,13 +1,17 @@
 """Find the smallest γ that brings held-out exposure up to a target."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
+from reranker.measures import Floats
+from reranker.training.loss import Gamma
 from reranker.training.trials import Trial
 
 # Exposure in the loss falls with the list's length, so useful γ grow with its square.
 FIRST, GROWTH, STEPS = 1 / 256, 4.0, 10
-MAX_HALVINGS = 12
+MAX_HALVINGS, BALANCING_STEPS = 12, 12
 OVERSHOOT = 0.005
 # Scores that are mere noise are even, too. A γ must keep this much of the correlation at γ = 0.
 LEAST_CORRELATION = 0.5
@@ -15,49 +19,86 @@ LEAST_CORRELATION = 0.5
 RATIO_PER_NDCG, MOST_NDCG_LOST = 2.0, 0.05
 NEGLIGIBLE_LOSS = 0.015
 
+Run = Callable[[Gamma], Trial]
+
 
 def search_gamma(
-    run: Callable[[float], Trial], target: float, list_length: float, precision: float
+    run: Run, groups: Sequence[str], target: float, list_length: float, precision: float
 ) -> Trial:
     """`precision` is the factor by which the answer may exceed the smallest γ that would do."""
     plain = low = run(0.0)
     if not plain.ratio < target:
         return plain
     tried = [plain]
-    least_correlation = LEAST_CORRELATION * plain.correlation if plain.correlation > 0 else -1.0
     for step in range(STEPS):
-        high = run(_rounded(FIRST * GROWTH**step * list_length**2))
-        if not high.ratio >= target and high.correlation < least_correlation:
+        gamma = _rounded(FIRST * GROWTH**step * list_length**2)
+        high = run(gamma)
+        if not high.ratio >= target and _is_noise(high, plain):
             break
         if high.ratio >= target:
             found = _narrow(run, target, low, high, precision)
-            if found.correlation >= least_correlation and not _is_bought_with_noise(found, tried):
+            if _is_worth_taking(found, tried):
                 return found
             break
         tried.append(low := high)
-        if _stalled(tried) and (high.gamma > list_length**2 or _cost(high, plain) > MOST_NDCG_LOST):
+        if _stalled(tried) and (gamma > list_length**2 or _cost(high, plain) > MOST_NDCG_LOST):
             break
+    if len(groups) > 1:
+        for trial in _balance(run, groups, target, list_length, plain):
+            if trial.ratio < target and not _is_noise(trial, plain):
+                tried.append(trial)
+            elif _is_worth_taking(trial, tried):
+                return trial
     return _compromise(tried)
 
 
-def _narrow(
-    run: Callable[[float], Trial], target: float, low: Trial, high: Trial, precision: float
-) -> Trial:
+def _balance(
+    run: Run, groups: Sequence[str], target: float, list_length: float, plain: Trial
+) -> Iterator[Trial]:
+    """Give each group its own γ, which rises while the group falls short and sinks otherwise.
+
+    One γ for all also pushes on the groups that are ahead, in each list where chance puts them
+    behind, and that cancels much of the push on the others.
+    """
+
+    def directions(trial: Trial) -> Floats:
+        ratios = np.array([trial.ratios.get(group, np.inf) for group in groups])
+        return np.where(ratios < target + OVERSHOOT, 1.0, -1.0)
+
+    first = FIRST * list_length**2
+    steps = np.where(directions(plain) > 0, 2.0, 1.0)
+    strides, last = np.ones(len(groups)), np.zeros(len(groups))
+    for _ in range(BALANCING_STEPS):
+        trial = run(tuple(map(_rounded, first * GROWTH**steps)))
+        yield trial
+        now = directions(trial)
+        # As in a bisection, a group that has crossed the target turns back by half as far.
+        strides = np.where(now == -last, strides / 2, np.minimum(strides * 1.2, 1))
+        steps, last = np.minimum(steps + now * strides, STEPS - 1), now
+
+
+def _narrow(run: Run, target: float, low: Trial, high: Trial, precision: float) -> Trial:
     for _ in range(MAX_HALVINGS):
-        middle = _rounded(math.sqrt(low.gamma * high.gamma) or high.gamma / GROWTH)
-        close = high.gamma <= precision * low.gamma and high.ratio <= target + OVERSHOOT
-        if close or middle in (low.gamma, high.gamma):
+        below, above = low.largest_gamma, high.largest_gamma
+        middle = _rounded(math.sqrt(below * above) or above / GROWTH)
+        close = above <= precision * below and high.ratio <= target + OVERSHOOT
+        if close or middle in (below, above):
             break
         trial = run(middle)
         low, high = (low, trial) if trial.ratio >= target else (trial, high)
     return high
 
 
-def _is_bought_with_noise(found: Trial, tried: list[Trial]) -> bool:
-    """Whether the last stretch to the target loses more in nDCG than it gains in the ratio."""
+def _is_noise(trial: Trial, plain: Trial) -> bool:
+    return plain.correlation > 0 and trial.correlation < LEAST_CORRELATION * plain.correlation
+
+
+def _is_worth_taking(found: Trial, tried: list[Trial]) -> bool:
+    """Whether the last stretch to the target gains more in the ratio than it loses in nDCG."""
     short = _compromise(tried)
     lost = _cost(found, tried[0]) - _cost(short, tried[0])
-    return lost > max(found.ratio - short.ratio, NEGLIGIBLE_LOSS)
+    gained = max(found.ratio - short.ratio, NEGLIGIBLE_LOSS)
+    return lost <= gained and not _is_noise(found, tried[0])
 
 
 def _stalled(tried: list[Trial]) -> bool:
@@ -67,7 +108,7 @@ def _stalled(tried: list[Trial]) -> bool:
 
 
 def _compromise(tried: list[Trial]) -> Trial:
-    """The smallest γ that gets nearly the best trade of relevance for exposure."""
+    """The first trial that gets nearly the best trade of relevance for exposure."""
     cheap = [trial for trial in tried if _cost(trial, tried[0]) <= MOST_NDCG_LOST]
     worth = [trial.ratio - RATIO_PER_NDCG * _cost(trial, tried[0]) for trial in cheap]
     return next(t for t, own in zip(cheap, worth, strict=True) if own >= max(worth) - OVERSHOOT)

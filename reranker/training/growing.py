@@ -13,6 +13,7 @@ from reranker.measures import Floats, Ints
 from reranker.models import Tree
 from reranker.training.data import Judgments, Schema
 from reranker.training.lists import Lists
+from reranker.training.loss import Gamma
 from reranker.training.objectives import Objective
 from reranker.training.parts import Parts
 
@@ -55,7 +56,7 @@ class Rows:
 
 
 class Grower(Protocol):
-    def grow(self, gamma: float, held_out: Collection[int]) -> Iterator[Grown]:
+    def grow(self, gamma: Gamma, held_out: Collection[int]) -> Iterator[Grown]:
         """Boost on the rows outside these folds, for as long as a split can be found."""
 
 
@@ -66,7 +67,7 @@ class LocalGrower:
         threads = min(os.cpu_count() or 1, 1 + self._rows.inputs.size // CELLS_PER_THREAD)
         self._parameters = parameters | {"num_threads": threads}
 
-    def grow(self, gamma: float, held_out: Collection[int]) -> Iterator[Grown]:
+    def grow(self, gamma: Gamma, held_out: Collection[int]) -> Iterator[Grown]:
         rows = self._rows.within(held_out, invert=True) if held_out else self._rows
         judgments = rows.judgments
         task, derivatives = self._objective.task(judgments), self._objective.derivatives(gamma)

@@ -6,6 +6,7 @@ from typing import Protocol
 from reranker.measures import Floats
 from reranker.models import Linear, Tree
 from reranker.training.data import Judgments
+from reranker.training.loss import Gamma
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,8 @@ class Scorer:
 class Learner(Protocol):
     held_out: Judgments
 
-    def held_out_scores(self, gamma: float) -> Floats:
+    def held_out_scores(self, gamma: Gamma) -> Floats:
         """Score each held-out row with a model that was trained without its fold."""
 
-    def fit(self, gamma: float) -> Scorer:
+    def fit(self, gamma: Gamma) -> Scorer:
         """Train on every row, at a γ that `held_out_scores` has seen."""

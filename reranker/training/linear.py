@@ -15,7 +15,7 @@ from reranker.training.data import Judgments, Schema, TrainingData
 from reranker.training.descent import Descent
 from reranker.training.learner import Scorer
 from reranker.training.lists import Lists
-from reranker.training.loss import NO_FOLD, TOP_ONE, weight_loss
+from reranker.training.loss import NO_FOLD, TOP_ONE, Gamma, weight_loss
 from reranker.training.parts import Parts
 
 RIDGE = 0.001  # times the squared weights, for each query; it keeps nearly collinear features apart
@@ -44,14 +44,15 @@ class LinearLearner:
         self._curvatures /= len(self.held_out.offsets) - 1
         self._start = np.zeros(len(self._means))
         self._is_large = data.summary.rows > 5 * len(self.held_out.labels)
-        self._descents: dict[float, Descent] = {}
+        self._descents: dict[Gamma, Descent] = {}
 
-    def held_out_scores(self, gamma: float) -> Floats:
-        nearest = min(self._descents, key=lambda tried: abs(tried - gamma), default=None)
+    def held_out_scores(self, gamma: Gamma) -> Floats:
+        nearest = min(self._descents, key=partial(_distance, gamma), default=None)
         start = self._start if nearest is None else self._descents[nearest].weights
         listnet = self._curvatures[0] + 2 * RIDGE * np.eye(len(start))
+        penalty = (self._curvatures[1:].T * gamma).sum(axis=-1)
         with _one_blas_thread():
-            descent = self._descents[gamma] = Descent(start, listnet, gamma * self._curvatures[1])
+            descent = self._descents[gamma] = Descent(start, listnet, penalty)
             if self._is_large:  # a small sample finds the way at little cost
                 sample = partial(_mean_loss, self._held_out, len(self.held_out.offsets) - 1)
                 descent.run(partial(sample, gamma, NO_FOLD), HELD_OUT_TOLERANCE)
@@ -61,10 +62,10 @@ class LinearLearner:
             ]
         return np.concatenate(self._held_out.collect(_scores_by_fold, np.array(by_fold)))
 
-    def fit(self, gamma: float) -> Scorer:
+    def fit(self, gamma: Gamma) -> Scorer:
         return Scorer(self.weights(gamma))
 
-    def weights(self, gamma: float) -> Linear:
+    def weights(self, gamma: Gamma) -> Linear:
         with _one_blas_thread():
             weights = self._descents[gamma].run(partial(self._loss, gamma, NO_FOLD), TOLERANCE)
         weights = np.where(self._varies, weights, 0)  # rounding leaves a trace
@@ -72,8 +73,12 @@ class LinearLearner:
         return Linear(tuple(weights.tolist()), tuple(means), tuple(scales))
 
 
+def _distance(one: Gamma, other: Gamma) -> float:
+    return float(np.abs(np.subtract(one, other)).sum())
+
+
 def _mean_loss(
-    blocks: Parts[Block], queries: int, gamma: float, held_out: int, weights: Floats
+    blocks: Parts[Block], queries: int, gamma: Gamma, held_out: int, weights: Floats
 ) -> tuple[float, Floats]:
     """Per query, ridge included."""
     losses, gradients = zip(*blocks.collect(_loss, weights, gamma, held_out), strict=True)
@@ -112,7 +117,7 @@ def _standardize(values: Floats, mean: float, scale: float, out: NDArray[np.floa
         out[row] = (values[row] - mean) * inverse if values[row] == values[row] else 0.0
 
 
-def _loss(block: Block, weights: Floats, gamma: float, held_out: int) -> tuple[float, Floats]:
+def _loss(block: Block, weights: Floats, gamma: Gamma, held_out: int) -> tuple[float, Floats]:
     return weight_loss(block.inputs, weights, block.judgments, gamma, held_out)
 
 
@@ -133,19 +138,21 @@ def _scores_by_fold(block: Block, weights: Floats) -> Floats:
 
 
 def _curvatures(block: Block) -> Floats:
-    """The Hessians of the ListNet term and of the penalty at zero weights, summed over queries."""
+    """The Hessians of the ListNet term and of each group's penalty, at zero weights."""
     inputs, offsets = block.inputs.astype(np.float64), block.judgments.offsets
     starts, sizes = offsets[:-1], np.diff(offsets)
     inputs -= np.repeat(np.add.reduceat(inputs, starts, axis=1) / sizes, sizes, axis=1)
     weighted = inputs / np.sqrt(np.repeat(sizes, sizes))
-    penalty = np.zeros((len(inputs), len(inputs)))
+    hessians = [weighted @ weighted.T]
     for sides in block.judgments.sides:
         counts = [np.add.reduceat(sides == side, starts, dtype=np.int64) for side in (-1, 1)]
         others, members = (np.repeat(np.maximum(count, 1), sizes) for count in counts)
         gaps = np.add.reduceat(inputs * ((sides < 0) / others - (sides > 0) / members), starts, 1)
         gaps *= TOP_ONE / sizes * np.all(counts, axis=0)
-        penalty += gaps @ gaps.T  # not doubled, since the penalty is active about half the time
-    return np.array([weighted @ weighted.T, penalty])
+        hessians.append(
+            gaps @ gaps.T
+        )  # not doubled, since the penalty is active about half the time
+    return np.array(hessians)
 
 
 @cache

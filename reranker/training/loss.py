@@ -15,18 +15,21 @@ from reranker.kernels import kernel
 from reranker.measures import Floats, Ints
 from reranker.training.data import Judgments
 
+Gamma = float | tuple[float, ...]  # one for all protected groups, or one for each
+
 NO_FOLD = -1
 TOP_ONE = 1 / math.log(2)
 _CACHE_BYTES = 2**18
 
 
 def score_loss(
-    scores: Floats, judgments: Judgments, gamma: float, held_out: int = NO_FOLD
+    scores: Floats, judgments: Judgments, gamma: Gamma, held_out: int = NO_FOLD
 ) -> tuple[float, Floats, Floats]:
     """The loss over the rows outside the fold `held_out`, and its slope and curvature by row."""
     slopes, curvature = np.empty(len(scores)), np.empty(len(scores))
     arrays = (judgments.offsets, judgments.targets, judgments.sides, judgments.folds)
-    loss = _listwise(scores, *arrays, np.int64(held_out), float(gamma), slopes, curvature)
+    gammas = np.full(len(judgments.sides), gamma, np.float64)
+    loss = _listwise(scores, *arrays, np.int64(held_out), gammas, slopes, curvature)
     return loss, slopes, curvature
 
 
@@ -34,18 +37,16 @@ def weight_loss(
     inputs: NDArray[np.float32],
     weights: Floats,
     judgments: Judgments,
-    gamma: float,
+    gamma: Gamma,
     held_out: int = NO_FOLD,
 ) -> tuple[float, Floats]:
     """The loss of the scores `weights @ inputs`, and its gradient."""
     # The kernel reads four inputs at a time, which keeps memory busy; spare ones weigh nothing.
-    padded, gradient = (
-        np.concatenate([weights, np.zeros(-len(weights) % 4)]),
-        np.zeros(len(weights)),
-    )
+    padded = np.concatenate([weights, np.zeros(-len(weights) % 4)])
+    gammas, gradient = np.full(len(judgments.sides), gamma, np.float64), np.zeros(len(weights))
     arrays = (judgments.offsets, judgments.targets, judgments.sides, judgments.folds)
     block = max(256, _CACHE_BYTES // (inputs.itemsize * len(weights)))
-    loss = _linear(inputs, padded, *arrays, np.int64(held_out), float(gamma), block, gradient)
+    loss = _linear(inputs, padded, *arrays, np.int64(held_out), gammas, block, gradient)
     return loss, gradient
 
 
@@ -68,7 +69,7 @@ def _listwise(
     sides: NDArray[np.int8],
     folds: NDArray[np.int32],
     held_out: np.int64,
-    gamma: float,
+    gammas: Floats,
     slopes: Floats,
     curvature: Floats,
 ) -> float:
@@ -98,7 +99,9 @@ def _listwise(
             curvature[row] = chance * (1 - chance)
         # Holding rows out shortens a list and so raises its exposures; this keeps γ's meaning.
         unit = TOP_ONE * used / (end - first)
-        for group in range(len(sides) if gamma else 0):
+        for group, gamma in enumerate(gammas):
+            if not gamma:
+                continue
             members, others, member_chance, other_chance = 0.0, 0.0, 0.0, 0.0
             for row in range(first, end):
                 side = sides[group, row] if folds[row] != held_out else 0
@@ -133,7 +136,7 @@ def _linear(
     sides: NDArray[np.int8],
     folds: NDArray[np.int32],
     held_out: np.int64,
-    gamma: float,
+    gammas: Floats,
     block: int,
     gradient: Floats,
 ) -> float:
@@ -154,7 +157,7 @@ def _linear(
                 pair = a * inputs[i, row] + b * inputs[j, row]
                 scores[row] += pair + c * inputs[k, row] + d * inputs[m, row]
         some = offsets[query : last + 1]
-        loss += _listwise(scores, some, targets, sides, folds, held_out, gamma, slopes, curvature)
+        loss += _listwise(scores, some, targets, sides, folds, held_out, gammas, slopes, curvature)
         for column in range(len(inputs)):
             total = 0.0
             for row in range(first, end):

@@ -10,7 +10,7 @@ import numpy as np
 from reranker.measures import Floats, Ints, ideal_dcg, ndcg, rank_order
 from reranker.training.data import Judgments
 from reranker.training.labels import LabelScale
-from reranker.training.loss import score_loss
+from reranker.training.loss import Gamma, score_loss
 
 # LightGBM refuses very long lists, and learns only from the top of each.
 LONGEST_LIST = 1000
@@ -29,10 +29,10 @@ class Objective(Protocol):
 
     def parameters(self) -> dict[str, Any]: ...
 
-    def derivatives(self, gamma: float) -> "Derivatives | None":
+    def derivatives(self, gamma: Gamma) -> "Derivatives | None":
         """None for an objective that LightGBM has built in."""
 
-    def held_out_loss(self, judgments: Judgments, gamma: float) -> Callable[[Floats], float]: ...
+    def held_out_loss(self, judgments: Judgments, gamma: Gamma) -> Callable[[Floats], float]: ...
 
 
 Derivatives = Callable[[Floats, Judgments], tuple[Floats, Floats]]
@@ -58,10 +58,10 @@ class LambdaRank:
             "label_gain": (gains / gains[-1]).tolist(),
         }
 
-    def derivatives(self, gamma: float) -> None:
+    def derivatives(self, gamma: Gamma) -> None:
         return None
 
-    def held_out_loss(self, judgments: Judgments, gamma: float) -> Callable[[Floats], float]:
+    def held_out_loss(self, judgments: Judgments, gamma: Gamma) -> Callable[[Floats], float]:
         labels, offsets = judgments.labels, judgments.offsets
         ideal = ideal_dcg(labels, offsets, None)
         # Over the whole list, since nDCG@10 of a few queries moves in jumps.
@@ -86,14 +86,14 @@ class DeltrObjective:
     def parameters(self) -> dict[str, Any]:
         return {"objective": "none", "learning_rate": 0.1}
 
-    def derivatives(self, gamma: float) -> Derivatives:
+    def derivatives(self, gamma: Gamma) -> Derivatives:
         return partial(_derivatives, gamma)
 
-    def held_out_loss(self, judgments: Judgments, gamma: float) -> Callable[[Floats], float]:
+    def held_out_loss(self, judgments: Judgments, gamma: Gamma) -> Callable[[Floats], float]:
         return lambda scores: score_loss(scores, judgments, gamma)[0]
 
 
-def _derivatives(gamma: float, scores: Floats, judgments: Judgments) -> tuple[Floats, Floats]:
+def _derivatives(gamma: Gamma, scores: Floats, judgments: Judgments) -> tuple[Floats, Floats]:
     _, slopes, curvature = score_loss(np.ascontiguousarray(scores, np.float64), judgments, gamma)
     # LightGBM counts a leaf's rows by their curvature, and expects about 1 for each.
     scale = len(scores) / curvature.sum()

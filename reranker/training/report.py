@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from reranker.training.loss import Gamma
 from reranker.training.trials import Trial
 
 MOST_INPUTS_SHOWN = 40
@@ -16,7 +19,8 @@ class Report:
     queries: int
     unjudged: int
     held_out_rows: int
-    trials: tuple[Trial, ...]  # by rising γ
+    groups: tuple[str, ...]  # the protected ones
+    trials: tuple[Trial, ...]  # by rising γ, then those with a γ for each group
     chosen: Trial
     target: float | None  # None if γ was given
     depth: int | None
@@ -52,15 +56,19 @@ class Report:
             return ""
         lines = [f"{'γ':>10}  {self._ndcg:>10}  correlation  lowest exposure ratio"]
         for trial in self.trials:
-            figures = f"{trial.ndcg:10.3f}  {trial.correlation:11.3f}  {trial.ratio:.4f}"
+            ratio = np.floor(trial.ratio * 1e4) / 1e4  # so that a near miss never reads as a hit
+            figures = f"{trial.ndcg:10.3f}  {trial.correlation:11.3f}  {ratio:.4f}"
+            gamma = "by group" if isinstance(trial.gamma, tuple) else gamma_text(trial.gamma)
             mark = "  <- chosen" if trial is self.chosen else ""
-            lines.append(f"{trial.gamma:10.3g}  {figures}{mark}")
+            lines.append(f"{gamma:>10}  {figures}{mark}")
         return "\n".join(lines)
 
     def _verdict(self) -> str:
         if self.target is None:
             return ""
-        gamma = f"γ = {self.chosen.gamma:.3g}"
+        gamma = f"γ = {gamma_text(self.chosen.gamma)}"
+        if by_group := isinstance(self.chosen.gamma, tuple):
+            gamma += f" (for {', '.join(self.groups)})"
         if math.isnan(self.chosen.ratio):
             return (
                 f"{gamma}, so there is no exposure penalty: no held-out list holds both a "
@@ -69,9 +77,11 @@ class Report:
         if self.out_of_reach:
             return (
                 f"The target ratio {self.target:g} is out of reach: no γ met it with a useful "
-                f"ranking. {gamma} is the best trade of relevance for exposure. "
+                f"ranking.\n{gamma} is the best trade of relevance for exposure.\n"
                 "A constraint in `evenrank serve` or `evenrank rerank` can close the rest."
             )
+        if by_group:
+            return f"{gamma} meets the target ratio {self.target:g}, which no shared γ did."
         if self.chosen.gamma == 0:
             return f"{gamma}: exposure meets the target ratio {self.target:g} with no penalty."
         return f"{gamma} is the smallest that meets the target ratio {self.target:g}."
@@ -83,6 +93,10 @@ class Report:
             for group, ratio in self.chosen.ratios.items()
         }
         return _table(f"Held out ({self.held_out_rows:,} rows)", list(figures.items()), ".3f")
+
+
+def gamma_text(gamma: Gamma) -> str:
+    return ", ".join(f"{one:.3g}" for one in (gamma if isinstance(gamma, tuple) else [gamma]))
 
 
 def _listing(title: str, figures: dict[str, float], style: str) -> str:

@@ -13,6 +13,7 @@ from reranker.training.folds import FOLDS
 from reranker.training.learner import Scorer
 from reranker.training.linear import LinearLearner
 from reranker.training.lists import Lists
+from reranker.training.loss import Gamma
 from reranker.training.objectives import LambdaRank
 from reranker.training.summary import summarize
 
@@ -36,10 +37,10 @@ class StackedLearner:
         self._linear = LinearLearner(stacked, reads_groups)
         self.held_out = self._linear.held_out
 
-    def held_out_scores(self, gamma: float) -> Floats:
+    def held_out_scores(self, gamma: Gamma) -> Floats:
         return self._linear.held_out_scores(gamma)
 
-    def fit(self, gamma: float) -> Scorer:
+    def fit(self, gamma: Gamma) -> Scorer:
         stacked, forest = self._linear.weights(gamma), self._trees.fit(0.0)
         slope, mean = float(stacked.slopes[0]), stacked.means[0]
         shift = -slope * mean / len(forest.trees)

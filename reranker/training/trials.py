@@ -7,17 +7,22 @@ import numpy as np
 from reranker.measures import Floats, discounts, ndcg, rank_order, ratio
 from reranker.training.data import Judgments
 from reranker.training.folds import ENOUGH_QUERIES
+from reranker.training.loss import Gamma
 
 NDCG_DEPTH = 10
 
 
 @dataclass(frozen=True)
 class Trial:
-    gamma: float
+    gamma: Gamma
     ndcg_depth: int
     ndcg: float  # averaged over the queries that have a relevant document
     correlation: float  # of rank and label; 0 for a random order
     ratios: dict[str, float]  # each protected group's exposure over that of the rest
+
+    @property
+    def largest_gamma(self) -> float:
+        return max(self.gamma) if isinstance(self.gamma, tuple) else self.gamma
 
     @property
     def ratio(self) -> float:
@@ -26,7 +31,7 @@ class Trial:
 
 
 def measure(
-    gamma: float, scores: Floats, judgments: Judgments, groups: list[str], depth: int | None
+    gamma: Gamma, scores: Floats, judgments: Judgments, groups: list[str], depth: int | None
 ) -> Trial:
     """Exposure is 1/log2(1 + rank), averaged over a group in each list, then over the lists."""
     starts, sizes = judgments.offsets[:-1], np.diff(judgments.offsets)

@@ -63,6 +63,19 @@ def test_with_none_named_every_group_is_protected():
     assert exposure_ratio(fitted.model_, table) > 0.92
 
 
+def test_each_group_gets_its_own_gamma_when_a_shared_one_falls_short():
+    groups = ("f", "f", "f", "f", "a", "b", "c")
+    fitted = DELTR().fit(biased_table(400, groups=groups))
+    shared = [trial for trial in fitted.report_.trials if not isinstance(trial.gamma, tuple)]
+    assert max(trial.ratio for trial in shared) < 0.95
+    fresh = biased_table(1000, seed=1, groups=groups)
+    for group in set(groups):
+        assert exposure_ratio(fitted.model_, fresh, group) == pytest.approx(1, abs=0.05)
+    gammas = dict(zip(*map(fitted.model_.training.get, ("protected", "gamma")), strict=True))
+    assert gammas["f"] == fitted.gamma_
+    assert "(for a, b, c, f)" in str(fitted.report_)
+
+
 def test_a_target_out_of_reach_is_reported_and_relevance_is_kept():
     table = biased_table(100).drop(columns="noise")
     table["skill"] -= 2 * (table["group"] == "f")
@@ -132,6 +145,22 @@ def test_each_query_keeps_its_own_label_for_a_document():
     assert DELTR().fit(run, qrels).report_.weights["match"] > 0.1
 
 
+def test_hits_that_the_judgments_omit_are_irrelevant_unless_their_query_is_unjudged():
+    table = biased_table()
+    table["label"] = (table["label"] > 2).astype(float)
+    table.loc[::7, "label"] = table.loc[table["qid"] == "7", "label"] = np.nan
+    qrels = table.loc[(table["label"] != 0) & (table["qid"] != "7"), ["qid", "docno", "label"]]
+    fitted = DELTR(gamma=0).fit(table.drop(columns="label"), qrels)
+    assert fitted.report_.unjudged == table["label"].isna().sum()
+    assert_allclose(weights(fitted), weights(DELTR(gamma=0).fit(table)))
+
+
+def test_a_named_feature_called_rating_is_not_taken_for_the_label():
+    table = biased_table().rename(columns={"skill": "rating"})
+    fitted = DELTR(gamma=0, features=["rating"]).fit(table.drop(columns="label"), table)
+    assert fitted.report_.weights["rating"] > 0.3
+
+
 def test_a_blank_label_is_unjudged_and_counted():
     table = biased_table()
     table.loc[::3, "label"] = table.loc[table["qid"] == "7", "label"] = np.nan
@@ -192,4 +221,4 @@ def test_auto_does_not_buy_the_last_of_the_ratio_with_noise(loss_at_target, is_t
         )
         return Trial(gamma, 10, 0.8 * (1 - lost), 0.3, {"a": ratio})
 
-    assert (search_gamma(run, 0.99, 20, 1.05).ratio == 0.99) == is_taken
+    assert (search_gamma(run, ["a"], 0.99, 20, 1.05).ratio == 0.99) == is_taken

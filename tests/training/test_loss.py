@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -49,6 +51,17 @@ def test_the_gradient_matches_finite_differences(groups, gamma, features):
     weights = rng.normal(size=features)
     expected = finite_differences(lambda w: papers_loss(w @ inputs, lists, gamma), weights)
     assert_allclose(weight_loss(inputs, weights, lists, gamma)[1], expected, rtol=1e-6, atol=1e-7)
+
+
+def test_each_groups_penalty_takes_its_own_gamma():
+    rng = np.random.default_rng(2)
+    lists = random_lists(rng, 3)
+    scores, gammas = rng.normal(size=len(lists.labels)), (300.0, 0.0, 20.0)
+    alone = [replace(lists, sides=lists.sides[[group]]) for group in range(3)]
+    expected = sum(map(papers_loss, [scores] * 3, alone, gammas)) - 2 * papers_loss(
+        scores, lists, 0
+    )
+    assert score_loss(scores, lists, gammas)[0] == pytest.approx(expected, 1e-11)
 
 
 @pytest.mark.parametrize("held_out", [-1, 0])

@@ -84,14 +84,21 @@ def read_input(
 
     Naming a model's `features` keeps one called `rating` from being taken for the label.
     """
-    from reranker.tables import join_groups, read_table
+    from reranker.tables import has_column, join_groups, read_table
 
-    read = partial(read_table, path, columns=dict(arguments.column), features=features)
+    columns, source_columns = dict(arguments.column), {}
+    docno = columns.get("docno")
+    # --column docno=... serves whichever of the two files has that column.
+    if docno and arguments.groups_from and has_column(arguments.groups_from, docno):
+        source_columns = {"docno": docno}
+        if not has_column(path, docno):
+            del columns["docno"]
+    read = partial(read_table, path, columns=columns, features=features)
     if not (arguments.groups_from or arguments.groups_from_index):
         return read(require=require, groups=arguments.group)
     table = read(require=[name for name in require if name != "group"])
     if arguments.groups_from:
-        return join_groups(table, arguments.groups_from, arguments.group)
+        return join_groups(table, arguments.groups_from, arguments.group, columns=source_columns)
     from reranker.retrieval import Retriever
 
     retriever = Retriever.from_settings(settings(arguments), arguments.groups_from_index)

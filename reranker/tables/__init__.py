@@ -3,7 +3,7 @@
 from reranker.tables.grouping import group_columns, group_frame, group_values
 from reranker.tables.joins import join_groups, join_labels
 from reranker.tables.queries import by_query, check_unique
-from reranker.tables.reading import read_batches, read_table
+from reranker.tables.reading import has_column, read_batches, read_table
 from reranker.tables.standard import feature_names, standardize
 from reranker.tables.writing import check_writable, write_table
 
@@ -15,6 +15,7 @@ __all__ = [
     "group_columns",
     "group_frame",
     "group_values",
+    "has_column",
     "join_groups",
     "join_labels",
     "read_batches",

@@ -1,7 +1,7 @@
 """Bring groups or labels into a table from elsewhere."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -15,15 +15,23 @@ log = logging.getLogger(__name__)
 
 
 def join_groups(
-    frame: pd.DataFrame, source: str | Path | pd.DataFrame, groups: Sequence[str] = ()
+    frame: pd.DataFrame,
+    source: str | Path | pd.DataFrame,
+    groups: Sequence[str] = (),
+    *,
+    columns: Mapping[str, str] | None = None,
 ) -> pd.DataFrame:
-    """Replace the table's groups with those in a file or a table of documents."""
+    """Replace the table's groups with those in a file or a table of documents.
+
+    `groups` and `columns` describe the source, as for `read_table`.
+    """
     require = ("docno", "group")
     if isinstance(source, pd.DataFrame):
-        batches = iter([standardize(source, require=require, groups=groups)])
+        batches = iter([standardize(source, columns=columns, require=require, groups=groups)])
         source = "the table of groups"
     else:
-        batches = standard_batches(Path(source), Naming({}, require, groups, only_required=True))
+        naming = Naming(columns or {}, require, groups, only_required=True)
+        batches = standard_batches(Path(source), naming)
     known = pd.concat(
         batch[["docno", *filter(is_group, batch.columns)]].drop_duplicates() for batch in batches
     )
@@ -40,7 +48,7 @@ def join_groups(
             'Keep one row for it; join its groups with "|" if it has several.'
         )
     if absent := frame["docno"].nunique() - len(used):
-        log.info("%s documents have no group in %s, and count as unknown.", f"{absent:,}", source)
+        log.info("No group was found for %s documents, so they count as unknown.", f"{absent:,}")
     kept = [name for name in frame.columns if not is_group(str(name))]
     return frame[kept].join(used.set_index("docno"), on="docno")
 

@@ -12,7 +12,7 @@ from reranker.features import ENGINE_SCORE
 SPELLINGS = {
     "qid": ("qid", "query_id", "topic_id"),
     "docno": ID_NAMES,
-    "query": ("query", "query_text", "keywords", "user_query"),
+    "query": ("query", "query_text", "keywords", "user_query", "search_term"),
     "label": ("label", "grade", "relevance", "judgment", "judgement", "rel", "rating"),
     "group": ("group",),
     "score": ("score",),
@@ -101,12 +101,17 @@ class Naming:
         return kept
 
     def _check_required(self, kept: Mapping[str, str], names: Sequence[str], source: str) -> None:
-        for ours in self.require:
-            if ours in kept or (ours == "group" and any(map(is_group, kept))):
-                continue
-            option = "--group COLUMN" if ours == "group" else f"--column {ours}=COLUMN"
+        present = {"group" if is_group(ours) else ours for ours in kept} | kept.keys()
+        if missing := [ours for ours in self.require if ours not in present]:
+            # The query's words can stand in for its id, but not the other way round.
+            wanted = dict.fromkeys("query" if ours == "qid" else ours for ours in missing)
+            options = " ".join(
+                "--group COLUMN" if ours == "group" else f"--column {ours}=COLUMN"
+                for ours in wanted
+            )
+            ids = " (qid=COLUMN for the queries' ids)" if "qid" in missing else ""
             raise EvenrankError(
-                f"{_missing(ours, names, source)} If it has another name, give that with {option}."
+                f"{_missing(missing[0], names, source)} Say which to use with {options}{ids}."
             )
 
     @staticmethod

@@ -13,6 +13,7 @@ import pandas as pd
 from indexer import files
 from indexer.delimited import sniff
 from indexer.errors import EvenrankError
+from indexer.fields import name_key
 from indexer.json_files import read_json
 from indexer.parquet import parquet_batches
 from reranker.tables import cells, spreadsheet, svmlight, trec
@@ -66,6 +67,12 @@ def read_batches(
 ) -> Iterator[pd.DataFrame]:
     """`read_table` in pieces, at least one. TREC and SVMlight files come as a single piece."""
     return standard_batches(Path(path), Naming(columns or {}, require, groups, features))
+
+
+def has_column(path: str | Path, name: str) -> bool:
+    """Whether the file's first rows have this column, whatever its letter case and spacing."""
+    first = next(iter(_open(Path(path), Naming(require=[name])).frames), pd.DataFrame())
+    return name_key(name) in map(name_key, first.columns)
 
 
 def standard_batches(path: Path, naming: Naming) -> Iterator[pd.DataFrame]:

@@ -75,6 +75,11 @@ class Standardizer:
             list(raw), self._source, lambda name: cells.holds_words(raw[name])
         )
         table = {ours: self._typed(ours, raw[theirs], theirs) for ours, theirs in kept.items()}
+        if "query" in table:
+            # Text pasted from a web page would else count as another query.
+            table["query"] = table["query"].str.replace("\u00a0", " ")
+            if kept.get("qid") == kept["query"]:
+                table["qid"] = table["query"]
         if attributes := [table[name].array for name in table if name.startswith(names.ATTRIBUTE)]:
             table["group"] = pd.Series(intersection(attributes), index=frame.index)
         result = pd.DataFrame(table, index=frame.index, copy=False)

@@ -168,3 +168,13 @@ def test_words_are_kept_where_they_are_not_numbers(read):
     table = read("qid,docno,rating,country,notes\n1,a,PG-13,NA,\n")
     assert table.loc[0, ["rating", "country"]].tolist() == ["PG-13", "NA"]
     assert tables.feature_names(table) == []
+
+
+def test_one_message_names_every_option_that_is_needed(read):
+    with pytest.raises(EvenrankError, match="--column query=COLUMN --column docno=COLUMN"):
+        read("Phrase,SKU,Rating\noak lamp,7,2\n")
+
+
+def test_a_no_break_space_does_not_split_a_query(read):
+    table = read("Search Term,id\noak\u00a0lamp,1\noak lamp,2\n")
+    assert table["qid"].tolist() == table["query"].tolist() == ["oak lamp", "oak lamp"]

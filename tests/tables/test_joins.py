@@ -38,3 +38,14 @@ def test_labels_that_conflict_or_match_nothing_are_refused(docno, message):
     qrels = pd.DataFrame({"qid": 1, "docno": [docno, docno + docno.strip("7")], "label": [0, 1]})
     with pytest.raises(EvenrankError, match=message):
         join_labels(RUN, qrels)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("SKU", "SKU"), ("docno", "SKU"), ("SKU", "id")])
+def test_the_id_option_serves_whichever_file_has_that_column(evenrank, tmp_path, ours, theirs):
+    (tmp_path / "run.csv").write_text(f"query,{ours},score\nlamp,07,2\nlamp,7,1\n")
+    (tmp_path / "shop.csv").write_text(f"Catalogue;\n{theirs};Seller\n7;co-op\n07;brand\n")
+    options = ["--column", "docno=sku", "--groups-from", "shop.csv", "--group", "seller"]
+
+    assert evenrank("rerank", "run.csv", "--out", "fair.csv", *options).code == 0
+    written = pd.read_csv(tmp_path / "fair.csv", dtype=str).set_index("docno")
+    assert written["group"].to_dict() == {"07": "brand", "7": "co-op"}

@@ -102,7 +102,8 @@ def complete(
             _check_fit(path, known[path], field, is_group=path in groups)
         elif path not in wanted and field.kind and _is_open(given):
             wanted[path] = _definition(path, field, analyzer)
-    for path, definition in wanted.items():
+    # A field goes in before those inside it, so that a clash is seen in any order of columns.
+    for path, definition in sorted(wanted.items(), key=lambda item: item[0].rstrip(".").count(".")):
         if path not in known:
             _insert(mappings, path, definition, fields)
     return mappings

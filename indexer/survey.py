@@ -27,6 +27,7 @@ _SHAPES = {
 }
 _STYLES = {"plain", ".", ","}  # how numbers can be written; the last two by decimal mark
 _CODE = re.compile(numbers.CODE)
+_AMOUNT = re.compile(r"-?[$€£¥]\s?[\d.,]+|-?[\d.,\s]+[$€£¥%]")
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Field:
     decimals: bool = False
     largest: float = 0
     stray: str | None = None  # the first text among numbers
+    amount: str | None = None  # the first cell, if the first cells are all like $12 or 5%
 
     def add(self, values: list[Any], types: Counter[type], *, cells: bool) -> None:
         if int in types:
@@ -64,6 +66,8 @@ class Field:
             numbers_before = self.has_text or int in self.types or float in self.types
             if numbers_before or 2 * len(words) <= len(texts):
                 self.stray = (words or texts)[0]
+        if not (self.has_text or self.quoted) and all(map(_AMOUNT.fullmatch, texts)):
+            self.amount = texts[0]
         self.shapes, self.has_text = fitting, True
         if fitting & _STYLES:
             joined = "".join(texts)
@@ -77,6 +81,8 @@ class Field:
     @property
     def doubt(self) -> str | None:
         """Why a field that is indexed as text may have been meant as something else."""
+        if self.amount:
+            return f"its numbers have a unit, as in {self.amount[:40]!r}; save them without it"
         if self.stray is not None:
             return f"it holds numbers and also text, such as {self.stray[:40]!r}"
         if self.has_text and "local date" in self.shapes:

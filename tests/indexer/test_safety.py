@@ -39,6 +39,7 @@ def test_bad_input_leaves_the_old_index_alone(index, tmp_path):
         (GOOD, ["--analyzer", "klingon"], "analyzer [klingon]"),
         (GOOD, ["--mapping", "text.json"], "cannot be counted"),
         ("id,gender,gender.x\n1,f,2\n", [], "Rename one"),
+        ("id,gender,Wt. (kg),Wt\n1,f,2,3\n", [], "Rename one"),
         ("id,gender,pay\n1,f,lots\n", ["--mapping", "whole.json"], "1 of 1 rows were rejected"),
         ("id,gender\n1,f\n1,f\n1,m\n", [], "2 of 3 rows were rejected"),
         ('[{"id": 1, "gender": "f"},\n{"id": 2,', [], "line 2: not valid JSON"),

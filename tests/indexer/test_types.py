@@ -131,3 +131,9 @@ def test_bulk_files_keep_their_ids(index):
     assert list(index.find()) == ["a", "b"]
     assert "line 3: the action 'delete'" in result.err
     assert index.mapping()["_meta"]["evenrank"]["key"] is None
+
+
+def test_prices_that_stay_text_are_pointed_out(index):
+    result = index.load("id;gender;price;note\n1;f;1.200,50 €;$5 off\n2;m;3 €;5%\n")
+    assert "'price' is indexed as text: its numbers have a unit, as in '1.200,50 €'" in result.err
+    assert "'note'" not in result.err

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 from indexer import numbers
@@ -161,7 +161,7 @@ class Survey:
             self._decimal_mark = numbers.decimal_mark(first)
         for name in dict.fromkeys(chain.from_iterable(documents)):
             path = prefix + name
-            values, types = _flattened([document.get(name) for document in documents])
+            values, types = _flattened(list(map(dict.get, documents, repeat(name))))
             self._field(path).add(values, types, cells=cells)
             if dict in types and path not in self._closed:
                 children = [value for value in values if type(value) is dict]

@@ -35,6 +35,9 @@ def program() -> int:
     # takes a quarter of a short command's time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    if sys.argv[1:2] == ["index"]:
+        # opensearch-py loads its async client wherever it finds aiohttp: a third of this start.
+        sys.modules["aiohttp"] = None  # type: ignore[assignment]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     return main()

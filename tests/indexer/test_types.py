@@ -1,7 +1,10 @@
 """What documents become in a real engine."""
 
 import json
+import subprocess
+import sys
 from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -137,3 +140,16 @@ def test_prices_that_stay_text_are_pointed_out(index):
     result = index.load("id;gender;price;note\n1;f;1.200,50 €;$5 off\n2;m;3 €;5%\n")
     assert "'price' is indexed as text: its numbers have a unit, as in '1.200,50 €'" in result.err
     assert "'note'" not in result.err
+
+
+def test_the_installed_command_works_without_the_async_client(index, engine_url, tmp_path):
+    path = tmp_path / "people.csv"
+    path.write_text("id,gender\n1,f\n")
+    command = [Path(sys.executable).with_name("evenrank"), "index", path, "--group", "gender"]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *command, "--index", index.name, "--url", engine_url],
+        capture_output=True,
+        text=True,
+    )
+    assert list(index.find()) == ["1"]
+    assert "opensearchpy.client" in done.stderr and "aiohttp.client" not in done.stderr

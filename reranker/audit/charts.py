@@ -95,7 +95,8 @@ def tradeoff_chart(result: Result) -> dict[str, Any] | None:
     overall = result.overall.dropna(subset=["ndcg", "exposure_ratio"])
     if overall.empty:
         return None
-    x = Axis.around([overall["exposure_ratio"].min() - 0.05, 0.7, 1], 0)
+    lowest = np.nanmin(overall[["exposure_ratio", "exposure_ratio_low"]].to_numpy())
+    x = Axis.around([lowest - 0.05, 0.7, 1], 0)
     y = Axis.around(overall[["ndcg", "ndcg_low", "ndcg_high"]].to_numpy(), 0.1)
     if y.high > 1:
         y = Axis(y.low, 1, y.step)

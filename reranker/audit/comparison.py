@@ -14,11 +14,11 @@ from reranker.audit.batch import Batch, Stage, memberships
 from reranker.audit.estimates import estimate
 from reranker.audit.notes import common_notes
 from reranker.audit.outputs import Audit
-from reranker.audit.plans import planned
-from reranker.audit.repeats import may_repeat
+from reranker.audit.planned_stage import planned
+from reranker.audit.repeated_ids import may_repeat
 from reranker.audit.runs import Part, Run
 from reranker.audit.tally import BLOCKS, Tally
-from reranker.audit.worst import query_columns
+from reranker.audit.worst_queries import query_columns
 from reranker.measures import Ints, gains
 from reranker.tables import check_unique, standardize
 

@@ -1,15 +1,13 @@
-"""Say in plain words what an audit found, and whether it passes a gate."""
+"""Say in plain words what an audit found."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import isnan
 from typing import Any
 
 import pandas as pd
 
-from indexer.errors import EvenrankError
-from indexer.groups import group_key
-from reranker.audit.estimates import FOUR_FIFTHS, NEARLY_EQUAL, RATIOS
+from reranker.audit.estimates import FOUR_FIFTHS, NEARLY_EQUAL
 from reranker.audit.result import Result
 from reranker.audit.timeline import overall_shares
 from reranker.audit.wording import (
@@ -40,35 +38,13 @@ def finding(result: Result) -> Finding:
     details = [
         *_exposure(result, low),
         *_selection(result),
+        *_combinations(result, low),
         *_make_up(result, low),
         *_stages(result),
         *_promise(result),
         *_absent(result),
     ]
     return Finding(verdict, headline, details)
-
-
-def failures(
-    result: Result, under: float, measure: str, only: Iterable[object] | None = None
-) -> list[str]:
-    if measure not in RATIOS:
-        raise EvenrankError(f"Cannot gate on {measure!r}. Ratios: {', '.join(RATIOS)}.")
-    if measure == "impact_ratio" and result.all_selected:
-        measure = "exposure_ratio"  # or any order of ten results would pass
-    rows = result.by_group[result.by_group["stage"] == result.audited]
-    if only:
-        rows = rows[rows["group"].map(group_key).isin([group_key(group) for group in only])]
-    # Groups too small to compare were set aside on request; one with no members was not.
-    rows = rows[(rows["count"] >= result.min_count) | (rows["count"] == 0)]
-    name = measure.replace("_", " ")
-    if rows.empty:
-        return [f"There is no group to compare, so the {name} is undefined."]
-    return [
-        f"The {name} of {quoted(group)} is "
-        + ("undefined." if isnan(value) else f"{ratio_text(value, under)}, under {under:g}.")
-        for group, value in zip(rows["group"], rows[measure], strict=True)
-        if not value >= under
-    ]
 
 
 def _highest(result: Result, low: "pd.Series[Any]", measure: str) -> "pd.Series[Any]":
@@ -191,6 +167,16 @@ def _selection(result: Result) -> Iterator[str]:
             )
 
 
+def _combinations(result: Result, low: "pd.Series[Any]") -> Iterator[str]:
+    rows = result.by_group[result.by_group["stage"] == result.audited]
+    alone = rows.loc[rows["attribute"] != result.attribute, "exposure_ratio"].min()
+    if low["exposure_ratio"] < FOUR_FIFTHS <= alone:
+        yield (
+            f"Each attribute on its own has an exposure ratio of {ratio_text(alone)} or more. The "
+            "gap lies in their combinations, which a constraint evens only with `intersect`."
+        )
+
+
 def _make_up(result: Result, low: "pd.Series[Any]") -> Iterator[str]:
     """Point out where pooling and the comparison within queries disagree (Simpson's paradox)."""
     within = result.lowest("within_query_ratio")
@@ -219,7 +205,8 @@ def _stages(result: Result) -> Iterator[str]:
         value = float("nan") if low is None else low["exposure_ratio"]
         steps.append(f"{ratio_text(value)} with {stage_phrase(stage)}")
     if result.audited == result.stages[0]:
-        yield "The fair stage ran in shadow mode: its order was logged, but not served."
+        hidden = stage_phrase(result.stages[-1]).capitalize()
+        yield f"{hidden} ran in shadow mode: its order was logged, but not served."
     yield f"The exposure ratio is {', '.join(steps[:-1])} and {steps[-1]}."
     last, ndcg = result.stages[-1], result.overall["ndcg"]
     if not isnan(ndcg[last]):

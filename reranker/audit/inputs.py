@@ -9,6 +9,7 @@ from indexer import files
 from indexer.errors import EvenrankError
 from indexer.groups import group_names
 from reranker.tables import read_batches, read_table
+from reranker.tables.trec import RUN_SUFFIXES
 
 
 def is_log(path: Path) -> bool:
@@ -19,6 +20,10 @@ def is_log(path: Path) -> bool:
     with files.open_bytes(path) as stream:
         start = stream.read(65_536)
     return b'"query_response_hit_ids"' in start and b'"evenrank"' in start
+
+
+def is_run(path: Path) -> bool:
+    return files.suffix(path) in RUN_SUFFIXES
 
 
 def read_topics(path: Path, columns: dict[str, str]) -> pd.DataFrame:

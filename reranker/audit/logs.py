@@ -20,7 +20,7 @@ from reranker.audit.outputs import Audit
 from reranker.audit.searches import Search, Selection
 from reranker.audit.tally import BLOCKS, Tally
 from reranker.audit.timeline import Timeline
-from reranker.audit.worst import QueryLedger
+from reranker.audit.worst_queries import QueryLedger
 from reranker.groups import Spellings
 from reranker.measures import Floats, Ints, rank_order, top_rows
 from reranker.tables import group_frame
@@ -56,12 +56,10 @@ def audit_log(
             f"No hit in {selection.source} has a group. Check `group` in the proxy's settings."
         )
 
-    model = ["model"] if selection.with_model else []
-    if selection.in_shadow == selection.measured:  # what was served is the engine's order
-        stages = ["served", *model, "fair"]
-    else:
-        stages = ["retrieval", *model, *(["fair"] if selection.in_shadow else []), "served"]
-    estimates = estimate(tally, stages, expected_groups, min_count)
+    estimates = estimate(tally, _stages(selection), expected_groups, min_count)
+    shares = timeline.shares()
+    if not selection.constrained:
+        shares["promised"] = np.nan
     return Audit(
         **vars(estimates),
         by_query=ledger.by_query("served"),
@@ -77,8 +75,16 @@ def audit_log(
         else "",
         notes=[*selection.notes(k), *common_notes(tally, estimates, min_count)],
         statuses={"served": dict(selection.statuses.most_common())},
-        timeline=timeline.shares(),
+        timeline=shares,
     )
+
+
+def _stages(selection: Selection) -> list[str]:
+    model = ["model"] if selection.with_model else []
+    fair = ["fair"] if selection.in_shadow and selection.constrained else []
+    if selection.in_shadow == selection.measured or not (model or selection.constrained):
+        return ["served", *model, *fair]  # what was served is the engine's order
+    return ["retrieval", *model, *fair, "served"]
 
 
 def _batch(

@@ -11,8 +11,8 @@ import msgspec
 import pandas as pd
 
 from indexer.atomic import write_text
-from reranker.audit.findings import Finding, failures, finding
-from reranker.audit.report import render
+from reranker.audit.findings import Finding, finding
+from reranker.audit.html_report import render
 from reranker.audit.result import Result
 from reranker.audit.wording import number, percent, ratio_text, shortened
 
@@ -26,15 +26,6 @@ class Audit(Result):
     @cached_property
     def finding(self) -> Finding:
         return finding(self)
-
-    def failures(
-        self, under: float = 0.8, measure: str = "impact_ratio", only: Iterable[str] | None = None
-    ) -> list[str]:
-        """A sentence for each group (or each of `only`) whose ratio is too low or undefined.
-
-        When every result is in the top k, the exposure ratio stands in for the impact ratio.
-        """
-        return failures(self, under, measure, only)
 
     def to_html(self, path: str | Path | None = None) -> str:
         """The report, as one self-contained page; also written to `path`, if given."""

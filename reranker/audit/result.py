@@ -1,12 +1,16 @@
-"""The outcome of an audit, as tables."""
+"""The outcome of an audit, as tables, and the questions that can be put to them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from math import isnan
 from typing import Any
 
 import pandas as pd
 
-from reranker.audit.estimates import NEARLY_EQUAL
-from reranker.audit.wording import counted
+from indexer.errors import EvenrankError
+from indexer.groups import group_key
+from reranker.audit.estimates import NEARLY_EQUAL, RATIOS
+from reranker.audit.wording import counted, quoted, ratio_text
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,3 +94,29 @@ class Result:
             chosen &= rows["group"].isin(behind)
         lost = rows["exposure_lost"].where(chosen)
         return rows.loc[lost[lost > 1e-6].nlargest(count).index].drop(columns="stage")
+
+    def gated_measure(self, measure: str) -> str:
+        """The ratio that `failures` reads: if all are selected, any order has impact ratio 1."""
+        if measure not in RATIOS:
+            raise EvenrankError(f"Cannot gate on {measure!r}. Ratios: {', '.join(RATIOS)}.")
+        return "exposure_ratio" if measure == "impact_ratio" and self.all_selected else measure
+
+    def failures(
+        self, under: float = 0.8, measure: str = "impact_ratio", only: Iterable[str] | None = None
+    ) -> list[str]:
+        """A sentence for each group (or each of `only`) whose ratio is too low or undefined."""
+        measure = self.gated_measure(measure)
+        rows = self.by_group[self.by_group["stage"] == self.audited]
+        if only:
+            rows = rows[rows["group"].map(group_key).isin([group_key(group) for group in only])]
+        # Groups too small to compare were set aside on request; one with no members was not.
+        rows = rows[(rows["count"] >= self.min_count) | (rows["count"] == 0)]
+        name = measure.replace("_", " ")
+        if rows.empty:
+            return [f"There is no group to compare, so the {name} is undefined."]
+        return [
+            f"The {name} of {quoted(group)} is "
+            + ("undefined." if isnan(value) else f"{ratio_text(value, under)}, under {under:g}.")
+            for group, value in zip(rows["group"], rows[measure], strict=True)
+            if not value >= under
+        ]

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from indexer.errors import EvenrankError
+from indexer.fields import name_key
 from reranker.audit.attention import MAX_DEPTH
 from reranker.audit.batch import BATCH_ROWS, Stage
 from reranker.audit.wording import counted
 from reranker.features import ENGINE_SCORE
 from reranker.measures import Floats, Ints, ideal_dcg, rank_order, top_rows
-from reranker.tables import by_query, join_labels, standardize
+from reranker.tables import by_query, feature_names, join_labels, standardize
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Run:
         self._ranks, self._scores = _numbers(table, "rank"), _numbers(table, "score")
         if self._scores is None:
             self._scores = _numbers(table, ENGINE_SCORE)
+        if self._ranks is None and ("search_id" in table or self._scores is None):
+            self._ranks = _shown_positions(table)
         self.is_ordered = self._ranks is not None or self._scores is not None
         self._note_blanks()
         # Ranks count from 0, or from 1.
@@ -120,6 +123,14 @@ class Run:
                 f"Left out: {counted(missing, 'judged query', 'judged queries')} with no results."
             )
         return ours["label"].fillna(0).to_numpy(np.float64)
+
+
+def _shown_positions(table: pd.DataFrame) -> Floats | None:
+    """A click log's `position`. In a table of jobs, a column of that name holds words."""
+    for name in feature_names(table):
+        if name_key(name) == "position":
+            return _numbers(table, name)
+    return None
 
 
 def _numbers(table: pd.DataFrame, column: str) -> Floats | None:

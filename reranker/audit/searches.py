@@ -38,7 +38,7 @@ class Selection:
         self._paths, self._index = paths, index
         self.source = Path(paths[0]).name + (f" and {len(paths) - 1} more" if paths[1:] else "")
         self.statuses: Counter[str] = Counter()
-        self.measured = self.in_shadow = self.with_model = 0
+        self.measured = self.in_shadow = self.with_model = self.constrained = 0
         self._left_out: Counter[str] = Counter()
         self._torn: Counter[str] = Counter()
         self._indices: set[str] = set()
@@ -112,7 +112,7 @@ class Selection:
         known = status in self.statuses or len(self.statuses) < MAX_STATUSES
         self.statuses[status if known else served.status] += 1
         if window is None or not window.ids or not window.groups:
-            self._left_out["skipped, degraded or without hits"] += 1
+            self._left_out["passed through, degraded or without hits"] += 1
             return None
 
         size, hits = len(window.ids), record.query_response_hit_ids
@@ -136,6 +136,7 @@ class Selection:
         self.measured += 1
         self.in_shadow += served.shadow
         self.with_model += served.model is not None
+        self.constrained += served.policy.get("constraint") != "none"
         return Search(
             text=record.user_query[:200],
             seconds=self._seconds(record),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from reranker.audit import per_query
+from reranker.audit import query_measures
 from reranker.audit.batch import Batch, Membership, Stage, check_group_count, sums
 from reranker.measures import Floats, Ints, ratio
 
@@ -117,19 +117,21 @@ class Tally:
         size = int(batch.offsets[-1])
         self.queries += sums(batch.blocks, None, BLOCKS)
         self.rows += size
-        self.primary = list(batch.attributes)[-1]
+        last = list(batch.attributes)[-1]
+        # A log's attributes may vary, and the order of its records must not pick among them.
+        self.primary = max(self.primary, last, key=lambda name: (name.count(" & "), name))
         cells = {name: Cells(batch, members) for name, members in batch.attributes.items()}
-        members = batch.attributes[self.primary]
-        shares = _window_shares(batch, cells[self.primary])
+        members = batch.attributes[last]
+        shares = _window_shares(batch, cells[last])
         if batch.labels is not None:
-            target = per_query.target_exposure(batch, batch.labels, attention)
+            target = query_measures.target_exposure(batch, batch.labels, attention)
 
         details = {}
         for name, stage in batch.stages.items():
             exposure = stage.expected(attention, size)
             selected = stage.expected(np.ones_like(attention), size)
-            measures = per_query.relevance(batch, stage, selected, self.k)
-            measures["ndkl"] = per_query.ndkl(batch, stage, members, shares)
+            measures = query_measures.relevance(batch, stage, selected, self.k)
+            measures["ndkl"] = query_measures.ndkl(batch, stage, members, shares)
             if batch.labels is not None:
                 measures["expected_exposure_loss"] = batch.per_query((exposure - target) ** 2)
             if stage.cost is not None and stage.best_utility is not None:

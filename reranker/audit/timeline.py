@@ -76,5 +76,6 @@ def overall_shares(timeline: pd.DataFrame) -> pd.DataFrame:
     """Each group's promised and delivered share over the whole log, weighted by searches."""
     rows, shares = timeline.dropna(), ["promised", "delivered"]
     searches = rows.drop_duplicates(["attribute", "start"]).groupby("attribute")["searches"].sum()
-    weighted = rows[shares].mul(rows["searches"] / rows["attribute"].map(searches), axis=0)
+    weights = rows["searches"] / searches[rows["attribute"]].to_numpy()
+    weighted = rows[shares].mul(weights, axis=0)
     return weighted.groupby([rows["attribute"], rows["group"]]).sum().reset_index()

@@ -65,12 +65,13 @@ def run(arguments: argparse.Namespace) -> int | None:
     print(audit)
     if arguments.fail_under is None:
         return None
-    if arguments.fail_on == "impact_ratio" and audit.all_selected:
+    measure = audit.gated_measure(arguments.fail_on)
+    if measure != arguments.fail_on:
         print(f"\nEvery result is in {audit.top}, so the gate uses the exposure ratio.")
-    failures = audit.failures(arguments.fail_under, arguments.fail_on, arguments.protected)
+    failures = audit.failures(arguments.fail_under, measure, arguments.protected)
     print("", *(f"FAILED: {failure}" for failure in failures), sep="\n")
     if not failures:
-        print(f"PASSED: no ratio is under {arguments.fail_under:g}.")
+        print(f"PASSED: no {measure.replace('_', ' ')} is under {arguments.fail_under:g}.")
     return GATE_FAILED if failures else None
 
 
@@ -120,6 +121,12 @@ def _audit(arguments: argparse.Namespace) -> "Audit":
             qrels = topics
         table = _retrieve(topics, model, arguments)
     else:
+        has_groups = arguments.groups_from or arguments.groups_from_index
+        if inputs.is_run(path) and not has_groups:
+            raise EvenrankError(
+                f"{path} is a TREC run, which names no groups. Give them with --groups-from FILE "
+                "or --groups-from-index NAME."
+            )
         features = model.feature_names if model else ()
         table = options.read_input(path, arguments, ("qid", "docno", "group"), features)
         if arguments.groups_from:

@@ -51,6 +51,7 @@ def test_a_trec_run_with_qrels_and_a_groups_file(audit, tmp_path):
     )
     assert done.figures["overall"] == pytest.approx(audit("table.csv").figures["overall"])
     assert done.figures["groups"]["other"]["impact_ratio"] is None
+    assert "--groups-from FILE" in audit("bm25.run").err
 
 
 def test_retrieval_model_and_fair_stage_stand_side_by_side(audit, tmp_path):
@@ -83,7 +84,8 @@ def test_the_gate_fails_after_writing_the_report(audit):
     failed = audit("table.csv", "--fail-under", 0.8)
     assert (failed.code, "FAILED: The impact ratio of “women”" in failed.out) == (3, True)
     limit = ["--fail-under", overall["impact_ratio"]]
-    assert audit("table.csv", *limit).code == 0
+    passed = audit("table.csv", *limit)
+    assert (passed.code, "PASSED: no impact ratio is under" in passed.out) == (0, True)
     assert audit("table.csv", *limit, "--fail-on", "exposure_ratio").code == 3
     assert audit("table.csv", "--fail-under", 0.8, "--protected", "MEN").code == 0
     assert audit("table.csv", "--fail-under", 0.1, "--protected", "nobody").code == 3

@@ -12,7 +12,7 @@ from scipy.stats import entropy
 
 from reranker import EvenrankError, FairExposure, Reranker
 from reranker.audit import compare
-from reranker.audit.repeats import may_repeat
+from reranker.audit.repeated_ids import may_repeat
 from tests.audit.data import biased, lists
 
 LOG = 1 / np.log2(np.arange(2, 200))
@@ -256,3 +256,24 @@ def test_a_column_of_ids_is_refused_as_groups():
     table = biased(queries=40, size=30)
     with pytest.raises(EvenrankError, match="over 1,000 groups"):
         compare(table.assign(group=table["docno"]))
+
+
+def test_a_click_log_is_audited_as_it_was_shown_not_as_it_was_scored():
+    table = lists("AB", "AB").assign(qid="q", search_id=list("1122"), score=[1, 2, 1, 2])
+    log = table.assign(Position=table["rank"] + 1).drop(columns="rank")
+    for shown in (log, log.drop(columns="score")):
+        assert compare(shown, k=1).groups()["selected"].tolist() == [2, 0]
+
+
+@pytest.mark.parametrize("position", [[1, 2], ["nurse", "cook"]])
+def test_a_documents_own_position_does_not_override_the_score(position):
+    table = lists("AB").drop(columns="rank").assign(position=position, score=[1, 2])
+    assert compare(table, k=1).groups()["selected"].tolist() == [0, 1]
+
+
+def test_a_gap_that_only_combinations_show_is_named():
+    table = lists("ABAB").drop(columns="group")
+    table = table.assign(**{"group.gender": list("fmfm"), "group.age": list("yooy")})
+    audit = compare(table, k=2, attention=[1, 1])
+    assert audit.finding.verdict == "gap"
+    assert any("lies in their combinations" in text for text in audit.finding.details)

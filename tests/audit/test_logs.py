@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 
 from reranker import EvenrankError
-from reranker.audit import audit_log, compare, searches, worst
+from reranker.audit import audit_log, compare, searches, worst_queries
 from reranker.impressions import Impression, Served
 from tests.audit.data import START, biased, impressions, lists, write_log
 
@@ -98,7 +98,7 @@ def test_batches_change_nothing_and_memory_does_not_grow(tmp_path, monkeypatch):
     for name in ("overall", "by_group", "by_rank", "by_query", "timeline"):
         assert_frame_equal(getattr(parts, name), getattr(whole, name))
 
-    monkeypatch.setattr(worst, "MAX_PAIRS", 10)
+    monkeypatch.setattr(worst_queries, "MAX_PAIRS", 10)
     monkeypatch.setattr("reranker.audit.estimates.RESAMPLES", 2)
     peaks = []
     for path in (log(10), log(40)):
@@ -127,3 +127,22 @@ def test_a_log_with_nothing_to_measure_or_a_damaged_record_says_so(audited):
     for damaged in (changed(record, ranking=[99] * 20), replace(record, timestamp="noon")):
         with pytest.raises(EvenrankError, match="search 's0' in log is damaged"):
             audited([damaged])
+
+
+def test_a_log_with_no_constraint_promises_nothing(audited):
+    records = [changed(one, policy={"constraint": "none"}) for one in impressions(TABLE)]
+    audit = audited(records)
+    assert audit.stages == ["served"]
+    assert audit.timeline["promised"].isna().all()
+    assert "promise" not in str(audit) + audit.to_html().partition("</style>")[2].lower()
+
+
+def test_the_order_of_records_does_not_pick_the_attribute(audited):
+    plain = list(impressions(TABLE))
+    crossed = []
+    for record in plain:
+        window = record.evenrank.window
+        groups = window.groups | {"age": ["young", "old"] * 10}
+        crossed.append(changed(record, window=replace(window, groups=groups)))
+    for records in ([*plain, *crossed], [*crossed, *plain]):
+        assert audited(records).attribute == "gender & age"

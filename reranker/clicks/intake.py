@@ -149,7 +149,7 @@ class Intake:
 
     def _reason_to_leave_out(self, served: LoggedSearch | None, offset: int, hits: int) -> str:
         if served and self._index not in (None, served.index):
-            return "searches on other indices"
+            return f"searches on another index, {served.index!r}"
         # A sort by price says little about relevance, and a cursor hides the true positions.
         if served and served.status == "skipped" and served.window is None:
             return "searches that the proxy passed through (sorts, scrolls)"

@@ -140,6 +140,8 @@ def test_several_indices_need_a_choice(joined):
     with pytest.raises(EvenrankError, match=r"jobs, shop.*--index"):
         joined(*records)
     assert joined(*records, index="shop").shown == 1
+    with pytest.raises(EvenrankError, match="searches on another index, 'shop'"):
+        joined(*records, index="shops")
 
 
 @pytest.mark.parametrize("newer", [served("s", [0], format=2), {"evenrank": {"format": 2}}])

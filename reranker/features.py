@@ -28,7 +28,7 @@ Definition = dict[str, Any]
 
 MATCH_CLAUSES = ("match", "match_phrase", "match_phrase_prefix", "match_bool_prefix")
 _CLAUSES_BY_FIELD = (*MATCH_CLAUSES, "term", "terms", "range", "prefix", "fuzzy")
-_CLAUSES_WITH_FIELD_LIST = ("multi_match", "combined_fields", "query_string", "simple_query_string")
+CLAUSES_WITH_FIELD_LIST = ("multi_match", "combined_fields", "query_string", "simple_query_string")
 _CLAUSES_WITH_SYNTAX = ("query_string", "simple_query_string", "wildcard", "regexp")
 
 
@@ -55,7 +55,7 @@ def parse_feature(name: str, definition: Mapping[str, Any]) -> FieldFeature | Qu
         return FieldFeature(definition["field"], transform)
     if len(definition) == 1 and isinstance(next(iter(definition.values())), dict):
         for key, value in _entries(dict(definition)):
-            if key in ("script", "source") and isinstance(value, str) and PLACEHOLDER in value:
+            if key not in _CLAUSES_BY_FIELD and PLACEHOLDER in _script_in(value):
                 raise EvenrankError(
                     f"Feature {name!r} puts {PLACEHOLDER} into a script, where a visitor's text "
                     "would run as code. Pass it in the script's `params`."
@@ -89,8 +89,9 @@ def searched_fields(clause: Any) -> Iterator[str]:
             continue
         if kind in _CLAUSES_BY_FIELD:
             names = [name for name in body if name not in ("boost", "_name")]
-        elif kind in _CLAUSES_WITH_FIELD_LIST:
-            names = body.get("fields", [])
+        elif kind in CLAUSES_WITH_FIELD_LIST:
+            fields = body.get("fields", [])
+            names = [fields] if isinstance(fields, str) else fields
         else:
             names = [body["field"]] if kind == "field_value_factor" and "field" in body else []
         yield from (name.partition("^")[0] for name in names if "*" not in name)
@@ -104,6 +105,16 @@ def _entries(node: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(node, list):
         for child in node:
             yield from _entries(child)
+
+
+def _script_in(clause: Any) -> str:
+    """The code of the script directly inside `clause`, if it has one."""
+    if not isinstance(clause, dict):
+        return ""
+    script = clause.get("script") or clause.get("minimum_should_match_script") or ""
+    if isinstance(script, dict):
+        script = script.get("source") or script.get("inline")
+    return str(script)
 
 
 def _escaped(text: str) -> str:

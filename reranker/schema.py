@@ -33,6 +33,7 @@ class Schema:
     index: str
     fields: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # as in _field_caps
     id_field: str | None = None  # a copy of `_id` with doc values, written by the indexer
+    absent_from: Mapping[str, list[str]] = field(default_factory=dict)  # some of an alias's indices
 
     def types(self, name: str) -> set[str]:
         return set(self.fields.get(name, ()))
@@ -67,7 +68,8 @@ class Schema:
                 f"Name a field inside it: {', '.join(inside)}."
             )
         for path in (name, f"{name}.keyword"):
-            if self.has_doc_values(path):
+            is_everywhere = self.absent_from.get(path) == self.absent_from.get(name)
+            if is_everywhere and self.has_doc_values(path):
                 return Location(path, is_date=self.types(path) <= DATE_TYPES)
         return Location(name.rpartition(".")[0] if self.is_subfield(name) else name, in_source=True)
 
@@ -102,11 +104,16 @@ def read_schema(client: OpenSearch, index: str) -> Schema:
                 f"The cluster has no index {index!r}.{did_you_mean(index, known)} "
                 "Load one with `evenrank index`."
             )
-        fields = client.field_caps(index=index, fields="*")["fields"]
+        fields = client.field_caps(index=index, fields="*", include_unmapped=True)["fields"]
+    absent_from = {
+        name: sorted(kinds.pop("unmapped")["indices"])
+        for name, kinds in fields.items()
+        if "unmapped" in kinds
+    }
     keys = {
         m["mappings"].get("_meta", {}).get("evenrank", {}).get("key") for m in mappings.values()
     }
-    return Schema(index, fields, keys.pop() if len(keys) == 1 else None)
+    return Schema(index, fields, keys.pop() if len(keys) == 1 else None, absent_from)
 
 
 def engine_version(client: OpenSearch) -> str:

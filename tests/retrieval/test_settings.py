@@ -2,7 +2,7 @@ import pytest
 
 from indexer.errors import EvenrankError
 from reranker.config import load_settings
-from reranker.features import fill
+from reranker.features import fill, searched_fields
 
 INDEX = '[indices.jobs]\ngroup = "gender"\n'
 
@@ -46,6 +46,7 @@ def test_files_are_found_beside_the_settings(tmp_path):
         (INDEX + 'features.n = { fild = "n" }', "must be one query clause"),
         (INDEX + 'features.score = { field = "n" }', "rename the feature 'score'"),
         (INDEX + 'features.n.script_score.script = "{{query}}"', "would run as code"),
+        (INDEX + 'features.n.script.script.source = "{{query}}"', "would run as code"),
         ('[cluster]\nurl = "localhost:9200"', "must look like"),
         ('[cluster]\nurl = "http://me:hunter2@127.0.0.1"', "EVENRANK_PASSWORD"),
         ('[log]\npath = "a"\nindex = "b"', "not both"),
@@ -63,3 +64,13 @@ def test_the_query_stays_text():
     assert fill({"match": {"title": "{{query}}"}}, text) == {"match": {"title": text}}
     escaped = fill({"query_string": {"query": "title:({{query}})"}}, "x) OR gender:(f")
     assert escaped["query_string"]["query"] == r"title:(x\) \OR gender\:\(f)"
+
+
+@pytest.mark.parametrize("field", ["source", "script"])
+def test_a_field_may_be_named_like_a_script(tmp_path, field):
+    settings = load(tmp_path, INDEX + f'features.n.match.{field} = "{{{{query}}}}"')
+    assert list(searched_fields(settings.index(None).features["n"])) == [field]
+
+
+def test_a_lone_field_needs_no_list():
+    assert list(searched_fields({"multi_match": {"fields": "title^2"}})) == ["title"]

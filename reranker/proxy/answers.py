@@ -10,6 +10,7 @@ from reranker.proxy.outcomes import Degraded
 from reranker.proxy.pool import Reply
 from reranker.proxy.upstream import Upstream, address
 from reranker.proxy.visit import Visit
+from reranker.proxy.wire import write_object
 
 ONE_LEVEL = msgspec.json.Decoder(dict[str, Raw])
 MAX_DETAIL = 2000
@@ -56,7 +57,7 @@ async def ask(
 ) -> Answer[AnyHit]:
     """Anything but a whole answer degrades the search."""
     path = address(visit.path, params)
-    reply = await upstream.search(path, visit.headers, msgspec.json.encode(body))
+    reply = await upstream.search(path, visit.headers, write_object(body))
     if reply.code != 200:
         raise Degraded("engine_error", reply.body[:MAX_DETAIL].decode(errors="replace"))
     parsed = decoder.decode(reply.body)

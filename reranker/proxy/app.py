@@ -1,5 +1,7 @@
 """The port that applications use: route each request, and bound how many run at once."""
 
+from traceback import format_exc
+
 from aiohttp import web
 
 from reranker.proxy import endpoint, wire
@@ -28,13 +30,19 @@ class App:
                 )
             return await self._route(request)
         except Refused as refusal:
-            service.metrics.refusals(refusal.kind).inc()
-            if refusal.__cause__ and refusal.code >= 500:
-                service.report("", refusal.kind, str(refusal.__cause__))
-            # Elasticsearch's clients check the product only on success, so this needs no header.
-            return respond(request, refusal.body, refusal.header, code=refusal.code)
+            return self._refuse(request, refusal, str(refusal.__cause__ or ""))
+        except Exception:
+            fault = Refused(500, "internal_error", "The proxy failed. Its log has the cause.")
+            return self._refuse(request, fault, format_exc())
         finally:
             self._under_way -= 1
+
+    def _refuse(self, request: web.BaseRequest, refusal: Refused, cause: str) -> web.Response:
+        self._service.metrics.refusals(refusal.kind).inc()
+        if cause and refusal.code >= 500:
+            self._service.report("", refusal.kind, cause)
+        # Elasticsearch's clients check the product only on success, so this needs no header.
+        return respond(request, refusal.body, refusal.header, code=refusal.code)
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         service, path = self._service, request.rel_url.raw_path

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from contextlib import closing, suppress
+from contextlib import closing
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
@@ -54,8 +54,7 @@ class Catalog:
             return self.indices[target]
         if (reached := self._targets.get(target)) is None:
             if not self._reached(target) and not self.problems:  # it may be a new alias
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(asyncio.shield(self.refresh_soon()), LOOKUP_SECONDS)
+                await asyncio.wait([self.refresh_soon()], timeout=LOOKUP_SECONDS)
             if len(self._targets) >= MOST_TARGETS:
                 self._targets = {}
             reached = self._targets[target] = self._reached(target)

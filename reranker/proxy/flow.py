@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from traceback import format_exception
 from typing import Any, TypeVar
 
-import msgspec
-
 from reranker.hits import Hit
+from reranker.impressions import UNREADABLE
 from reranker.proxy import shares
 from reranker.proxy.answers import Answer, ask
 from reranker.proxy.catalog import Catalog
@@ -74,11 +73,16 @@ class FairSearch:
                 for attempt in [key] * bool(key) + [None] * ATTEMPTS_BY_ID:
                     with suppress(StaleWindow):
                         return await step(search, layout, attempt)
-        except (NotReranked, Refused):
+        except NotReranked:
             raise
+        except Refused as refusal:
+            if refusal.code != 502:
+                raise
+            # A gateway may hang up on our requests, and still accept the caller's own.
+            raise Degraded("engine_error", str(refusal.__cause__)) from refusal
         except TimeoutError:
             raise Degraded("deadline") from None
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except UNREADABLE as error:
             raise Degraded("unreadable_json", str(error)) from error
         except Exception as error:  # fairness must never take search down
             raise Degraded("internal_error", "".join(format_exception(error))) from error

@@ -47,7 +47,7 @@ def impression(
         )
     ubi = visit.ubi
     return Impression(
-        user_query=visit.text,
+        user_query=visit.text.encode(errors="replace").decode(),  # half an emoji is not UTF-8
         query_id=visit.query_id or "",
         timestamp=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         query_response_hit_ids=shown,

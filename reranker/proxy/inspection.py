@@ -85,6 +85,7 @@ def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) 
         response = client.search(index=index.name, body=body, params={**reader.params})
     if failure := shard_failure(response):
         raise EvenrankError(f"Cannot {doing}: {failure}")
+    _check_in_source(client, index.name, reader)
     if index.settings.protected and not any(at.in_source for at in reader.groups.values()):
         _check_protected(client, index, reader)
     one_shard = response["_shards"]["total"] == 1 and engine.startswith("opensearch")
@@ -92,6 +93,20 @@ def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) 
     if [concrete.has_pipeline for concrete in indices.values()] == [False]:
         layout.look_up_from = 0.0
     return layout
+
+
+def _check_in_source(client: OpenSearch, name: str, reader: WindowReader) -> None:
+    """A field can be searchable and yet not in `_source`: excluded, copied to, or an alias."""
+    for group, location in reader.groups.items():
+        if location.in_source:
+            body = {"query": {"exists": {"field": location.path}}, "_source": [location.path]}
+            with explained(client, f"read the group {group!r}"):
+                hits = client.search(index=name, body=body)["hits"]["hits"]
+            if hits and not any(hit.get("_source") for hit in hits):
+                raise EvenrankError(
+                    f"The group {group!r} has no doc values and is not in `_source`, so it "
+                    "cannot be read. Map it as a keyword."
+                )
 
 
 def _check_protected(client: OpenSearch, index: FairIndex, reader: WindowReader) -> None:

@@ -19,6 +19,8 @@ from reranker.proxy.upstream import Upstream, address
 
 REST_SECONDS = 300.0  # after a refusal: some roles and gateways allow searches only
 _NEEDS_A_SEARCH = (DISPLAY - {"_source"}) | {"collapse", "ext", "derived"}
+# With no source `_mget` omits `_ignored`, and it takes for flags what a search takes for names.
+_READ_OTHERWISE = (False, None, "false", "true")
 
 
 class _Documents(msgspec.Struct):
@@ -32,7 +34,7 @@ def can_look_up(layout: Layout, search: Search) -> bool:
     return (
         time.monotonic() >= layout.look_up_from
         and not search.reveals
-        and search.body.get("_source") not in (False, "false")  # `_mget` would omit `_ignored`
+        and search.body.get("_source", True) not in _READ_OTHERWISE
         and _NEEDS_A_SEARCH.isdisjoint(search.body)
         and DISPLAY.isdisjoint(search.params)
     )

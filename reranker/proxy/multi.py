@@ -10,8 +10,10 @@ from urllib.parse import quote
 import msgspec
 from aiohttp import web
 
+from reranker.impressions import UNREADABLE
 from reranker.proxy import wire
 from reranker.proxy.answers import ONE_LEVEL
+from reranker.proxy.catalog import Catalog
 from reranker.proxy.fair_index import FairIndex
 from reranker.proxy.flow import FairPage
 from reranker.proxy.outcomes import Degraded, NotReranked, Refused, Skipped
@@ -41,12 +43,14 @@ _ITEM_PARAMS = frozenset(
 )
 _WORST_FIRST = ("degraded", "closest", "skipped", "single_group", "fair", "already_fair")
 
+Configured = tuple[Catalog, FairIndex, Visit]
+
 
 @dataclass(slots=True)
 class Item:
     header: bytes
     body: bytes
-    search: tuple[FairIndex, Visit] | None = None  # if it reaches a configured index
+    search: Configured | None = None  # if it reaches a configured index
     outcome: FairPage | NotReranked | None = None
 
 
@@ -62,15 +66,14 @@ async def multi_search(
     try:
         params, text, headers = unpack(request, sent, limit)
         batch = Visit(route.target, params, {}, headers, request.headers.get(KEY_HEADER))
-        items = await _items(service, batch, text)
+        items = await _items(service.catalog, batch, text)
     except Skipped as skipped:
         return await relay(service.upstream, request, body=sent, status=skipped.header)
 
     async def ask_engine(chosen: list[Item], params: dict[str, str]) -> Reply:
         lines = b"".join(b"%s\n%s\n" % (item.header or b"{}", item.body) for item in chosen)
-        return await service.upstream.search(
-            address(request.rel_url.raw_path, params), headers, lines
-        )
+        path = address(request.rel_url.raw_path, params)
+        return await service.upstream.search(path, headers, lines, request.method)
 
     await _rerank(service, items)
     # What is left goes as one batch, so that its errors have the engine's own shape.
@@ -79,7 +82,7 @@ async def multi_search(
         reply = await ask_engine(rest, {k: v for k, v in params.items() if k not in _LAYOUT})
         try:
             theirs = msgspec.json.decode(reply.body, type=_Batch).responses
-        except msgspec.DecodeError:  # an error, or a document with comments in it
+        except UNREADABLE:  # an error, or a document with comments in it
             failure: NotReranked = Skipped("engine_error")
             if reply.code == 200:
                 reply, failure = await ask_engine(items, params), Degraded("unreadable_json")
@@ -92,7 +95,7 @@ async def multi_search(
     return respond(request, content, status, headers=answered.headers, params=params)
 
 
-async def _items(service: Service, batch: Visit, text: bytes) -> list[Item]:
+async def _items(catalog: Catalog, batch: Visit, text: bytes) -> list[Item]:
     """Raises `Skipped` if no item can be reranked."""
     if not batch.params.keys() <= _BATCH_PARAMS:
         raise Skipped("unknown_parameter")
@@ -105,7 +108,7 @@ async def _items(service: Service, batch: Visit, text: bytes) -> list[Item]:
     reason = "unreadable_body"
     for item in items:
         try:
-            item.search = await _as_search(service, batch, item)
+            item.search = await _as_search(catalog, batch, item)
         except Skipped as skipped:
             reason = skipped.reason
     if not any(item.search for item in items):
@@ -113,11 +116,11 @@ async def _items(service: Service, batch: Visit, text: bytes) -> list[Item]:
     return items
 
 
-async def _as_search(service: Service, batch: Visit, item: Item) -> tuple[FairIndex, Visit]:
+async def _as_search(catalog: Catalog, batch: Visit, item: Item) -> Configured:
     header = wire.parse_object(item.header)
     named = _text(header.pop("index", None) or header.pop("indices", ""))
     target = quote(named, safe=",*", errors="replace") if named else batch.target
-    index = await service.catalog.reached_by(target)
+    index = await catalog.reached_by(target)
     if not header.keys() <= _ITEM_PARAMS:
         raise Skipped("unknown_parameter")
     if not item.body.strip():
@@ -128,7 +131,7 @@ async def _as_search(service: Service, batch: Visit, item: Item) -> tuple[FairIn
     visit.take_extensions(index.logged)
     if visit.has_extensions:
         item.body = wire.write_object(visit.body)
-    return index, visit
+    return catalog, index, visit
 
 
 async def _rerank(service: Service, items: list[Item]) -> None:

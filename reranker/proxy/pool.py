@@ -7,6 +7,7 @@ each that llhttp's parser does. Streamed traffic, where that does not matter, st
 import asyncio
 import ssl
 import time
+from collections import deque
 from typing import NamedTuple, cast
 from urllib.parse import urlsplit
 
@@ -34,13 +35,13 @@ class Pool:
         self._url = urlsplit(url)
         self._tls = tls if self._url.scheme == "https" else None
         self._timeout = timeout
-        self._idle: list[_Connection] = []
+        self._idle: deque[_Connection] = deque()  # the most recently used is last
 
-    async def post(self, path: str, headers: Headers, body: bytes) -> Reply:
+    async def send(self, method: str, path: str, headers: Headers, body: bytes) -> Reply:
         """`path` and `headers` hold no line break, since they passed a parser or were quoted."""
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         head = (
-            f"POST {self._url.path}{path} HTTP/1.1\r\nHost: {self._url.netloc}\r\n"
+            f"{method} {self._url.path}{path} HTTP/1.1\r\nHost: {self._url.netloc}\r\n"
             f"{lines}Content-Length: {len(body)}\r\n\r\n"
         )
         connection = self._reusable() or await self._connect()
@@ -59,11 +60,11 @@ class Pool:
             self._idle.pop().transport.close()
 
     def _reusable(self) -> "_Connection | None":
+        while self._idle and self._idle[0].good_until < time.monotonic():
+            self._idle.popleft().transport.close()
         while self._idle:
-            connection = self._idle.pop()
-            if time.monotonic() < connection.good_until and not connection.transport.is_closing():
+            if not (connection := self._idle.pop()).transport.is_closing():
                 return connection
-            connection.transport.close()
         return None
 
     async def _connect(self) -> "_Connection":
@@ -82,8 +83,9 @@ class _Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
-        self._reply: asyncio.Future[Reply] = self._loop.create_future()
-        self._reply.cancel()  # until the first request, nobody waits
+        self._unasked: asyncio.Future[Reply] = self._loop.create_future()
+        self._unasked.cancel()
+        self._reply = self._unasked
         self.on_message_begin()
         self.good_until = 0.0
 
@@ -95,6 +97,7 @@ class _Connection(asyncio.Protocol):
             return await self._reply
         finally:
             timer.cancel()
+            self._reply = self._unasked  # or an idle connection would hold its last answer
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)

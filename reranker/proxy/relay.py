@@ -1,6 +1,5 @@
 """Pass a request to the cluster and its answer back, holding neither in memory."""
 
-import aiohttp
 from aiohttp import web
 
 from reranker.proxy.outcomes import STATUS_HEADER
@@ -31,7 +30,7 @@ async def relay(
             await response.prepare(request)
             async for chunk in answer.content.iter_any():
                 await response.write(chunk)
-        except (aiohttp.ClientError, ConnectionError):
+        except Exception:
             # The status is already sent; only a broken connection tells the caller of the cut.
             if request.transport:
                 request.transport.abort()

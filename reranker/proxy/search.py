@@ -4,11 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from reranker.proxy.outcomes import Skipped
 from reranker.proxy.visit import Visit
-from reranker.proxy.wire import is_on, whole_number
+from reranker.proxy.wire import is_on, whole_number, write_object
 
 # Cursors follow the engine's order, and the others change what the top hits are.
 _NO_FAIR_ORDER = ("scroll", "search_after", "pit", "slice", "search_pipeline", "retriever", "rank")
@@ -102,7 +100,7 @@ def normalise(visit: Visit, window: int) -> Search:
     if not size:
         raise Skipped("size_zero")
     selecting = [collapse["field"], params.get("routing"), *map(body.get, _SELECTION)]
-    selection = msgspec.json.encode(selecting, order="sorted")
+    selection = write_object(selecting, sort_keys=True)
     reveals = frozenset(_REVEALING.findall(selection))
     return Search(visit, params, body, start, size, selection, reveals)
 

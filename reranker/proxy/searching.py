@@ -1,11 +1,14 @@
 """What `_search` and each item of `_msearch` share: try for a fair page, else use the engine's."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from reranker.hits import values_at
+from reranker.impressions import UNREADABLE
 from reranker.proxy.answers import ONE_LEVEL
+from reranker.proxy.catalog import Catalog
 from reranker.proxy.fair_index import FairIndex, Ranked
 from reranker.proxy.flow import FairPage, FairSearch
 from reranker.proxy.outcomes import Degraded, NotReranked, Refused, Skipped
@@ -14,12 +17,15 @@ from reranker.proxy.service import Service
 from reranker.proxy.visit import Visit
 
 
-async def fair_page(service: Service, index: FairIndex, visit: Visit) -> FairPage | NotReranked:
+async def fair_page(
+    service: Service, catalog: Catalog, index: FairIndex, visit: Visit
+) -> FairPage | NotReranked:
+    """`catalog` is the one that `index` came from: a reload may since have replaced it."""
     if index.settings.shadow:
         return Skipped("shadow")
     if not (index.reorders or index.logged):
         return Skipped("no_constraint")
-    search = FairSearch(service.upstream, service.catalog, index, visit)
+    search = FairSearch(service.upstream, catalog, index, visit)
     try:
         page = await search.page()
     except NotReranked as outcome:
@@ -36,6 +42,7 @@ async def fair_page(service: Service, index: FairIndex, visit: Visit) -> FairPag
 
 def engine_page(
     service: Service,
+    catalog: Catalog,
     index: FairIndex,
     visit: Visit,
     outcome: NotReranked,
@@ -50,14 +57,14 @@ def engine_page(
     content: Any = body
     shown = None
     if code == 200 and visit.query_id:
-        try:
+        with suppress(*UNREADABLE):  # not JSON, or a document with comments in it
             response = ONE_LEVEL.decode(body)
             shown = _shown(response, visit) if index.logged else None
             content = with_extensions(response, visit.query_id)
-        except msgspec.DecodeError:  # not JSON, or a document with comments in it
-            pass
     if outcome.reason == "shadow":
-        service.in_background(_shadow(service, index, visit, shown))
+        service.in_background(
+            _shadow(service, FairSearch(service.upstream, catalog, index, visit), shown)
+        )
     else:
         service.record(index, visit, outcome, shown or None, {})
     return outcome, content
@@ -71,10 +78,8 @@ def fail_if_strict(service: Service, index: FairIndex, outcome: Degraded) -> Non
         raise Refused(503, "not_fair", message, outcome.header)
 
 
-async def _shadow(
-    service: Service, index: FairIndex, visit: Visit, shown: list[str] | None
-) -> None:
-    search = FairSearch(service.upstream, service.catalog, index, visit)
+async def _shadow(service: Service, search: FairSearch, shown: list[str] | None) -> None:
+    index, visit = search.index, search.visit
     outcome: Ranked | NotReranked
     try:
         outcome = await search.ranking()
@@ -97,8 +102,8 @@ def _shown(response: dict[str, Any], visit: Visit) -> list[str] | None:
     try:
         hits = ONE_LEVEL.decode(msgspec.json.encode(response["hits"]))["hits"]
         page = msgspec.json.decode(hits, type=list[_Shown])
-    except (KeyError, msgspec.DecodeError):
+        if not (field := visit.id_field):
+            return [hit._id for hit in page]
+        return [str(next(values_at(msgspec.json.decode(h._source), field), h._id)) for h in page]
+    except (KeyError, *UNREADABLE):
         return None
-    if not (field := visit.id_field):
-        return [hit._id for hit in page]
-    return [str(next(values_at(msgspec.json.decode(h._source), field), h._id)) for h in page]

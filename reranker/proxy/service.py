@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Coroutine, Mapping
+from traceback import format_exc
 from typing import Any
 
 from indexer.errors import EvenrankError
@@ -28,12 +29,15 @@ FIXED_AT_START = ("host", "port", "admin_port", "workers", "cert_file", "key_fil
 
 def prepare(settings: Settings, running: Settings | None = None) -> Catalog:
     """Load and check everything that `settings` name, or raise `EvenrankError`."""
-    for name in FIXED_AT_START if running else ():
+    for name in FIXED_AT_START:
         if running and getattr(settings.server, name) != getattr(running.server, name):
             raise EvenrankError(f"[server] {name} cannot change in a reload. Restart the proxy.")
     trust(settings.cluster)
     open_sink(settings)
-    return Catalog(settings)
+    catalog = Catalog(settings)
+    if running and not catalog.is_ready:  # unchecked settings must not replace working ones
+        raise EvenrankError(" ".join(catalog.problems.values()))
+    return catalog
 
 
 class Service:
@@ -106,8 +110,12 @@ class Service:
 
     def _record_all(self) -> None:
         batch, self._unrecorded = self._unrecorded, []
-        for search in batch:
-            self._record(*search)
+        for index, *search in batch:
+            try:
+                self._record(index, *search)
+            except Exception:  # the other searches deserve their records
+                self.metrics.impressions("dropped").inc()
+                self.report(index.name, "not_recorded", format_exc())
 
     def _record(
         self,

@@ -7,17 +7,17 @@ from aiohttp import web
 
 from reranker.proxy import wire
 from reranker.proxy.answers import ONE_LEVEL
-from reranker.proxy.fair_index import FairIndex
 from reranker.proxy.flow import FairPage
-from reranker.proxy.outcomes import NotReranked, Skipped
-from reranker.proxy.pool import Headers
+from reranker.proxy.outcomes import Skipped
+from reranker.proxy.pool import Headers, Reply
 from reranker.proxy.relay import relay
 from reranker.proxy.responses import respond
 from reranker.proxy.searching import engine_page, fair_page
 from reranker.proxy.service import Service
-from reranker.proxy.upstream import KEY_HEADER, address, caller_headers
+from reranker.proxy.upstream import KEY_HEADER, Upstream, address, caller_headers
 from reranker.proxy.visit import Visit
 
+LARGE_PAGE = 500  # more hits than this are an export, not something that a visitor sees
 _TEMPLATE_KEYS = frozenset({"id", "source", "params"})
 _TEMPLATE_PARAMS = frozenset(
     {"routing", "preference", "search_type", "typed_keys", "rest_total_hits_as_int"}
@@ -28,10 +28,11 @@ _TEMPLATE_PARAMS = frozenset(
 async def search(
     service: Service, request: web.BaseRequest, route: wire.Route
 ) -> web.StreamResponse:
+    catalog = service.catalog
     try:
-        index = await service.catalog.reached_by(route.target)
-    except Skipped as outcome:
-        return await relay(service.upstream, request, status=outcome.header)
+        index = await catalog.reached_by(route.target)
+    except Skipped as skipped:
+        return await relay(service.upstream, request, status=skipped.header)
     limit = service.settings.server.max_search_mb << 20
     sent = await wire.read_body(request, limit)
     try:
@@ -39,18 +40,27 @@ async def search(
         body = wire.parse_object(text)
         if route.endpoint == "_search/template":
             body = await _rendered(service, params, body, headers)
-    except Skipped as outcome:
-        service.metrics.count(index.name, outcome.status, outcome.reason)
-        return await relay(service.upstream, request, body=sent, status=outcome.header)
+    except Skipped as skipped:
+        service.metrics.count(index.name, skipped.status, skipped.reason)
+        return await relay(service.upstream, request, body=sent, status=skipped.header)
 
     visit = Visit(route.target, params, body, headers, request.headers.get(KEY_HEADER))
     visit.take_extensions(index.logged)
-    page = await fair_page(service, index, visit)
+    page = await fair_page(service, catalog, index, visit)
     if isinstance(page, FairPage):
         return respond(
             request, page.response, page.ranked.header, headers=page.headers, params=params
         )
-    return await _unranked(service, request, index, visit, page, sent)
+    is_export = (visit.count("size", 0) or 0) > LARGE_PAGE
+    if is_export and isinstance(page, Skipped) and not visit.has_extensions:
+        service.metrics.count(index.name, page.status, page.reason)
+        return await relay(service.upstream, request, body=sent, status=page.header)
+    reply = await _engines_answer(service.upstream, request, visit, sent)
+    outcome, content = engine_page(service, catalog, index, visit, page, reply.code, reply.body)
+    layout = None if isinstance(content, bytes) else visit.params
+    return respond(
+        request, content, outcome.header, code=reply.code, headers=reply.headers, params=layout
+    )
 
 
 def unpack(
@@ -86,25 +96,14 @@ async def _rendered(
         raise Skipped("template") from None
 
 
-async def _unranked(
-    service: Service,
-    request: web.BaseRequest,
-    index: FairIndex,
-    visit: Visit,
-    outcome: NotReranked,
-    sent: bytes,
-) -> web.StreamResponse:
+async def _engines_answer(
+    upstream: Upstream, request: web.BaseRequest, visit: Visit, sent: bytes
+) -> Reply:
+    """Send the search as it came, by the same method, less what was meant for us."""
     if visit.has_extensions:
         path, headers = address(visit.path, visit.params), visit.headers
         sent = wire.write_object(visit.body)
     else:
-        path, headers = (
-            request.rel_url.raw_path_qs,
-            caller_headers(request, "Accept-Encoding", "Content-Length"),
-        )
-    reply = await service.upstream.search(path, headers, sent)
-    outcome, content = engine_page(service, index, visit, outcome, reply.code, reply.body)
-    layout = None if isinstance(content, bytes) else visit.params
-    return respond(
-        request, content, outcome.header, code=reply.code, headers=reply.headers, params=layout
-    )
+        path = request.rel_url.raw_path_qs
+        headers = caller_headers(request, "Accept-Encoding", "Content-Length")
+    return await upstream.search(path, headers, sent, request.method)

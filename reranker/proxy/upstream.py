@@ -96,10 +96,10 @@ class Upstream:
             pool.close()
         await self._session.close()
 
-    async def search(self, path: str, headers: Headers, body: bytes) -> Reply:
+    async def search(self, path: str, headers: Headers, body: bytes, method: str = "POST") -> Reply:
         """Send a read-only request, and hold its whole answer."""
         return await self._on_any_node(
-            lambda node: self._pools[node].post(path, headers, body), read_only=True
+            lambda node: self._pools[node].send(method, path, headers, body), read_only=True
         )
 
     async def open(

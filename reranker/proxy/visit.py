@@ -1,18 +1,20 @@
 """One search as the caller sent it, with what was meant for us taken out."""
 
+import json
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Annotated, Any
 
 import msgspec
 
-from reranker.features import MATCH_CLAUSES
+from reranker.features import CLAUSES_WITH_FIELD_LIST, MATCH_CLAUSES
 from reranker.proxy.outcomes import Refused
 from reranker.proxy.pool import Headers
-from reranker.proxy.wire import whole_number
+from reranker.proxy.wire import as_float, whole_number
 
-_CLAUSES_WITH_QUERY = ("multi_match", "combined_fields", "query_string", "simple_query_string")
+_FULL_TEXT = (*MATCH_CLAUSES, *CLAUSES_WITH_FIELD_LIST)
 _NOT_WHAT_WAS_ASKED = ("must_not", "negative", "functions", "inner_hits")
 ShortText = Annotated[str, msgspec.Meta(max_length=100)]  # the UBI schema's bound
 
@@ -58,7 +60,8 @@ class Visit:
         for text in (self.options.query, self.ubi.user_query, self.params.get("q")):
             if text is not None:
                 return text
-        return next(_full_text(self.body.get("query")), "")
+        clauses = _full_text(self.body.get("query"), only_filters=False)
+        return min(clauses, key=itemgetter(0), default=(False, ""))[1]
 
     @property
     def id_field(self) -> str | None:
@@ -93,31 +96,28 @@ class Visit:
 
 
 def _convert(ext: dict[str, Any], name: str, kind: type) -> Any:
+    """By way of JSON, so that the log gets nothing that it cannot write and read back."""
+    text = json.dumps(ext.get(name) or {}, ensure_ascii=False, default=as_float)
     try:
-        return msgspec.convert(ext.get(name) or {}, kind)
-    except msgspec.ValidationError as error:
+        return msgspec.json.decode(text.encode(errors="replace"), type=kind)
+    except msgspec.DecodeError as error:
         raise Refused(400, "bad_request", f"In ext.{name}: {error}") from error
 
 
-def _full_text(node: object) -> Iterator[str]:
-    """The text of each full-text clause, with those that only filter last."""
+def _full_text(node: object, only_filters: bool) -> Iterator[tuple[bool, str]]:
+    """For each full-text clause: whether it only filters, and its text."""
     if isinstance(node, list):
         for child in node:
-            yield from _full_text(child)
+            yield from _full_text(child, only_filters)
     elif isinstance(node, dict):
-        for kind in sorted(node, key="filter".__eq__):
-            clause = node[kind]
-            if kind in MATCH_CLAUSES and isinstance(clause, dict):
-                for value in clause.values():
-                    yield from _scalar(value.get("query") if isinstance(value, dict) else value)
-            elif kind in _CLAUSES_WITH_QUERY and isinstance(clause, dict):
-                yield from _scalar(clause.get("query"))
+        for kind, clause in node.items():
+            if kind in _FULL_TEXT and isinstance(clause, dict):
+                # A `match` names its field first, except as a rule of `intervals`.
+                value = clause.get("query", next(iter(clause.values()), None))
+                text = value.get("query") if isinstance(value, dict) else value
+                if isinstance(text, str):
+                    yield only_filters, text
+                elif isinstance(text, int | msgspec.Raw):
+                    yield only_filters, msgspec.json.encode(text).decode()
             elif kind not in _NOT_WHAT_WAS_ASKED:
-                yield from _full_text(clause)
-
-
-def _scalar(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, int | msgspec.Raw):
-        yield msgspec.json.encode(value).decode()
+                yield from _full_text(clause, only_filters or kind == "filter")

@@ -83,17 +83,21 @@ def parse_object(text: bytes) -> dict[str, Any]:
     return value
 
 
-def write_object(value: object) -> bytes:
+def write_object(value: object, *, sort_keys: bool = False) -> bytes:
     try:
-        return msgspec.json.encode(value)
+        return msgspec.json.encode(value, order="sorted" if sort_keys else None)
     except UnicodeError:  # half of a surrogate pair, which the engine accepts if it is escaped
-        return json.dumps(value, default=lambda decimal: float(bytes(decimal))).encode()
+        return json.dumps(value, default=as_float, sort_keys=sort_keys).encode()
+
+
+def as_float(decimal: Raw) -> float:
+    return float(bytes(decimal))
 
 
 def whole_number(value: object) -> int | None:
     """The engine reads "2" and 2.7 as 2. None if it is not a count."""
     try:
-        number = int(float(bytes(value)) if isinstance(value, Raw) else str(value))
+        number = int(as_float(value) if isinstance(value, Raw) else str(value))
     except (ValueError, OverflowError):
         return None
     return number if number >= 0 else None

@@ -5,8 +5,10 @@ import gc
 import logging
 import multiprocessing
 import os
+import resource
 import signal
 import time
+from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -30,6 +32,10 @@ def supervise(path: Path | None, catalog: Catalog, listeners: Listeners) -> None
     received: SimpleQueue[int] = SimpleQueue()
     for handled in SIGNALS:
         signal.signal(handled, lambda number, _: received.put(number))
+    # Each request holds two sockets, and the usual soft limit is 1,024 files.
+    with suppress(ValueError):  # macOS names a hard limit that it does not grant
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.freeze()  # or each full collection would walk the libraries' objects, mid-search
     workers = [_start(path, catalog, listeners) for _ in range(catalog.settings.server.workers)]
     fields = {"url": listeners.url, "admin": listeners.admin_url, "indices": [*catalog.indices]}
@@ -90,6 +96,7 @@ def _start(path: Path | None, catalog: Catalog, listeners: Listeners) -> BasePro
 async def _work(path: Path | None, catalog: Catalog, listeners: Listeners) -> None:
     loop, stop, one_at_a_time = asyncio.get_running_loop(), asyncio.Event(), asyncio.Lock()
     service = Service(catalog)
+    catalog.refresh_soon()  # a replacement inherits the supervisor's view, which may be days old
 
     async def reload() -> str | None:
         async with one_at_a_time:

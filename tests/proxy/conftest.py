@@ -1,4 +1,5 @@
 import random
+import socket
 
 import pandas as pd
 import pytest
@@ -115,3 +116,10 @@ def proxy(engine_url, jobs, modelled):
 def shim(engine_url):
     with shim_for(engine_url) as shim:
         yield shim
+
+
+@pytest.fixture
+def dead_url():
+    with socket.socket() as held:  # bound, so that nobody else gets the port, but not listening
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"

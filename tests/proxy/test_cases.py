@@ -117,6 +117,23 @@ def test_a_group_is_read_however_it_is_mapped(kind, engine_url, listed):
         assert sorted(search(url, index).ids) == list("12345")
 
 
+def test_a_group_is_read_from_each_index_of_an_alias(engine_url, client, listed, new_index_name):
+    alias = new_index_name()
+    for index in (listed("a", mapping={}), listed("b")):  # text with a sub-field, and a keyword
+        client.indices.put_alias(index=index, name=alias)
+    with proxy_for(engine_url, {alias: {"group": "g", "explain": True}}) as url:
+        assert set(groups_seen(url, alias)) == {"a", "b"}
+
+
+def test_a_group_that_cannot_be_read_is_reported(engine_url, listed):
+    index = listed("ab", {"_source": {"excludes": ["g"]}, "properties": {"g": {"type": "text"}}})
+    with (
+        pytest.raises(EvenrankError, match="not in `_source`"),
+        proxy_for(engine_url, {index: {"group": "g"}}),
+    ):
+        pass
+
+
 @pytest.mark.parametrize("intersect", [False, True])
 @pytest.mark.parametrize("shares", ["window", "matches"])
 def test_several_attributes_get_their_shares(intersect, shares, engine_url, client, jobs):

@@ -1,6 +1,5 @@
 """Fairness never takes search down, and never gives a wrong page."""
 
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
@@ -21,13 +20,6 @@ FAULTS = {
     "unreadable_json": lambda: (200, b"<html>"),
     "deadline": lambda: time.sleep(1),
 }
-
-
-@pytest.fixture
-def dead_url():
-    with socket.socket() as held:  # bound, so that nobody else gets the port, but not listening
-        held.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 @pytest.mark.parametrize("step", ["is_window", "is_page"])
@@ -153,6 +145,20 @@ def test_a_search_survives_a_broken_connection(shim, jobs):
         shim.before = lambda request: request.is_page and faults and faults.pop()
         assert send(url, f"/{jobs}/_search", BODY).status == "fair"
     assert not faults
+
+
+@pytest.mark.parametrize("refusal", [(403, b"{}"), "hang up"])
+def test_a_gateway_that_allows_only_get_degrades_the_search(refusal, shim, jobs):
+    with proxy_for(shim.url, {jobs: {"group": "gender"}}) as url:
+        shim.before = lambda request: request.method == "POST" and refusal
+        answer = send(url, f"/{jobs}/_search", BODY, "GET")
+    assert (answer.status, len(answer.hits)) == ("degraded; reason=engine_error", 10)
+
+
+def test_a_fault_after_ranking_has_the_engines_shape(proxy, jobs, monkeypatch):
+    monkeypatch.setattr("reranker.proxy.responses.filtered", lambda *_: 1 / 0)
+    answer = send(proxy, f"/{jobs}/_search?filter_path=hits", BODY)
+    assert (answer.json["status"], answer.status) == (500, "degraded; reason=internal_error")
 
 
 def test_a_swapped_alias_is_followed(engine_url, client, jobs, one_shard_jobs, new_index_name):

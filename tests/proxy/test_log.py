@@ -89,6 +89,34 @@ def test_ubi_is_answered_with_no_plugin_and_no_log(proxy, jobs):
     assert "ubi" not in send(proxy, f"/{jobs}/_search", {"query": Q}).json["ext"]
 
 
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        (b'{"ext": {"ubi": {"query_id": "\\ud83d", "user_query": "\\ud83d"}}}', 200),
+        (b'{"query": {"match": {"title": "python \\ud83d"}}}', 200),
+        (b'{"ext": {"ubi": {"query_attributes": {"x": 1e999}}}}', 400),
+        (b'{"ext": {"ubi": {"query_attributes": {"x": NaN}}}}', 400),
+    ],
+)
+def test_no_search_spoils_the_log(body, code, engine_url, jobs, tmp_path):
+    with proxy_for(engine_url, {jobs: {"group": "gender"}}, log={"path": str(tmp_path)}) as url:
+        assert send(url, f"/{jobs}/_search", body).code == code
+        send(url, f"/{jobs}/_search", {"query": Q})
+    assert len(list(read_impressions(tmp_path))) == 1 + (code == 200)
+
+
+def test_a_document_too_deep_to_parse_is_still_served(engine_url, load, tmp_path):
+    index = load([{"g": "a"}], {"properties": {"a": {"type": "object", "enabled": False}}})
+    deep = b'{"a":' * 990 + b"1" + b"}" * 990
+    assert send(engine_url, f"/{index}/_doc?refresh", deep).code == 201
+    with proxy_for(engine_url, {index: {"group": "g"}}, log={"path": str(tmp_path)}) as url:
+        for answer in (
+            send(url, f"/{index}/_search"),
+            send(url, f"/{index}/_msearch", ndjson({}, {})),
+        ):
+            assert (answer.code, deep in answer.raw) == (200, True)
+
+
 def test_the_log_can_be_an_index(engine_url, client, jobs, modelled, new_index_name):
     log = new_index_name()
     with proxy_for(engine_url, {jobs: modelled}, log={"index": log}) as url:
@@ -151,3 +179,11 @@ def test_a_stuck_destination_drops_and_counts(logged, monkeypatch):
     assert (
         f'impressions_total{{result="dropped"}} {100 - sink.stored}.0' in metrics.render().decode()
     )
+
+
+def test_an_export_is_relayed_and_not_logged(engine_url, jobs, tmp_path):
+    with proxy_for(engine_url, {jobs: {"group": "gender"}}, log={"path": str(tmp_path)}) as url:
+        answer = send(url, f"/{jobs}/_search?scroll=1s&size=1000")
+    assert (answer.status, len(answer.hits)) == ("skipped; reason=scroll", 240)
+    assert "ext" not in answer.json
+    assert not any(tmp_path.iterdir())

@@ -109,7 +109,7 @@ def total(admin, name, **labels):
     )
 
 
-def test_reloads_metrics_and_shutdown(tmp_path, shim, jobs, model_file):
+def test_reloads_metrics_and_shutdown(tmp_path, shim, dead_url, jobs, model_file):
     settings = tmp_path / "evenrank.toml"
     with serve(tmp_path, shim.url, jobs, model_file) as proxy:
         assert send(proxy.admin, "/ready", method="GET").json["ready"]
@@ -119,6 +119,9 @@ def test_reloads_metrics_and_shutdown(tmp_path, shim, jobs, model_file):
             settings.write_text(settings.read_text().replace('group = "gender"', 'group = "gendr"'))
             assert "Did you mean 'gender'" in send(proxy.admin, "/reload").json["problem"]
             settings.write_text(settings.read_text().replace('"gendr"', '"gender"'))
+            settings.write_text(settings.read_text().replace(shim.url, dead_url))
+            assert "no answer" in send(proxy.admin, "/reload").json["problem"]
+            settings.write_text(settings.read_text().replace(dead_url, shim.url))
             proxy.process.send_signal(signal.SIGHUP)
             eventually(lambda: total(proxy.admin, "reloads_total", result="done") == 2)
             more(answers)
@@ -133,9 +136,15 @@ def test_reloads_metrics_and_shutdown(tmp_path, shim, jobs, model_file):
         ]
         assert rates[0] == pytest.approx(rates[1])
 
-        settings.write_text(settings.read_text().replace('model = "model.json"', ""))
-        assert send(proxy.admin, "/reload").json == {"reloaded": True}
-        eventually(lambda: total(proxy.admin, "reloads_total", result="done") == 5)
+        def reload_in_mid_request():
+            yield b" "
+            settings.write_text(settings.read_text().replace('model = "model.json"', ""))
+            assert send(proxy.admin, "/reload").json == {"reloaded": True}
+            eventually(lambda: total(proxy.admin, "reloads_total", result="done") == 5)
+            yield json.dumps(BODY).encode()
+
+        straddling = send(proxy.url, f"/{jobs}/_search", reload_in_mid_request())
+        assert (straddling.status, straddling.ids) == ("fair", answers[0].ids)
         workers = proxy.workers()
         shim.before = lambda request: (
             request.is_window and (proxy.process.terminate() or time.sleep(0.3))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from reranker import FairExposure, Reranker, Retriever, load_model
 from reranker.config import ServerSettings
+from reranker.distribution import seed_point
 from reranker.proxy.draw import choose_draw
 from tests.proxy.conftest import FEATURES, QUERY, WORDS
 from tests.proxy.support import proxy_for, send
@@ -93,5 +94,7 @@ def test_exposure_across_visitors_is_equal(engine_url, proxy, jobs):
         return seen["group-f"] / members["group-f"] / (seen["group-m"] / members["group-m"])
 
     assert ratio([window[:10]]) < 0.5
-    served = [search(proxy, jobs, "python", draw).hits for draw in range(60)]
+    # Evenly spaced draws, since 60 random ones would miss by 0.05 on many a window.
+    seeds = sorted(range(60_000), key=seed_point)[500::1000]
+    served = [search(proxy, jobs, "python", f"{seed:016x}").hits for seed in seeds]
     assert ratio(served) == pytest.approx(1, abs=0.05)

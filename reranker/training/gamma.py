@@ -29,25 +29,25 @@ def search_gamma(
     plain = low = run(0.0)
     if not plain.ratio < target:
         return plain
+    # The search follows the groups that began behind. The lowest ratio would not do: one step
+    # can lift them so far that another group is short, with the target in between.
+    behind = [group for group, ratio in plain.ratios.items() if ratio < target]
     tried = [plain]
     for step in range(STEPS):
         gamma = _rounded(FIRST * GROWTH**step * list_length**2)
         high = run(gamma)
-        if not high.ratio >= target and _is_noise(high, plain):
-            break
-        if high.ratio >= target:
-            found = _narrow(run, target, low, high, precision)
-            if _is_worth_taking(found, tried):
+        if _lowest(high, behind) >= target:
+            if _settles(found := _narrow(run, behind, target, low, high, precision), target, tried):
                 return found
+            break
+        if _is_noise(high, plain):
             break
         tried.append(low := high)
         if _stalled(tried) and (gamma > list_length**2 or _cost(high, plain) > MOST_NDCG_LOST):
             break
     if len(groups) > 1:
         for trial in _balance(run, groups, target, list_length, plain):
-            if trial.ratio < target and not _is_noise(trial, plain):
-                tried.append(trial)
-            elif _is_worth_taking(trial, tried):
+            if _cost(trial, plain) <= MOST_NDCG_LOST and _settles(trial, target, tried):
                 return trial
     return _compromise(tried)
 
@@ -77,28 +77,39 @@ def _balance(
         steps, last = np.minimum(steps + now * strides, STEPS - 1), now
 
 
-def _narrow(run: Run, target: float, low: Trial, high: Trial, precision: float) -> Trial:
+def _narrow(
+    run: Run, behind: list[str], target: float, low: Trial, high: Trial, precision: float
+) -> Trial:
     for _ in range(MAX_HALVINGS):
         below, above = low.largest_gamma, high.largest_gamma
         middle = _rounded(math.sqrt(below * above) or above / GROWTH)
-        close = above <= precision * below and high.ratio <= target + OVERSHOOT
+        close = above <= precision * below and _lowest(high, behind) <= target + OVERSHOOT
         if close or middle in (below, above):
             break
         trial = run(middle)
-        low, high = (low, trial) if trial.ratio >= target else (trial, high)
+        low, high = (low, trial) if _lowest(trial, behind) >= target else (trial, high)
     return high
+
+
+def _lowest(trial: Trial, groups: list[str]) -> float:
+    return min(trial.ratios.get(group, math.inf) for group in groups)
 
 
 def _is_noise(trial: Trial, plain: Trial) -> bool:
     return plain.correlation > 0 and trial.correlation < LEAST_CORRELATION * plain.correlation
 
 
-def _is_worth_taking(found: Trial, tried: list[Trial]) -> bool:
-    """Whether the last stretch to the target gains more in the ratio than it loses in nDCG."""
+def _settles(found: Trial, target: float, tried: list[Trial]) -> bool:
+    """Whether it meets the target at a fair price. One that falls short is added to `tried`."""
+    if _is_noise(found, tried[0]):
+        return False
+    if not found.ratio >= target:
+        tried.append(found)
+        return False
+    # The last stretch must not lose more in nDCG than it gains in the ratio.
     short = _compromise(tried)
     lost = _cost(found, tried[0]) - _cost(short, tried[0])
-    gained = max(found.ratio - short.ratio, NEGLIGIBLE_LOSS)
-    return lost <= gained and not _is_noise(found, tried[0])
+    return lost <= max(found.ratio - short.ratio, NEGLIGIBLE_LOSS)
 
 
 def _stalled(tried: list[Trial]) -> bool:

@@ -222,3 +222,20 @@ def test_auto_does_not_buy_the_last_of_the_ratio_with_noise(loss_at_target, is_t
         return Trial(gamma, 10, 0.8 * (1 - lost), 0.3, {"a": ratio})
 
     assert (search_gamma(run, ["a"], 0.99, 20, 1.05).ratio == 0.99) == is_taken
+
+
+def test_auto_finds_a_target_that_one_step_jumps_over():
+    def run(gamma):
+        ratio = 0.8 + 0.002 * gamma
+        return Trial(gamma, 10, 0.8, 0.3, {"a": ratio, "b": 1 / ratio})
+
+    assert 95 <= search_gamma(run, ["a", "b"], 0.99, 30, 1.05).gamma <= 97.5
+
+
+@pytest.mark.parametrize(("loss", "is_taken"), [(0.03, True), (0.1, False)])
+def test_a_gamma_for_each_group_may_cost_only_so_much(loss, is_taken):
+    def run(gamma):
+        ratio, lost = (0.99, loss) if isinstance(gamma, tuple) else (0.7, 0)
+        return Trial(gamma, 10, 0.8 * (1 - lost), 0.3, {"a": ratio, "b": 1 / ratio})
+
+    assert (search_gamma(run, ["a", "b"], 0.99, 30, 1.05).ratio == 0.99) == is_taken

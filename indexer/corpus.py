@@ -32,7 +32,8 @@ class Corpus:
         closed: Collection[str],
     ) -> None:
         self._sources, self._groups = sources, groups
-        self._expected = [*groups, id_field] if id_field else groups
+        # Columns take the mapping's spelling, or a header in capitals would add new fields.
+        self._expected = [*closed, *groups, *filter(None, [id_field])]
         self._id_was_named = id_field is not None
         self.id_field = None if id_field == "_id" else id_field
         self.has_given_ids = False

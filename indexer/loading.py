@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from indexer import mapping as schema
 from indexer.connection import explained
 from indexer.corpus import Corpus
 from indexer.errors import EvenrankError
+from indexer.fields import name_key
 from indexer.files import check_readable
 from indexer.json_files import to_json
 from indexer.mapping import Json
@@ -141,6 +143,12 @@ class _Run:
                 "not find the documents to update. Leave out --id."
             )
         new_groups = [group for group in self.groups if group not in schema.mapped_fields(given)]
+        for group, old in product(new_groups, meta["groups"] if meta else ()):
+            if group != old and name_key(group) == name_key(old):
+                raise EvenrankError(
+                    f"{self.index!r} keeps its groups in {old!r}, and {group!r} would be another "
+                    f"field. Give --group {old!r}."
+                )
         corpus = self._survey(sources, given, self.id_field or key, new_groups)
         analyzer, normalizer = (meta["analyzer"], schema.GROUP_NORMALIZER) if meta else (None, None)
         mappings = self._mappings(given, corpus, analyzer, normalizer)

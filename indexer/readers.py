@@ -63,7 +63,8 @@ def _record(line: int, document: dict[str, Any], text: str | None) -> Record:
 def _spreadsheet(path: Path, reject: Reject, expected: Collection[str]) -> Iterator[Record]:
     layout = sniff(path, [*expected, *ID_NAMES])
     asked = {name_key(name): name for name in expected if name not in layout.names}
-    names = ["" if is_row_number(n) else asked.pop(name_key(n), n) for n in layout.names]
+    names = [n if n in expected else asked.pop(name_key(n), n) for n in layout.names]
+    names = ["" if is_row_number(name) else name for name in names]
     for line, cells in read_rows(path, layout, reject):
         document = {n: cell for n, cell in zip(names, cells, strict=True) if n and cell.strip()}
         if document and cells != layout.names:  # files joined end to end repeat their header

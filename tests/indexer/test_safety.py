@@ -99,7 +99,10 @@ def test_append_upserts_by_the_same_id_and_maps_new_fields(index):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_leaves_nothing_behind(index, monkeypatch, number):
+def test_an_interrupted_run_leaves_nothing_behind(index, monkeypatch, request, number):
+    # A suite run in the background inherits an ignored SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     index.load(GOOD)
     before = index.concrete(), index.find()
     deliver = OpenSearch.bulk
@@ -144,3 +147,13 @@ def test_the_cluster_comes_from_the_settings(index, evenrank, engine_url, tmp_pa
 
     assert len(index.find()) == 2
     assert "ids are made up" in result.err
+
+
+def test_appending_in_another_letter_case_adds_no_twin_fields(index):
+    index.load("SKU,Seller Type,Price\n1,brand,5\n", "--id", "SKU", group="Seller Type")
+    update = "sku,SELLER TYPE,PRICE\n1,co-op,7\n"
+
+    refused = index.load(update, "--append", group="seller type")
+    assert refused.code == 1 and "--group 'Seller Type'" in refused.err
+    assert index.load(update, "--append", group="Seller Type").code == 0
+    assert index.find() == {"1": {"SKU": "1", "Seller Type": "co-op", "Price": 7}}

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
     from reranker.config import Settings
 
+_JUDGED = ("qid", "query", "docno", "label")
+
 
 def add_config_option(parser: argparse.ArgumentParser) -> None:
     if not any(action.dest == "config" for action in parser._actions):
@@ -84,15 +86,14 @@ def read_input(
 
     Naming a model's `features` keeps one called `rating` from being taken for the label.
     """
-    from reranker.tables import has_column, join_groups, read_table
+    from reranker.tables import join_groups, read_table
 
-    columns, source_columns = dict(arguments.column), {}
-    docno = columns.get("docno")
-    # --column docno=... serves whichever of the two files has that column.
-    if docno and arguments.groups_from and has_column(arguments.groups_from, docno):
-        source_columns = {"docno": docno}
-        if not has_column(path, docno):
-            del columns["docno"]
+    # Each --column serves the files that have that column. If none has, this one says so.
+    columns = dict(arguments.column)
+    source_columns = _found_in(arguments.groups_from, columns, ["docno"])
+    elsewhere = source_columns | _found_in(getattr(arguments, "qrels", None), columns, _JUDGED)
+    for ours in elsewhere.keys() - _found_in(path, columns, elsewhere).keys():
+        del columns[ours]
     read = partial(read_table, path, columns=columns, features=features)
     if not (arguments.groups_from or arguments.groups_from_index):
         return read(require=require, groups=arguments.group)
@@ -103,6 +104,25 @@ def read_input(
 
     retriever = Retriever.from_settings(settings(arguments), arguments.groups_from_index)
     return join_groups(table, retriever.groups_of(table["docno"]))
+
+
+def read_qrels(arguments: argparse.Namespace) -> "pd.DataFrame | None":
+    """The judgments that --qrels names, if it names any."""
+    from reranker.tables import read_table
+
+    if not arguments.qrels:
+        return None
+    columns = _found_in(arguments.qrels, dict(arguments.column), _JUDGED)
+    return read_table(arguments.qrels, columns=columns, require=("qid", "docno", "label"))
+
+
+def _found_in(
+    path: str | Path | None, columns: dict[str, str], wanted: Iterable[str]
+) -> dict[str, str]:
+    from reranker.tables import has_column
+
+    asked = {ours: columns[ours] for ours in wanted if ours in columns}
+    return {ours: theirs for ours, theirs in asked.items() if path and has_column(path, theirs)}
 
 
 def add_policy_options(

@@ -1,7 +1,10 @@
+import argparse
+
 import pandas as pd
 import pytest
 
 from indexer.errors import EvenrankError
+from reranker.cli import options
 from reranker.tables import join_groups, join_labels, standardize
 
 RUN = standardize(
@@ -44,8 +47,21 @@ def test_labels_that_conflict_or_match_nothing_are_refused(docno, message):
 def test_the_id_option_serves_whichever_file_has_that_column(evenrank, tmp_path, ours, theirs):
     (tmp_path / "run.csv").write_text(f"query,{ours},score\nlamp,07,2\nlamp,7,1\n")
     (tmp_path / "shop.csv").write_text(f"Catalogue;\n{theirs};Seller\n7;co-op\n07;brand\n")
-    options = ["--column", "docno=sku", "--groups-from", "shop.csv", "--group", "seller"]
+    given = ["--column", "docno=sku", "--groups-from", "shop.csv", "--group", "seller"]
 
-    assert evenrank("rerank", "run.csv", "--out", "fair.csv", *options).code == 0
+    assert evenrank("rerank", "run.csv", "--out", "fair.csv", *given).code == 0
     written = pd.read_csv(tmp_path / "fair.csv", dtype=str).set_index("docno")
     assert written["group"].to_dict() == {"07": "brand", "7": "co-op"}
+
+
+def test_column_options_reach_a_spreadsheet_of_ratings(tmp_path):
+    run, ratings = tmp_path / "run.csv", tmp_path / "ratings.csv"
+    run.write_text("query,SKU,score\nlamp,07,2\nlamp,7,1\n")
+    ratings.write_text("Phrase;SKU;Stars\nlamp;7;3\nlamp;07;1\n")
+    parser = argparse.ArgumentParser()
+    options.add_table_options(parser)
+    given = [f"--column={pair}" for pair in ("query=phrase", "docno=sku", "label=stars")]
+    arguments = parser.parse_args(given, argparse.Namespace(qrels=ratings))
+
+    joined = join_labels(options.read_input(run, arguments), options.read_qrels(arguments))
+    assert joined["label"].tolist() == [1, 3]

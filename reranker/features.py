@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 
 from indexer.atomic import write_text
 from indexer.errors import EvenrankError, did_you_mean
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # The engine's own score is a feature that needs no definition.
 ENGINE_SCORE = "engine_score"
@@ -126,6 +129,16 @@ class Provenance(msgspec.Struct, frozen=True):
 
     definitions: dict[str, Definition] = {}
     engine: str | None = None  # such as "opensearch 3.5.0"; BM25's scale depends on it
+    shown_only: bool = False  # the rows are what an old ranking showed, not whole windows
+
+    def attach(self, frame: "pd.DataFrame") -> "pd.DataFrame":
+        """Let it travel with a table in memory, as its side file does on disk."""
+        frame.attrs["provenance"] = msgspec.to_builtins(self)
+        return frame
+
+    @classmethod
+    def of(cls, frame: "pd.DataFrame") -> "Provenance":
+        return msgspec.convert(getattr(frame, "attrs", {}).get("provenance", {}), cls)
 
     def save_beside(self, table: str | Path) -> None:
         write_text(

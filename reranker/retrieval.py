@@ -99,7 +99,7 @@ class Retriever:
         windows = [nothing, *(window for _, window in results)]
 
         groups = {g: [v for window in windows for v in window.groups[g]] for g in self.groups}
-        return pd.DataFrame(
+        table = pd.DataFrame(
             {
                 "qid": pd.array([qid for qid, _, _ in jobs], dtype="str").repeat(sizes),
                 "query": pd.array([text for _, text, _ in jobs], dtype="str").repeat(sizes),
@@ -110,6 +110,7 @@ class Retriever:
                 **{n: np.concatenate([w.features[n] for w in windows]) for n in nothing.features},
             }
         )
+        return Provenance(self.features).attach(table)
 
     def _search(self, job: Job) -> tuple[list[str], Candidates]:
         _, text, search = job

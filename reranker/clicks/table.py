@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from indexer.errors import EvenrankError, did_you_mean
@@ -66,10 +67,12 @@ def click_table(
     table = tally.descriptions()
     table["label"] = corrected_labels(cells, bias.attention, clip)
     table, provenance = with_features(table, tally, parts, settings, index)
+    provenance = replace(provenance, shown_only=True)
     first = ["qid", "query", "docno", "label", *filter(is_group, table.columns)]
     order = [name for name in dict.fromkeys([*first, *table.columns]) if name in table]
+    table = standardize(table[order].sort_values(["qid", "docno"], ignore_index=True))
     return ClickTable(
-        standardize(table[order].sort_values(["qid", "docno"], ignore_index=True)),
+        provenance.attach(table),
         bias,
         provenance,
         tally.searches,

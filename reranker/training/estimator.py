@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any, ClassVar, Literal, Self
 
 import pandas as pd
+from msgspec.structs import replace
 
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.features import Provenance
@@ -62,8 +63,12 @@ class Estimator(ABC):
         """Train on a table with a `label` column, or with labels from `qrels`.
 
         `provenance` holds the features' definitions, which the model then carries to the proxy.
+        Tables from a `Retriever` or `click_table` bring their own.
         """
         self.check_settings()
+        own = Provenance.of(frame)
+        given = provenance or own
+        provenance = replace(given, shown_only=given.shown_only or own.shown_only)
         frame = labelled(frame, qrels, self.features)
         if frame.empty:
             raise EvenrankError("The table has no rows. Give one for each query and document.")
@@ -84,23 +89,24 @@ class Estimator(ABC):
                 "Name its group column with --group, or train with --gamma 0."
             )
         learner = self._learner(data)
-        trials, chosen, scores = self._try_gammas(learner, data)
-        scorer = learner.fit(chosen.gamma)
         provenance = provenance or Provenance()
+        gamma = self._gamma_for(provenance)
+        trials, chosen, scores = self._try_gammas(learner, data, gamma)
+        scorer = learner.fit(chosen.gamma)
         self.gamma_ = chosen.largest_gamma
         self.model_ = Model(
             training=self._record(data, chosen),
             feature_names=tuple(features),
             group_inputs=() if self.colorblind else data.schema.protected,
-            provenance=Provenance(
-                {name: d for name, d in provenance.definitions.items() if name in features},
-                provenance.engine,
+            provenance=replace(
+                provenance,
+                definitions={n: d for n, d in provenance.definitions.items() if n in features},
             ),
             linear=scorer.linear,
             trees=scorer.trees,
             calibration=calibrate(scores, learner.held_out.labels),
         )
-        self.report_ = self._report(data, scorer, trials, chosen, len(scores))
+        self.report_ = self._report(data, scorer, trials, chosen, len(scores), gamma == "auto")
         return self
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -123,8 +129,18 @@ class Estimator(ABC):
         if self.depth is not None and not _between(self.depth, 1, math.inf):
             raise EvenrankError(f"depth must be 1 or more, or None, not {self.depth!r}.")
 
+    def _gamma_for(self, provenance: Provenance) -> float | str:
+        if self.gamma == "auto" and provenance.shown_only and not self.protected:
+            # Of a group that was seldom shown, only the best got through, so it can look favoured.
+            log.info(
+                "A table of shown results cannot tell which group is behind, so γ is 0. "
+                "To penalise a gap, name that group with --protected."
+            )
+            return 0.0
+        return self.gamma
+
     def _try_gammas(
-        self, learner: Learner, data: TrainingData
+        self, learner: Learner, data: TrainingData, setting: float | str
     ) -> tuple[list[Trial], Trial, Floats]:
         """Every trial, the chosen one, and its held-out scores."""
         trials, scores, groups = [], {}, data.schema.group_names
@@ -132,16 +148,16 @@ class Estimator(ABC):
         def run(gamma: Gamma) -> Trial:
             scores[gamma] = learner.held_out_scores(gamma)
             trial = measure(gamma, scores[gamma], learner.held_out, groups, self.depth)
-            if self.gamma == "auto" and trial.ratios:
+            if setting == "auto" and trial.ratios:
                 log.info("Tried γ = %s: exposure ratio %.3f", gamma_text(gamma), trial.ratio)
             trials.append(trial)
             return trial
 
-        if self.gamma == "auto":
+        if setting == "auto":
             list_length = data.summary.rows / len(data.summary.keys)
             chosen = search_gamma(run, groups, self.target, list_length, self._gamma_precision)
         else:
-            chosen = run(float(self.gamma))
+            chosen = run(float(setting))
         return trials, chosen, scores[chosen.gamma]
 
     def _record(self, data: TrainingData, chosen: Trial) -> dict[str, Any]:
@@ -157,7 +173,13 @@ class Estimator(ABC):
         }
 
     def _report(
-        self, data: TrainingData, scorer: Scorer, trials: list[Trial], chosen: Trial, held_out: int
+        self,
+        data: TrainingData,
+        scorer: Scorer,
+        trials: list[Trial],
+        chosen: Trial,
+        held_out: int,
+        searched: bool,
     ) -> Report:
         names = self.model_.input_names
         weights = dict(zip(names, scorer.linear.weights, strict=True)) if scorer.linear else {}
@@ -174,7 +196,7 @@ class Estimator(ABC):
             groups=tuple(data.schema.group_names),
             trials=(*sorted(shared, key=lambda trial: trial.largest_gamma), *separate),
             chosen=chosen,
-            target=self.target if self.gamma == "auto" else None,
+            target=self.target if searched else None,
             depth=self.depth,
             weights=weights,
             importances=dict(zip(names, scorer.importances, strict=False)),

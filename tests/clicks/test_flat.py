@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from msgspec.structs import replace
 from pandas.testing import assert_frame_equal
 
 from indexer.errors import EvenrankError
@@ -142,7 +143,7 @@ def test_the_commands_go_from_judgments_to_a_table_and_attention(evenrank, tmp_p
     assert "2,000 searches" in done.out
     assert "estimated from the log" in done.out
     assert feature_names(read_table("table.csv")) == ["quality", "hype"]
-    assert Provenance.beside("table.csv") == provenance
+    assert Provenance.beside("table.csv") == replace(provenance, shown_only=True)
     attention = json.loads((tmp_path / "p.json").read_text())["attention"]
     assert attention[0] == 1.0
     plan = FairExposure("demographic_parity", attention=attention).solve([3, 2, 1], list("aab"))

@@ -7,6 +7,7 @@ from opensearchpy import helpers
 
 from indexer import index_documents
 from reranker import Retriever
+from reranker.features import Provenance
 from reranker.training import DELTR
 from tests.proxy.support import proxy_for, shim_for
 
@@ -97,7 +98,7 @@ def model_file(client, jobs, tmp_path_factory):
     table = retriever.transform(pd.DataFrame({"query": WORDS}))
     table["label"] = table["secret_title"] + table["secret_votes"].fillna(0) / 3
     path = tmp_path_factory.mktemp("model") / "model.json"
-    DELTR(gamma=0).fit(table).model_.save(path)
+    DELTR(gamma=0).fit(table, provenance=Provenance()).model_.save(path)
     return path
 
 

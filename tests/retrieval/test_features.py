@@ -65,6 +65,7 @@ def test_features_equal_stand_alone_scores(client, index):
     assert table.loc["3", "when"] == pd.Timestamp("2026-01-02", tz="UTC").timestamp() * 1000
     assert table["group"].fillna("?").to_dict() == {"007": "f", "2": "m", "3": "?"}
     assert table["rank"].tolist() == [0, 1, 2]
+    assert Provenance.of(table).definitions == features
 
     pairs = pd.DataFrame({"query": "python", "docno": ["007", "x1", "gone"]})
     described = retriever.describe(pairs).set_index("docno")

@@ -1,14 +1,12 @@
 """What a feature is: a query clause whose score counts, or a document's own value."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from indexer.atomic import write_text
 from indexer.errors import EvenrankError, did_you_mean
@@ -20,12 +18,7 @@ if TYPE_CHECKING:
 ENGINE_SCORE = "engine_score"
 PLACEHOLDER = "{{query}}"
 
-# Negative values count as 0 under the last two, so that no document scores NaN.
-TRANSFORMS: dict[str, Callable[[NDArray[np.float64]], NDArray[np.float64]]] = {
-    "none": lambda values: values,
-    "log1p": lambda values: np.log1p(np.maximum(values, 0)),
-    "sqrt": lambda values: np.sqrt(np.maximum(values, 0)),
-}
+TRANSFORMS = ("none", "log1p", "sqrt")  # the last two are numpy's functions of those names
 
 Definition = dict[str, Any]
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from reranker.candidates import Candidates, GroupValue
 from reranker.features import (
     ENGINE_SCORE,
-    TRANSFORMS,
     Definition,
     FieldFeature,
     fill,
@@ -94,7 +94,7 @@ class WindowReader:
         for name, (location, transform) in self._values.items():
             # Doc values come sorted, so a field with several values gives its smallest.
             smallest = [values[0] if values else None for values in _read(hits, location)]
-            features[name] = TRANSFORMS[transform](np.array(smallest, dtype=np.float64))
+            features[name] = transformed(np.array(smallest, dtype=np.float64), transform)
         if self._clauses:
             matches: list[Any] = [hit.matched_queries or _NOTHING for hit in hits]
             for name in self._clauses:
@@ -108,6 +108,11 @@ class WindowReader:
 
     def spelled(self, attribute: str, values: Sequence[Hashable]) -> list[GroupValue]:
         return list(map(self._spellings[attribute], values))
+
+
+def transformed(values: NDArray[np.float64], transform: str) -> NDArray[np.float64]:
+    """Negative values count as 0 under a transform, so that no document scores NaN."""
+    return values if transform == "none" else getattr(np, transform)(np.maximum(values, 0))
 
 
 def shard_failure(response: Mapping[str, Any]) -> str | None:

@@ -84,7 +84,6 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def _audit(arguments: argparse.Namespace) -> "Audit":
     from reranker.audit import audit_log, compare, inputs
-    from reranker.tables import read_table
 
     policy = options.policy_options(arguments)
     expected = [*(policy["protected"] or ()), *(policy["shares"] or ())]
@@ -112,9 +111,7 @@ def _audit(arguments: argparse.Namespace) -> "Audit":
         )
     rerankers = _rerankers(arguments.model, policy)
     model = rerankers["model"].model if "model" in rerankers else None
-    qrels = None
-    if arguments.qrels:
-        qrels = read_table(arguments.qrels, require=("qid", "docno", "label"))
+    qrels = options.read_qrels(arguments)
     if arguments.index or arguments.url:
         topics = inputs.read_topics(path, dict(arguments.column))
         if qrels is None and {"docno", "label"} <= set(topics.columns):

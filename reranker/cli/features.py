@@ -27,10 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import pandas as pd
-
     from reranker.retrieval import Retriever
-    from reranker.tables import check_writable, feature_names, join_labels, read_table, write_table
+    from reranker.tables import (
+        check_writable,
+        feature_names,
+        join_labels,
+        read_table,
+        write_table,
+        zero_unlisted,
+    )
 
     check_writable(arguments.out)
     options.check_apart([arguments.out], [arguments.judgments, arguments.queries])
@@ -56,10 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     table = join_labels(hits, judgments)
     judged = int(table["label"].count())
     if arguments.unjudged == "zero":
-        # A row with a blank rating is one that a rater saw and left open, so it stays blank.
-        blank = pd.MultiIndex.from_frame(judgments[judgments["label"].isna()][["qid", "docno"]])
-        left_open = pd.MultiIndex.from_frame(table[["qid", "docno"]]).isin(blank)
-        table.loc[table["label"].isna() & ~left_open, "label"] = 0.0
+        table = zero_unlisted(table, judgments)
     provenance = retriever.provenance
     write_table(table, arguments.out)
     provenance.save_beside(arguments.out)

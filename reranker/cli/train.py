@@ -63,7 +63,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from indexer.atomic import atomic_path
     from reranker.features import Provenance
-    from reranker.tables import read_table
     from reranker.training.data import REQUIRED
 
     estimator = _estimator(arguments)
@@ -74,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.scheduler:
             _fit_on_cluster(estimator, arguments, provenance)
         else:
-            qrels = read_table(arguments.qrels, require=REQUIRED) if arguments.qrels else None
+            qrels = options.read_qrels(arguments)
             require = ("qid", "docno") if arguments.qrels else REQUIRED
             table = options.read_input(arguments.table, arguments, require, arguments.feature or ())
             estimator.fit(table, qrels, provenance=provenance)

@@ -12,8 +12,9 @@ from multidict import CIMultiDict
 from indexer.errors import EvenrankError
 from reranker.candidates import Candidates
 from reranker.config import MAX_WINDOW
-from reranker.features import ENGINE_SCORE, TRANSFORMS
+from reranker.features import ENGINE_SCORE
 from reranker.groups import Spellings
+from reranker.hits import transformed
 from reranker.proxy import wire
 from reranker.proxy.draw import choose_draw
 from reranker.proxy.fair_index import RELEVANCE, FairIndex
@@ -105,7 +106,7 @@ def _candidates(index: FairIndex, window: list[Candidate]) -> Candidates:
             continue
         values = np.array([candidate.features[given_as] for candidate in window], dtype=np.float64)
         if "field" in definition:
-            features[name] = TRANSFORMS[definition.get("transform", "none")](values)
+            features[name] = transformed(values, definition.get("transform", "none"))
         else:
             features[name] = np.nan_to_num(values)  # a clause that does not match scores 0
     groups, attributes = {}, index.settings.groups

@@ -1,7 +1,7 @@
 """Tables with one row per query and document: reading, writing, and their standard columns."""
 
 from reranker.tables.grouping import group_columns, group_frame, group_values
-from reranker.tables.joins import join_groups, join_labels
+from reranker.tables.joins import join_groups, join_labels, zero_unlisted
 from reranker.tables.queries import by_query, check_unique
 from reranker.tables.reading import has_column, read_batches, read_table
 from reranker.tables.standard import feature_names, standardize
@@ -22,4 +22,5 @@ __all__ = [
     "read_table",
     "standardize",
     "write_table",
+    "zero_unlisted",
 ]

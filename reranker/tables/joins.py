@@ -76,3 +76,14 @@ def join_labels(frame: pd.DataFrame, qrels: pd.DataFrame) -> pd.DataFrame:
             f"{frame[keys].head(2).to_numpy().tolist()}."
         )
     return frame.assign(label=labels.to_numpy())
+
+
+def zero_unlisted(labelled: pd.DataFrame, qrels: pd.DataFrame) -> pd.DataFrame:
+    """After `join_labels`, give 0 to the rows of judged queries that `qrels` does not list.
+
+    A blank rating is listed: a rater saw it and left it open, so it stays blank.
+    """
+    listed = standardize(qrels, require=("qid", "docno", "label")).assign(label=0.0)
+    unlisted = join_labels(labelled, listed)["label"].isna()
+    unlisted &= labelled["label"].notna().groupby(labelled["qid"].array).transform("any")
+    return labelled.assign(label=labelled["label"].mask(unlisted, 0.0))

@@ -14,7 +14,7 @@ from indexer.errors import EvenrankError, did_you_mean
 from reranker.features import ENGINE_SCORE
 from reranker.measures import Floats, Ints
 from reranker.models import GroupInputs
-from reranker.tables import feature_names, join_labels, standardize
+from reranker.tables import feature_names, join_labels, standardize, zero_unlisted
 from reranker.training.folds import Folds
 from reranker.training.labels import LabelScale
 from reranker.training.lists import Lists
@@ -109,14 +109,11 @@ def labelled(
     """The standard table with its labels. A hit that `qrels` omits for a judged query gets 0."""
     if qrels is None:
         return standardize(frame, require=REQUIRED, features=_as_list(features))
-    qrels = standardize(qrels, require=REQUIRED, source="the judgments")
-    frame = join_labels(standardize(frame, features=_as_list(features)), qrels)
-    # A blank rating is listed, so it stays blank.
-    omitted = join_labels(frame, qrels.assign(label=0.0))["label"].isna()
-    omitted &= frame["label"].notna().groupby(frame["qid"].array).transform("any")
-    if count := omitted.sum():
+    joined = join_labels(standardize(frame, features=_as_list(features)), qrels)
+    frame = zero_unlisted(joined, qrels)
+    if count := frame["label"].count() - joined["label"].count():
         log.info("%s rows are not in the judgments, and count as label 0.", f"{count:,}")
-    return frame.assign(label=frame["label"].mask(omitted, 0.0))
+    return frame
 
 
 def with_features(

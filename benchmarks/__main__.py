@@ -20,7 +20,7 @@ def amount(value: float, unit: str) -> str:
 
 def line(row: Row) -> str:
     ratio = row.ours / row.peer
-    result = f"{ratio:.2f}×" if row.at_most or ratio >= 1 else f"{1 / ratio:,.1f}× faster"
+    result = f"{1 / ratio:,.1f}× faster" if row.faster_by else f"{ratio:#.3g}×"
     target = f"≤ {row.at_most:.3g}×" if row.at_most else ""
     target += f"≥ {row.faster_by:g}× faster" if row.faster_by else ""
     cells = [

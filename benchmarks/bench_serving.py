@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -12,7 +13,7 @@ import pandas as pd
 import psutil
 
 from benchmarks.harness import EVENRANK, Row, command, engine, seconds
-from benchmarks.load import caller, free_port, listening, medians, under_load
+from benchmarks.load import Call, caller, free_port, listening, medians, stalled_seconds, under_load
 from indexer import index_documents
 from indexer.connection import connect
 from reranker import Retriever
@@ -69,6 +70,8 @@ def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
             index_documents(client, records, index=name, group="group", id_field="id")
             try:
                 yield from measure(url, name, label, texts, bodies, folder)
+                if label == "0.3 KB":
+                    yield from foreign(url, name, bodies, folder)
             finally:
                 client.indices.delete(index=",".join(client.indices.get_alias(index=name)))
 
@@ -98,6 +101,7 @@ def measure(url, name, label, texts, bodies, folder) -> Iterator[Row]:
         for kind, port in (("client", ports["plain"]), ("client direct", engine_port)):
             search = connect(f"http://127.0.0.1:{port}").search
             calls[kind] = lambda body, search=search: search(index=name, body=body)
+        calls["floor"] = both_requests(engine_port, name, bodies)
         took = medians(calls, bodies, warm=3000, count=1500)
 
         def worker_mb(kind: str) -> float:
@@ -114,6 +118,8 @@ def measure(url, name, label, texts, bodies, folder) -> Iterator[Row]:
             )
         what = f"Fair search, no model, {label}"
         yield Row(what, "opensearch-py", took["client"], "direct", took["client direct"], 2.5)
+        what = f"Our two requests, sent straight to the engine, {label}"
+        yield Row(what, "HTTP", took["floor"], "direct", took["direct"])
 
         if label == "7 KB":
             lit = [{**body, "highlight": {"fields": {"body": {}}}} for body in bodies]
@@ -125,6 +131,43 @@ def measure(url, name, label, texts, bodies, folder) -> Iterator[Row]:
                 )
         else:
             yield from loaded(ports["plain"], engine_port, name, bodies, lambda: worker_mb("plain"))
+
+
+def both_requests(engine_port: int, name: str, bodies: list[dict]) -> Call:
+    """The window and a page with no proxy: the least that a fair search could take."""
+    search = caller(engine_port, f"/{name}/_search")
+    get = caller(engine_port, f"/{name}/_mget?realtime=false")
+    pages = {id(b): [h["_id"] for h in json.loads(search(b))["hits"]["hits"]] for b in bodies}
+    window = {
+        "size": 100,
+        "stored_fields": "_none_",
+        "docvalue_fields": ["group", "id"],
+        "seq_no_primary_term": True,
+    }
+    return lambda body: (search(body | window), get({"ids": pages[id(body)]}))
+
+
+def foreign(url, name, bodies, folder) -> Iterator[Row]:
+    """Copies of the index without the indexer's key, as an existing cluster would have them."""
+    client, port = connect(url), free_port()
+    copies = {f"{name}-one": (1, ""), f"{name}-keyed": (2, 'key = "id"'), f"{name}-bare": (2, "")}
+    settings = f'[cluster]\nurl = "{url}"\n[server]\nport = {port}\nadmin_port = 0\n'
+    with ExitStack() as stack:
+        for copy, (shards, key) in copies.items():
+            client.indices.create(index=copy, body={"settings": {"number_of_shards": shards}})
+            stack.callback(client.indices.delete, index=copy)
+            client.reindex(body={"source": {"index": name}, "dest": {"index": copy}}, refresh=True)
+            settings += f'[indices.{copy}]\ngroup = "group"\n{key}\n'
+        (folder / "foreign.toml").write_text(settings)
+        stack.enter_context(
+            listening([EVENRANK, "serve", "--config", folder / "foreign.toml"], port, folder)
+        )
+        for copy, (shards, key) in copies.items():
+            path = f"/{copy}/_search"
+            calls = {"ours": caller(port, path, True), "direct": caller(urlsplit(url).port, path)}
+            took = medians(calls, bodies, 1000, 1000)
+            what = f"Your own index, 0.3 KB, shards: {shards}, {'a' if key else 'no'} `key`"
+            yield Row(what, "HTTP", took["ours"], "direct", took["direct"], 2.5)
 
 
 def features(name, label, texts, direct, bodies, folder, model) -> Iterator[Row]:
@@ -156,9 +199,12 @@ def loaded(port, engine_port, name, bodies, worker_mb) -> Iterator[Row]:
     under_load(port, path, bodies, 100_000)
     what = "Worker memory after 100,000 more searches"
     yield Row(what, "HTTP", worker_mb(), "before", before, at_most=1.05, unit="MB")
-    _, latencies = under_load(engine_port, path, bodies, 10_000, saturation / 2)
+    alone, _ = under_load(engine_port, path, bodies, 10_000)
+    _, latencies = under_load(engine_port, path, bodies, 20_000, alone / 2)
     median, p99 = np.percentile(latencies, [50, 99])
-    yield Row("p99 of the engine alone, at the next row's rate", "HTTP", p99, "median", median)
+    yield Row(
+        f"The engine alone: p99 at half of {alone:,.0f} a second", "HTTP", p99, "median", median
+    )
     paused = collector_seconds(engine_port)
     rate, latencies = under_load(port, path, bodies, 10_000, saturation / 2)
     paused = collector_seconds(engine_port) - paused
@@ -169,6 +215,9 @@ def loaded(port, engine_port, name, bodies, worker_mb) -> Iterator[Row]:
     yield Row(
         "The engine's garbage collection in that run", "HTTP", paused, "the run", 10_000 / rate
     )
+    with ProcessPoolExecutor(2) as pool:
+        lost = sum(pool.map(stalled_seconds, [10, 10]))
+    yield Row("Stalls over 1 ms that two idle loops meet", "Python", lost, "the run", 10)
 
     candidates = [{"id": n, "score": 100.0 - n, "group": "ab"[n > 40]} for n in range(100)]
     rerank, search = caller(port, f"/_evenrank/rerank/{name}"), caller(port, path)

@@ -120,3 +120,13 @@ def under_load(
     start = time.perf_counter()
     uvloop.run(drive())
     return count / (time.perf_counter() - start), np.array(latencies)
+
+
+def stalled_seconds(seconds: float) -> float:
+    """The time that the machine itself takes from a process which only reads the clock."""
+    lost, last = 0.0, time.perf_counter()
+    end = last + seconds
+    while (now := time.perf_counter()) < end:
+        lost += now - last if now - last > 0.001 else 0.0
+        last = now
+    return lost

@@ -1,12 +1,6 @@
 # From the repository's root: docker build --file docker/Dockerfile --tag evenrank .
 FROM python:3.11-slim-bookworm AS base
 
-# LightGBM needs OpenMP. Debian drops old versions from its archive, so a pin would break builds.
-# hadolint ignore=DL3008
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends libgomp1 \
-    && rm -rf /var/lib/apt/lists/*
-
 # Kernels built for one processor model would be compiled again on any other.
 ENV PATH=/opt/evenrank/bin:$PATH \
     NUMBA_CACHE_DIR=/var/cache/evenrank-kernels \
@@ -16,16 +10,22 @@ ENV PATH=/opt/evenrank/bin:$PATH \
 
 FROM base AS build
 
+# LightGBM needs OpenMP. Debian drops old versions from its archive, so a pin would break builds.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libgomp1 \
+    && rm -rf /var/lib/apt/lists/*
+
 WORKDIR /source
 COPY . .
-# The image never downloads an engine, and no library's own tests run in it.
+# Serving and indexing need none of the libraries for tables, training or engines.
 RUN python -m venv /opt/evenrank \
     && /opt/evenrank/bin/pip install --no-cache-dir --constraint constraints.txt . \
-    && /opt/evenrank/bin/pip uninstall --yes py-rattler setuptools pip \
+    && /opt/evenrank/bin/python docker/precompile.py \
+    && /opt/evenrank/bin/pip uninstall --yes \
+        docker lightgbm pandas py-rattler pyarrow scipy setuptools pip \
     && rm -rf /opt/evenrank/lib/python*/site-packages/*/tests \
-        /opt/evenrank/lib/python*/site-packages/*/*/tests \
-        /opt/evenrank/lib/python*/site-packages/pyarrow/include \
-    && /opt/evenrank/bin/python docker/precompile.py
+        /opt/evenrank/lib/python*/site-packages/*/*/tests
 
 
 FROM base

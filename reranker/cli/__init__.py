@@ -58,6 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (EvenrankError, OSError) as error:
         print(f"evenrank {arguments.command}: {error}", file=sys.stderr)
         return 1
+    except ModuleNotFoundError as error:  # as in the serving image
+        problem = f"{error.name} is not installed here. Use a full install of evenrank."
+        print(f"evenrank {arguments.command}: {problem}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
 

@@ -89,7 +89,7 @@ def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) 
     if index.settings.protected and not any(at.in_source for at in reader.groups.values()):
         _check_protected(client, index, reader)
     one_shard = response["_shards"]["total"] == 1 and engine.startswith("opensearch")
-    layout = Layout(reader, _key(index, schema, one_shard), indices)
+    layout = Layout(reader, _key(client, index, schema, one_shard), indices)
     if [concrete.has_pipeline for concrete in indices.values()] == [False]:
         layout.look_up_from = 0.0
     return layout
@@ -134,13 +134,18 @@ def _check_protected(client: OpenSearch, index: FairIndex, reader: WindowReader)
             )
 
 
-def _key(index: FairIndex, schema: Schema, one_shard: bool) -> Key | None:
+def _key(client: OpenSearch, index: FairIndex, schema: Schema, one_shard: bool) -> Key | None:
     named = index.settings.key
     if named:
         location = schema.locate(named, "the key")
         if location.in_source:
             raise EvenrankError(f"The key {named!r} has no doc values. Name a keyword or a number.")
-        return Key(location.path, is_id=named == schema.id_field)
+        body = {"size": 100, "_source": False, "docvalue_fields": [location.path]}
+        with explained(client, f"read the key {named!r}"):
+            sample = client.search(index=index.name, body=body)["hits"]["hits"]
+        # If it only seems to copy `_id`, the page's version check fails and `_id` is read.
+        copies = [hit.get("fields", {}).get(location.path) == [hit["_id"]] for hit in sample]
+        return Key(location.path, is_id=bool(copies) and all(copies))
     if schema.id_field:
         return Key(schema.id_field, is_id=True)
     # Within one shard, the sequence number names one version of one document.

@@ -1,6 +1,7 @@
 """Listen, and serve from one event loop."""
 
 import asyncio
+import logging
 import socket
 import ssl
 import threading
@@ -18,6 +19,8 @@ from reranker.proxy.app import App
 from reranker.proxy.catalog import Catalog
 from reranker.proxy.service import Service, prepare
 
+log = logging.getLogger(__name__)
+
 DRAIN_SECONDS = 20.0
 BACKLOG = 2048
 
@@ -31,12 +34,9 @@ class Listeners:
     @classmethod
     def open(cls, server: ServerSettings) -> "Listeners":
         tls = _tls(server)
-        admin_port = (
-            server.port and server.port + 1 if server.admin_port is None else server.admin_port
-        )
         public = _listen(server.host, server.port, "port")
         try:
-            return cls(public, _listen("127.0.0.1", admin_port, "admin_port"), tls)
+            return cls(public, _listen_for_operators(server), tls)
         except EvenrankError:
             public.close()
             raise
@@ -108,6 +108,15 @@ def running(settings: Settings) -> Iterator[str]:
         finally:
             stop.set()
             thread.join()
+
+
+def _listen_for_operators(server: ServerSettings) -> socket.socket:
+    if server.admin_port is None and server.port:
+        try:
+            return _listen("127.0.0.1", server.port + 1, "admin_port")
+        except EvenrankError as error:  # a port that nobody asked for must not stop searches
+            log.warning("%s Until then, a free port serves the operator's endpoints.", error)
+    return _listen("127.0.0.1", server.admin_port or 0, "admin_port")
 
 
 def _listen(host: str, port: int, setting: str) -> socket.socket:

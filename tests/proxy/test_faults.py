@@ -2,10 +2,13 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from threading import Event
 
 import pytest
 
+from benchmarks.load import free_port
+from indexer.errors import EvenrankError
 from reranker.proxy.fair_index import FairIndex
 from tests.proxy.conftest import MAPPING, generated_jobs
 from tests.proxy.shapes import Q
@@ -187,3 +190,27 @@ def test_too_many_requests_are_refused_at_once(shim, jobs):
         assert send(url, f"/{jobs}/_search", BODY).code == 429
         release.set()
         assert slow.result().status == "fair"
+
+
+def test_a_key_that_stops_copying_the_id_gives_no_wrong_page(engine_url, client, load):
+    jobs = [{**job, "sku": job["_id"]} for job in generated_jobs(40)]
+    index, body = load(jobs, MAPPING, 2), {"query": Q, "size": 50}
+    with proxy_for(engine_url, {index: {"group": "gender", "key": "sku"}}) as url:
+        impostor = {"sku": "job-1", "title": "python data", "gender": "group-f"}
+        client.index(index=index, id="late", body=impostor, refresh=True)
+        answer = send(url, f"/{index}/_search", body)
+    assert answer.status == "fair"
+    assert sorted(answer.ids) == sorted(send(engine_url, f"/{index}/_search", body).ids)
+
+
+def test_only_a_port_that_was_asked_for_must_be_free(engine_url, jobs):
+    port, indices = free_port(), {jobs: {"group": "gender"}}
+    with socket.socket() as neighbour:
+        with suppress(OSError):  # taken already, which serves as well
+            neighbour.bind(("127.0.0.1", port + 1))
+            neighbour.listen()
+        with proxy_for(engine_url, indices, server={"port": port}) as url:
+            assert send(url, f"/{jobs}/_search", BODY).status == "fair"
+            taken = proxy_for(engine_url, indices, server={"admin_port": port})
+            with pytest.raises(EvenrankError, match="change `admin_port`"), taken:
+                pass

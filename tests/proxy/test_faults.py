@@ -1,5 +1,6 @@
 """Fairness never takes search down, and never gives a wrong page."""
 
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress

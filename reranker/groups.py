@@ -4,6 +4,8 @@ from typing import Any
 
 from indexer.groups import group_key, group_names
 
+# Between the parts of an intersection's name. Tables, policies and audits match on it.
+JOINER = " & "
 # Past this many, values are still folded but no longer remembered.
 MAX_REMEMBERED = 50_000
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from indexer.errors import EvenrankError
-from reranker.groups import Spellings
+from reranker.groups import JOINER, Spellings
 from reranker.measures import Floats, Ints, top_rows
 from reranker.tables import group_columns
 
@@ -53,7 +53,7 @@ def memberships(
     """Each attribute of a table and, last, their intersection if there are several."""
     columns = dict(group_columns(frame))
     if len(columns) > 1:
-        columns[" & ".join(columns)] = "group"
+        columns[JOINER.join(columns)] = "group"
     else:
         columns = {lone: "group"}
     return {

@@ -8,6 +8,7 @@ import pandas as pd
 
 from reranker.audit import query_measures
 from reranker.audit.batch import Batch, Membership, Stage, check_group_count, sums
+from reranker.groups import JOINER
 from reranker.measures import Floats, Ints, ratio
 
 # Queries are dealt into this many blocks, and the bootstrap resamples the blocks.
@@ -119,7 +120,7 @@ class Tally:
         self.rows += size
         last = list(batch.attributes)[-1]
         # A log's attributes may vary, and the order of its records must not pick among them.
-        self.primary = max(self.primary, last, key=lambda name: (name.count(" & "), name))
+        self.primary = max(self.primary, last, key=lambda name: (name.count(JOINER), name))
         cells = {name: Cells(batch, members) for name, members in batch.attributes.items()}
         members = batch.attributes[last]
         shares = _window_shares(batch, cells[last])

@@ -13,9 +13,9 @@ from indexer.groups import group_key, group_names
 from reranker.distribution import Indices
 from reranker.fairness.inputs import Column
 from reranker.fairness.rates import CAP, FLOOR, MAX_ATTRIBUTES
+from reranker.groups import JOINER
 from reranker.kernels import kernel
 
-JOINER = " & "  # between the parts of an intersection's name
 REMEMBERED = 50_000  # values; then a codebook starts again
 FEW = 16  # distinct values of an array, up to which comparing with each is quick
 _CODE = np.dtype(np.int64)

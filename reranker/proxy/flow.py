@@ -131,7 +131,9 @@ class FairSearch:
         self._stage("page")
         response["took"] = int((self._lap - self._started) * 1000)
         id_field = object_id_field(index, search)
-        shown = [object_id(hit, id_field) for hit in wanted] if wanted and ranked.ids else None
+        shown = (
+            [object_id(h.id, h.source, id_field) for h in wanted] if wanted and ranked.ids else None
+        )
         return FairPage(answer.reply.headers, response, ranked, shown)
 
     async def _hits(
@@ -157,7 +159,7 @@ class FairSearch:
         ranked = index.rank(layout.reader.candidates(hits), self._draw, window.shares)
         if index.logged or self.explain:
             id_field = object_id_field(index, search)
-            ranked.ids = [object_id(hit, id_field) for hit in hits]
+            ranked.ids = [object_id(hit.id, hit.source, id_field) for hit in hits]
         self._stage("rank")
         return ranked
 

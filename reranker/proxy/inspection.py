@@ -12,7 +12,7 @@ from opensearchpy import NotFoundError, OpenSearch
 from indexer.connection import explained
 from indexer.errors import EvenrankError, did_you_mean
 from indexer.groups import group_key, group_names
-from reranker.fairness.membership import JOINER
+from reranker.groups import JOINER
 from reranker.hits import WindowReader, shard_failure
 from reranker.proxy.fair_index import FairIndex
 from reranker.proxy.shares import MOST_GROUPS

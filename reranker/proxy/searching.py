@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from reranker.hits import values_at
 from reranker.impressions import UNREADABLE
 from reranker.proxy.answers import ONE_LEVEL
 from reranker.proxy.catalog import Catalog
@@ -15,6 +14,7 @@ from reranker.proxy.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.responses import with_extensions
 from reranker.proxy.service import Service
 from reranker.proxy.visit import Visit
+from reranker.proxy.window import object_id
 
 
 async def fair_page(
@@ -104,6 +104,6 @@ def _shown(response: dict[str, Any], visit: Visit) -> list[str] | None:
         page = msgspec.json.decode(hits, type=list[_Shown])
         if not (field := visit.id_field):
             return [hit._id for hit in page]
-        return [str(next(values_at(msgspec.json.decode(h._source), field), h._id)) for h in page]
+        return [object_id(hit._id, msgspec.json.decode(hit._source), field) for hit in page]
     except (KeyError, *UNREADABLE):
         return None

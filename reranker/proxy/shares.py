@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from reranker.fairness.membership import JOINER
+from reranker.groups import JOINER
 from reranker.hits import WindowReader
 from reranker.proxy.answers import ONE_LEVEL
 

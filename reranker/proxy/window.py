@@ -84,8 +84,9 @@ def object_id_field(index: FairIndex, search: Search) -> str | None:
     return search.visit.id_field if index.logged else None
 
 
-def object_id(hit: Hit, field: str | None) -> str:
-    return str(next(values_at(hit.source, field), hit.id)) if field else hit.id
+def object_id(hit_id: str, source: object, field: str | None) -> str:
+    """The name that the application's events give a hit."""
+    return str(next(values_at(source, field), hit_id)) if field else hit_id
 
 
 def _check_key(key: Key, hits: list[Hit], shards: Shards) -> None:

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from reranker.candidates import GroupValue
-from reranker.groups import Spellings
+from reranker.groups import JOINER, Spellings
 from reranker.tables.names import ATTRIBUTE
 
 
@@ -62,7 +62,7 @@ def intersection(attributes: Sequence[Any]) -> Any:
 
 def _cross(pair: str) -> str:
     sides = (side.split("|") for side in pair.split("\n"))
-    return "|".join(map(" & ".join, product(*sides)))
+    return "|".join(map(JOINER.join, product(*sides)))
 
 
 def _spread(text: Callable[[Any], str | None], codes: NDArray[np.intp], cells: list[Any]) -> Any:

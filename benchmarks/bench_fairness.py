@@ -10,7 +10,7 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 from benchmarks.harness import EVENRANK, Row, command, seconds
-from reranker.distribution import position_weights
+from reranker.core.policy import position_weights
 from reranker.fairness import FairExposure, FairStar, Policy
 
 Window = tuple[np.ndarray, np.ndarray]

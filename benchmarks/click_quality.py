@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from reranker.clicks import click_table, simulate_clicks
-from reranker.measures import ndcg, rank_order
+from reranker.core.measures import ndcg, rank_order
 from reranker.tables import by_query, group_values, read_table
 from reranker.training import DELTR, LambdaMART
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from reranker.config import IndexSettings
 from reranker.demo.learning import noise_table
 from reranker.fairness import CONSTRAINTS
-from reranker.proxy.fair_index import FairIndex
+from reranker.proxy.indices.fair_index import FairIndex
 from reranker.training import DELTR, LambdaMART
 
 with tempfile.TemporaryDirectory() as folder:

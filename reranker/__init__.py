@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
-    "Candidates": "reranker.candidates",
+    "Candidates": "reranker.core.candidates",
     "EvenrankError": "indexer.errors",
     "FairExposure": "reranker.fairness",
     "FairStar": "reranker.fairness",
-    "RankingDistribution": "reranker.distribution",
+    "RankingDistribution": "reranker.core.distribution",
     "Reranker": "reranker.pipeline",
-    "Retriever": "reranker.retrieval",
+    "Retriever": "reranker.engine.retrieval",
     "load_model": "reranker.models",
     "read_table": "reranker.tables",
     "write_table": "reranker.tables",

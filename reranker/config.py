@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.core.policy import PolicyDescription, read_attention
 from reranker.features import ENGINE_SCORE, Definition, parse_feature
 
 if TYPE_CHECKING:
@@ -25,10 +26,16 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0)]
 
 
+class AwsSettings(Struct, kw_only=True, forbid_unknown_fields=True):
+    region: str
+    service: Literal["es", "aoss"] = "es"
+
+
 class ClusterSettings(Struct, kw_only=True):
     url: str | Annotated[list[str], Meta(min_length=1)] = DEFAULT_URL
     ca_file: Path | None = None
     timeout: Seconds = 300.0
+    aws: AwsSettings | None = None
 
     def __post_init__(self) -> None:
         for url in self.urls:
@@ -58,6 +65,7 @@ class ClusterSettings(Struct, kw_only=True):
 class ServerSettings(Struct, kw_only=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65534)] = 9280
+    admin_host: str = "127.0.0.1"
     admin_port: Port | None = None
     workers: Annotated[int, Meta(ge=1, le=256)] = 1
     cert_file: Path | None = None
@@ -78,6 +86,7 @@ class LogSettings(Struct, kw_only=True):
     path: Path | None = None
     index: str | None = None
     max_file_mb: Count = 128
+    max_total_mb: Count | None = None
     rerank_endpoint: bool = False
 
     def __post_init__(self) -> None:
@@ -85,22 +94,25 @@ class LogSettings(Struct, kw_only=True):
             raise EvenrankError("set `path` or `index`, not both.")
 
 
-class IndexSettings(Struct, kw_only=True):
+class LedgerSettings(Struct, kw_only=True):
+    path: Path | None = None
+    url: str | None = None
+    half_life_days: Annotated[float, Meta(gt=0)] = 7.0
+
+    def __post_init__(self) -> None:
+        if self.path and self.url:
+            raise EvenrankError("set `path` or `url`, not both.")
+
+
+class IndexSettings(PolicyDescription, kw_only=True):
     group: str | Annotated[list[str], Meta(min_length=1)]
     window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = 100
-    constraint: str = "demographic_parity"
-    depth: Count | Literal["all"] | None = None
-    tolerance: float = 0.0
-    protected: list[str | int | bool] | None = None
-    attention: str | list[float] | None = None
-    shares: Literal["window", "matches"] | dict[str, Any] = "window"
-    intersect: bool = False
-    alpha: float = 0.1
     relevance: str | None = None
     model: Path | None = None
     query: Definition | None = None
-    features: dict[str, Definition] = {}
+    features: dict[str, Definition] = msgspec.field(default_factory=dict)
     key: str | None = None
+    except_aliases: list[str] = msgspec.field(default_factory=list)
     shadow: bool = False
     explain: bool = False
 
@@ -116,20 +128,12 @@ class IndexSettings(Struct, kw_only=True):
     def groups(self) -> list[str]:
         return _listed(self.group)
 
-    @property
-    def policy_options(self) -> dict[str, Any]:
-        """The arguments of `make_policy`."""
-        names = ("constraint", "tolerance", "protected", "attention", "intersect", "alpha")
-        options = {name: getattr(self, name) for name in names}
-        options["depth"] = depth_for(self.depth, self.attention)
-        options["shares"] = self.shares if isinstance(self.shares, dict) else None
-        return options
-
 
 class Settings(Struct, kw_only=True):
     cluster: ClusterSettings = msgspec.field(default_factory=ClusterSettings)
     server: ServerSettings = msgspec.field(default_factory=ServerSettings)
     log: LogSettings = msgspec.field(default_factory=LogSettings)
+    ledger: LedgerSettings = msgspec.field(default_factory=LedgerSettings)
     indices: dict[str, IndexSettings] = {}
 
     def index_name(self, name: str | None) -> str:
@@ -170,34 +174,9 @@ def parse_settings(tables: dict[str, Any], folder: Path = Path()) -> Settings:
     settings = _section(tables, Settings, "", folder)
     for index in settings.indices.values():
         index.attention = read_attention(index.attention, folder)
+    if not (settings.ledger.path or settings.ledger.url):
+        settings.ledger.path = folder / "ledger"
     return settings
-
-
-def depth_for(depth: int | str | None, attention: object) -> int | None:
-    """Unless a depth is given, a list of attention counts whole and a curve to rank 10."""
-    if depth is None:
-        return len(attention) if isinstance(attention, list) else 10
-    return None if depth == "all" else int(depth)
-
-
-def read_attention(
-    attention: str | list[float] | None, folder: Path = Path()
-) -> str | list[float] | None:
-    """Replace the name of a file from `evenrank clicks --propensities` by its weights."""
-    if not (isinstance(attention, str) and attention.lower().endswith(".json")):
-        return attention
-    path = folder / attention
-    try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=_Propensities).attention
-    except (OSError, ValueError) as error:
-        raise EvenrankError(
-            f"Cannot read attention from {path} ({error}). "
-            'It should hold {"attention": [1.0, ...]}.'
-        ) from error
-
-
-class _Propensities(Struct):
-    attention: list[float]
 
 
 Section = TypeVar("Section", bound=Struct)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from indexer.atomic import write_text
+from indexer.basics.atomic import write_text
 from indexer.errors import EvenrankError, did_you_mean
 
 if TYPE_CHECKING:

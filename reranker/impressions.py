@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
+from indexer.basics.files import open_bytes
 from indexer.errors import EvenrankError
-from indexer.files import open_bytes
-from reranker.candidates import GroupValue
+from reranker.core.candidates import GroupValue
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_LINE = 64 << 20
 TORN = "lines cut short"
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
@@ -27,14 +27,22 @@ class Window(msgspec.Struct, omit_defaults=True, gc=False):
 
     ids: list[str]
     groups: dict[str, list[GroupValue]]  # by attribute
-    engine_scores: list[float]
-    utilities: list[float]  # what the policy was given
-    exposure: list[float]  # what the policy promised
-    features: dict[str, list[float | None]] = {}
+    engine_scores: list[float] = []
+    utilities: list[float] = []  # what the policy was given
+    exposure: list[float] = []  # what the policy promised
+    features: dict[str, list[float | str | None]] = {}
+    pinned: list[int] = []  # the documents that kept their ranks
+    tiers: list[int] = []  # from leading sort keys; a document never passes a lower tier
+    prices: list[float] = []  # what the ledger added to each document's score
+    retrieved: int | None = None  # if the window was topped up, how many came before the top-up
 
 
 class Served(msgspec.Struct, omit_defaults=True, gc=False):
-    """What evenrank did. A skipped or degraded search has no window."""
+    """What evenrank did.
+
+    A search that got the engine's own page has no `ranking`. From format 2 it has a `window`, with
+    ids and groups alone, wherever they could be had.
+    """
 
     format: int
     index: str  # the name under [indices] in the settings
@@ -45,6 +53,7 @@ class Served(msgspec.Struct, omit_defaults=True, gc=False):
     draw: str | None = None
     probability: float | None = None  # of `ranking`, under the policy
     model: str | None = None  # its version
+    policy_name: str | None = None  # "default", "none", or a name under `policies`
     policy: dict[str, Any] = {}  # the arguments of `make_policy`
     window: Window | None = None
     ranking: list[int] = []  # the drawn order, as indices into the window

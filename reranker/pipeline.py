@@ -11,17 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError, did_you_mean
-from reranker.candidates import Candidates
-from reranker.distribution import (
-    Floats,
-    Indices,
-    RankingDistribution,
-    position_weights,
-    sorted_plan,
-)
+from reranker.core.candidates import Candidates
+from reranker.core.distribution import Floats, Indices, RankingDistribution, sorted_plan
+from reranker.core.measures import rank_order
+from reranker.core.policy import position_weights
 from reranker.fairness import FairExposure, Policy
 from reranker.features import ENGINE_SCORE
-from reranker.measures import rank_order
 from reranker.models import Model
 
 if TYPE_CHECKING:

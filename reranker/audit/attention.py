@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from indexer.errors import EvenrankError
-from reranker.measures import Floats, discounts
+from reranker.core.measures import Floats, discounts
 
 Attention = str | Sequence[float] | None
 MAX_DEPTH = 1_000_000  # a wild rank must not size an array
@@ -17,6 +17,6 @@ def rank_weights(attention: Attention, size: int, k: int | None) -> Floats:
     if attention is None:  # the usual audit then never imports numba, a third of its time
         seen = min(k or size, size)
         return np.pad(discounts(seen), (0, size - seen))
-    from reranker.distribution import position_weights
+    from reranker.core.policy import position_weights
 
     return position_weights(attention, size, k)

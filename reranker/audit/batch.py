@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from indexer.errors import EvenrankError
-from reranker.groups import JOINER, Spellings
-from reranker.measures import Floats, Ints, top_rows
+from reranker.core.groups import JOINER, Spellings
+from reranker.core.measures import Floats, Ints, top_rows
 from reranker.tables import group_columns
 
 MAX_GROUPS = 1000

@@ -19,7 +19,7 @@ from reranker.audit.repeated_ids import may_repeat
 from reranker.audit.runs import Part, Run
 from reranker.audit.tally import BLOCKS, Tally
 from reranker.audit.worst_queries import query_columns
-from reranker.measures import Ints, gains
+from reranker.core.measures import Ints, gains
 from reranker.tables import check_unique, standardize
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from indexer.groups import group_key, group_name
+from indexer.basics.groups import group_key, group_name
 from reranker.audit.tally import BLOCKS, GroupSums, Tally
-from reranker.measures import Floats, ratio
+from reranker.core.measures import Floats, ratio
 
 RESAMPLES = 1000
 MIN_QUERIES = 10  # with fewer, a bootstrap interval is far too narrow

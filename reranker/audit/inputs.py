@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from indexer import files
+from indexer.basics import files
+from indexer.basics.groups import group_names
 from indexer.errors import EvenrankError
-from indexer.groups import group_names
 from reranker.tables import read_batches, read_table
 from reranker.tables.trec import RUN_SUFFIXES
 

@@ -21,8 +21,8 @@ from reranker.audit.searches import Search, Selection
 from reranker.audit.tally import BLOCKS, Tally
 from reranker.audit.timeline import Timeline
 from reranker.audit.worst_queries import QueryLedger
-from reranker.groups import Spellings
-from reranker.measures import Floats, Ints, rank_order, top_rows
+from reranker.core.groups import Spellings
+from reranker.core.measures import Floats, Ints, rank_order, top_rows
 from reranker.tables import group_frame
 
 

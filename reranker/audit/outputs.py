@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from indexer.atomic import write_text
+from indexer.basics.atomic import write_text
 from reranker.audit.findings import Finding, finding
 from reranker.audit.html_report import render
 from reranker.audit.result import Result

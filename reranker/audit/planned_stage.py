@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from reranker.audit.batch import Membership, Stage
-from reranker.measures import Floats, Ints, top_rows
+from reranker.core.measures import Floats, Ints, top_rows
 
 if TYPE_CHECKING:
     from reranker.pipeline import Reranker

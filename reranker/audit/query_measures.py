@@ -3,7 +3,7 @@
 import numpy as np
 
 from reranker.audit.batch import Batch, Membership, Stage, sums
-from reranker.measures import Floats, Ints, discounts, gains, rank_order, ratio, top_rows
+from reranker.core.measures import Floats, Ints, discounts, gains, rank_order, ratio, top_rows
 
 
 def relevance(batch: Batch, stage: Stage, selected: Floats, k: int | None) -> dict[str, Floats]:

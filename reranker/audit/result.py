@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
+from indexer.basics.groups import group_key
 from indexer.errors import EvenrankError
-from indexer.groups import group_key
 from reranker.audit.estimates import NEARLY_EQUAL, RATIOS
 from reranker.audit.wording import counted, quoted, ratio_text
 

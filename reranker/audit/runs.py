@@ -7,13 +7,13 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
+from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
-from indexer.fields import name_key
 from reranker.audit.attention import MAX_DEPTH
 from reranker.audit.batch import BATCH_ROWS, Stage
 from reranker.audit.wording import counted
+from reranker.core.measures import Floats, Ints, ideal_dcg, rank_order, top_rows
 from reranker.features import ENGINE_SCORE
-from reranker.measures import Floats, Ints, ideal_dcg, rank_order, top_rows
 from reranker.tables import by_query, feature_names, join_labels, standardize
 
 

@@ -13,8 +13,8 @@ from indexer.errors import EvenrankError, did_you_mean
 from reranker.audit.attention import Attention, rank_weights
 from reranker.audit.batch import BATCH_ROWS
 from reranker.audit.wording import counted, quoted
+from reranker.core.measures import Floats
 from reranker.impressions import Impression, Window, read_impressions
-from reranker.measures import Floats
 
 MAX_STATUSES = 50  # reasons may hold free text
 MERIT_BASED = ("disparate_treatment", "disparate_impact", "individual")

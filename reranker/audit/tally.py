@@ -8,8 +8,8 @@ import pandas as pd
 
 from reranker.audit import query_measures
 from reranker.audit.batch import Batch, Membership, Stage, check_group_count, sums
-from reranker.groups import JOINER
-from reranker.measures import Floats, Ints, ratio
+from reranker.core.groups import JOINER
+from reranker.core.measures import Floats, Ints, ratio
 
 # Queries are dealt into this many blocks, and the bootstrap resamples the blocks.
 BLOCKS = 500

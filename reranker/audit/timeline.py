@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from reranker.audit.batch import Batch, Membership, sums
-from reranker.measures import Floats, Ints
+from reranker.core.measures import Floats, Ints
 
 # In seconds, from a minute to about a year. Each divides the next, so periods merge exactly.
 MINUTE, HOUR, DAY = 60, 3600, 86400

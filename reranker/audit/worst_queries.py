@@ -7,7 +7,7 @@ import pandas as pd
 
 from reranker.audit.batch import sums
 from reranker.audit.tally import Detail
-from reranker.measures import Floats, Ints, ratio
+from reranker.core.measures import Floats, Ints, ratio
 
 # A log may hold any number of queries, so only the most searched are followed.
 MAX_PAIRS = 50_000

@@ -85,7 +85,7 @@ def _check(arguments: argparse.Namespace) -> None:
 def _audit(arguments: argparse.Namespace) -> "Audit":
     from reranker.audit import audit_log, compare, inputs
 
-    policy = options.policy_options(arguments)
+    policy = options.policy(arguments).options
     expected = [*(policy["protected"] or ()), *(policy["shares"] or ())]
     shared = {
         "k": policy["depth"],
@@ -148,7 +148,7 @@ def _retrieve(
     topics: "pd.DataFrame", model: "Model | None", arguments: argparse.Namespace
 ) -> "pd.DataFrame":
     from reranker.config import IndexSettings
-    from reranker.retrieval import Retriever
+    from reranker.engine.retrieval import Retriever
 
     is_named = bool(arguments.index and arguments.group)  # so that it needs no settings
     settings = options.settings(arguments, required=not is_named)

@@ -66,10 +66,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from indexer.atomic import write_text
+    from indexer.basics.atomic import write_text
     from reranker.clicks import LogIndex, click_table
     from reranker.clicks.labels import DEFAULT_CLIP
-    from reranker.config import read_attention
+    from reranker.core.policy import read_attention
     from reranker.tables import check_writable, write_table
 
     if not (arguments.logs or arguments.ubi_index):

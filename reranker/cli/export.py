@@ -72,8 +72,8 @@ def _group_fields(model: "Model", fields: list[str]) -> dict[str, str]:
 
 def _check_fields(model: "Model", groups: list[str], settings: "Settings", index: str) -> None:
     """Refuse fields that a script cannot read. One inside `nested` would look empty to it."""
+    from reranker.engine.schema import read_schema
     from reranker.features import FieldFeature, parse_feature
-    from reranker.schema import read_schema
 
     features = [parse_feature(*item) for item in model.provenance.definitions.items()]
     fields = [feature.field for feature in features if isinstance(feature, FieldFeature)] + groups

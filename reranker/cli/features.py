@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from reranker.retrieval import Retriever
+    from reranker.engine.retrieval import Retriever
     from reranker.tables import (
         check_writable,
         feature_names,

@@ -6,8 +6,8 @@ import signal
 from pathlib import Path
 from typing import Any
 
+from indexer.basics.files import open_text
 from indexer.errors import EvenrankError
-from indexer.files import open_text
 from reranker.cli import options
 
 SOME_REJECTED = 3
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from indexer.loading import index_files
+    from indexer.loading.run import index_files
 
     # A scheduler's SIGTERM should clean up as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from indexer.atomic import write_text
+from indexer.basics.atomic import write_text
 from indexer.errors import EvenrankError
 
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from reranker.config import DEFAULT_FILE, DEFAULT_URL, ClusterSettings
-    from reranker.starter import starter_settings
+    from reranker.engine.starter import starter_settings
 
     path = arguments.config or DEFAULT_FILE
     if path.exists() and not arguments.force:

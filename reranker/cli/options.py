@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from indexer.errors import EvenrankError
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from reranker.config import Settings
+    from reranker.core.policy import PolicyDescription
 
 _JUDGED = ("qid", "query", "docno", "label")
 
@@ -100,7 +101,7 @@ def read_input(
     table = read(require=[name for name in require if name != "group"])
     if arguments.groups_from:
         return join_groups(table, arguments.groups_from, arguments.group, columns=source_columns)
-    from reranker.retrieval import Retriever
+    from reranker.engine.retrieval import Retriever
 
     retriever = Retriever.from_settings(settings(arguments), arguments.groups_from_index)
     return join_groups(table, retriever.groups_of(table["docno"]))
@@ -162,17 +163,16 @@ def add_policy_options(
     add("--alpha", type=float, default=0.1, help="the significance level of fa_ir (default: 0.1)")
 
 
-def policy_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `make_policy`."""
-    from reranker.config import depth_for, read_attention
+def policy(arguments: argparse.Namespace) -> "PolicyDescription":
+    """The policy that the options of `add_policy_options` describe."""
+    from reranker.core.policy import PolicyDescription, read_attention
 
-    curve = read_attention(arguments.attention)
-    names = ("constraint", "tolerance", "protected", "intersect", "alpha")
-    return {name: getattr(arguments, name) for name in names} | {
-        "attention": curve,
-        "depth": depth_for(arguments.depth, curve),
-        "shares": dict(arguments.share) or None,
-    }
+    names = ("constraint", "depth", "tolerance", "protected", "intersect", "alpha")
+    return PolicyDescription(
+        attention=read_attention(arguments.attention),
+        shares=dict(arguments.share) or "window",
+        **{name: getattr(arguments, name) for name in names},
+    )
 
 
 def _pair(text: str) -> tuple[str, str]:

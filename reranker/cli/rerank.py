@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise EvenrankError(f"--seed must not be negative; got {seed}.")
     check_writable(arguments.out)
     options.check_apart([arguments.out], [arguments.model, arguments.groups_from])
-    policy = make_policy(**options.policy_options(arguments))
+    policy = make_policy(**options.policy(arguments).options)
     reranker, windows = read_windows(arguments, policy)
     result = reranker.rerank(windows, seed)
     write_table(result.table, arguments.out)
@@ -101,7 +101,7 @@ def describe_cost(cost: float, best: float, windows: "Windows") -> str:
 
 def _check_groups(windows: "Windows", arguments: argparse.Namespace) -> None:
     """Refuse a misspelt group, which would otherwise leave the table quietly unconstrained."""
-    from indexer.groups import group_key, group_names
+    from indexer.basics.groups import group_key, group_names
 
     cells: list[Any] = [cell for values in windows.groups.values() for cell in set(values)]
     if arguments.intersect:

@@ -22,10 +22,10 @@ def run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="evenrank-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
         try:
-            from reranker.proxy.json_log import JsonFormatter
-            from reranker.proxy.server import Listeners
+            from reranker.proxy.process.json_log import JsonFormatter
+            from reranker.proxy.process.server import Listeners
+            from reranker.proxy.process.workers import supervise
             from reranker.proxy.service import prepare
-            from reranker.proxy.workers import supervise
 
             catalog = prepare(settings)
             if arguments.check:

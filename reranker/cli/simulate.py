@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from reranker.clicks import simulate_clicks
-    from reranker.config import read_attention
+    from reranker.core.policy import read_attention
     from reranker.features import Provenance
     from reranker.tables import check_writable, write_table
 

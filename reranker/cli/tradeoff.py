@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     from reranker.fairness.exposure import KINDS, STATUSES
     from reranker.fairness.tradeoffs import TOLERANCES
 
-    chosen = options.policy_options(arguments)
+    chosen = options.policy(arguments).options
     policy = make_policy(**chosen)
     if arguments.constraint not in KINDS:
         raise EvenrankError(

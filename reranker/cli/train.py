@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from indexer.atomic import atomic_path
+    from indexer.basics.atomic import atomic_path
     from reranker.features import Provenance
     from reranker.training.data import REQUIRED
 

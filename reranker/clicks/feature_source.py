@@ -66,7 +66,7 @@ def _from_index(
 ) -> tuple[pd.DataFrame, Provenance]:
     # Imported here, since a log that brings its own features needs no client.
     from reranker.clicks.from_index import described_by_index
-    from reranker.retrieval import Retriever
+    from reranker.engine.retrieval import Retriever
 
     retriever = Retriever.from_settings(settings, index)
     try:

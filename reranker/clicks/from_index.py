@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 import pandas as pd
 
 from indexer.connection import explained
+from reranker.engine.retrieval import IDS_PER_REQUEST, Retriever
+from reranker.engine.schema import read_schema
 from reranker.features import ENGINE_SCORE, FieldFeature, parse_feature
-from reranker.retrieval import IDS_PER_REQUEST, Retriever
-from reranker.schema import read_schema
 
 logger = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from indexer.groups import group_key
-from reranker.candidates import GroupValue
+from indexer.basics.groups import group_key
 from reranker.clicks.join import SHOWN, Event, Page
 from reranker.clicks.options import ReadOptions
 from reranker.clicks.spill import BUCKETS, Spill
 from reranker.clicks.tally import MAX_POSITION, Tally
 from reranker.clicks.ubi import LoggedSearch, LoggedWindow, Record
+from reranker.core.candidates import GroupValue
 from reranker.features import ENGINE_SCORE
 from reranker.impressions import TORN, UNREADABLE, check_format, decode_impression, is_torn
 from reranker.tables import group_frame

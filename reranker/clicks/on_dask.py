@@ -12,7 +12,7 @@ from reranker.clicks.options import ReadOptions
 from reranker.clicks.sources import Part, read_part
 from reranker.clicks.spill import BUCKETS, temporary_spill
 from reranker.clicks.tally import Tally
-from reranker.scheduler import connected
+from reranker.core.scheduler import connected
 
 _MERGED_AT_ONCE = 8
 

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
-from reranker.distribution import position_weights
+from reranker.core.policy import position_weights
 from reranker.features import ENGINE_SCORE
 from reranker.tables import by_query, standardize
 

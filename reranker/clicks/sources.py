@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from indexer import files
-from indexer.delimited import sniff
+from indexer.basics import files
+from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
-from indexer.fields import name_key
-from indexer.json_files import to_json
-from indexer.readers import read_documents
+from indexer.formats.delimited import sniff
+from indexer.formats.json_files import to_json
+from indexer.formats.readers import read_documents
 from reranker.clicks.flat import REQUIRED, count_flat
 from reranker.clicks.intake import Intake
 from reranker.clicks.options import ReadOptions

@@ -19,7 +19,7 @@ from reranker.clicks.sources import Log, Part, find_parts, read_part
 from reranker.clicks.spill import temporary_spill
 from reranker.clicks.tally import Cells, Tally
 from reranker.config import Settings
-from reranker.distribution import position_weights
+from reranker.core.policy import position_weights
 from reranker.tables import standardize
 from reranker.tables.names import is_group
 

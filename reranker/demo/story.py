@@ -19,8 +19,8 @@ from reranker.demo import display
 from reranker.demo.corpus import Corpus, generate
 from reranker.demo.learning import SEARCHES, compile_kernels, learn
 from reranker.demo.serving import Site, System
+from reranker.engine.retrieval import Retriever
 from reranker.launcher import temporary_engine
-from reranker.retrieval import Retriever
 
 logger = logging.getLogger(__name__)
 

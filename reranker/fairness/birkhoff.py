@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from indexer.errors import EvenrankError
-from reranker.distribution import Attention, Depth, Floats, RankingDistribution, position_weights
+from reranker.core.distribution import Floats, RankingDistribution
+from reranker.core.policy import Attention, Depth, position_weights
 from reranker.fairness.inputs import check_utilities, read_utilities
 
 # Rows and columns may miss 1 by this much, as those of a matrix printed with few digits do.

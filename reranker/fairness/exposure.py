@@ -8,15 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from indexer.errors import EvenrankError, did_you_mean
-from reranker.distribution import (
-    Attention,
-    Depth,
-    Floats,
-    Indices,
-    RankingDistribution,
-    Status,
-    seed_point,
-)
+from reranker.core.distribution import Floats, Indices, RankingDistribution, Status, seed_point
+from reranker.core.policy import Attention, Depth
 from reranker.fairness import window
 from reranker.fairness.individual import solve_individual
 from reranker.fairness.inputs import (

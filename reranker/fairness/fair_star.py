@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from indexer.errors import EvenrankError
-from reranker.distribution import Attention, Depth, Indices, RankingDistribution, Status
+from reranker.core.distribution import Indices, RankingDistribution, Status
+from reranker.core.kernels import kernel
+from reranker.core.policy import Attention, Depth
 from reranker.fairness.inputs import (
     AttentionBySize,
     Groups,
@@ -21,7 +23,6 @@ from reranker.fairness.inputs import (
 from reranker.fairness.membership import Membership
 from reranker.fairness.rates import FLOOR
 from reranker.fairness.shares import GivenShares, Shares, check_fixed, read_shares
-from reranker.kernels import kernel
 
 
 class FairStar:

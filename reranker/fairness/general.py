@@ -8,14 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from indexer.errors import EvenrankError
-from reranker.distribution import (
-    Attention,
-    Depth,
-    Floats,
-    RankingDistribution,
-    position_weights,
-    sorted_plan,
-)
+from reranker.core.distribution import Floats, RankingDistribution, sorted_plan
+from reranker.core.policy import Attention, Depth, position_weights
 from reranker.fairness.birkhoff import decompose
 from reranker.fairness.inputs import check_utilities, read_utilities
 

@@ -6,11 +6,11 @@ prefix sums exceeds that of the attention. Everything here works on those prefix
 
 import numpy as np
 
-from reranker.distribution import Floats, RankingDistribution, Status
+from reranker.core.distribution import Floats, RankingDistribution, Status
+from reranker.core.kernels import kernel
 from reranker.fairness.rates import NEGLIGIBLE
 from reranker.fairness.schedule import Schedule, build_schedule
 from reranker.fairness.sorting import share_among_equals
-from reranker.kernels import kernel
 
 
 def solve_individual(

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from indexer.basics.groups import group_key
 from indexer.errors import EvenrankError
-from indexer.groups import group_key
-from reranker.distribution import Attention, Depth, Floats, position_weights
+from reranker.core.distribution import Floats
+from reranker.core.policy import Attention, Depth, position_weights
 
 # One value per document, or such a sequence for each attribute.
 Groups = Iterable[Any] | Mapping[str, Iterable[Any]] | None

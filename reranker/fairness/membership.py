@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.basics.groups import group_key, group_names
 from indexer.errors import EvenrankError
-from indexer.groups import group_key, group_names
-from reranker.distribution import Indices
+from reranker.core.distribution import Indices
+from reranker.core.groups import JOINER
+from reranker.core.kernels import kernel
 from reranker.fairness.inputs import Column
 from reranker.fairness.rates import CAP, FLOOR, MAX_ATTRIBUTES
-from reranker.groups import JOINER
-from reranker.kernels import kernel
 
 REMEMBERED = 50_000  # values; then a codebook starts again
 FEW = 16  # distinct values of an array, up to which comparing with each is quick

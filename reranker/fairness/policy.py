@@ -6,7 +6,8 @@ from typing import Any, Protocol
 from numpy.typing import ArrayLike
 
 from indexer.errors import EvenrankError, did_you_mean
-from reranker.distribution import Attention, Depth, RankingDistribution
+from reranker.core.distribution import RankingDistribution
+from reranker.core.policy import Attention, Depth
 from reranker.fairness.exposure import KINDS, FairExposure
 from reranker.fairness.fair_star import FairStar
 from reranker.fairness.inputs import Groups

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reranker.distribution import Floats, Indices
-from reranker.kernels import kernel
+from reranker.core.distribution import Floats, Indices
+from reranker.core.kernels import kernel
 
 PARITY, TREATMENT, IMPACT = range(3)
 MAX_GROUPS = 256

@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from reranker.distribution import Floats, Indices, RankingDistribution, Status
-from reranker.kernels import kernel
+from reranker.core.distribution import Floats, Indices, RankingDistribution, Status
+from reranker.core.kernels import kernel
 
 
 class Schedule(RankingDistribution):

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from indexer.basics.groups import group_key
 from indexer.errors import EvenrankError, did_you_mean
-from indexer.groups import group_key
-from reranker.distribution import Floats, Indices
+from reranker.core.distribution import Floats, Indices
 
 # {group: weight}, or {attribute: {group: weight}}.
 GivenShares = Mapping[Any, Any]

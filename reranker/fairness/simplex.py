@@ -10,10 +10,10 @@ the result then has the least total violation, and the best utility for it.
 
 import numpy as np
 
-from reranker.distribution import Floats, Indices
+from reranker.core.distribution import Floats, Indices
+from reranker.core.kernels import kernel
 from reranker.fairness.rates import CAP, FLOOR, Rates
 from reranker.fairness.sorting import select_head
-from reranker.kernels import kernel
 
 RANKING, LEVEL, SLACK, VIOLATION = range(4)  # kinds of column
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from reranker.distribution import Floats, Indices
-from reranker.kernels import kernel
+from reranker.core.distribution import Floats, Indices
+from reranker.core.kernels import kernel
 
 RUN = 128  # documents, up to which counting beats merging
 SHORT_HEAD = 32  # places, up to which inserting into a sorted head beats a full sort

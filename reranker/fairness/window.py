@@ -6,11 +6,11 @@ one of theirs, touch this one.
 
 import numpy as np
 
-from reranker.distribution import Floats, Indices, ranking_at
+from reranker.core.distribution import Floats, Indices, ranking_at
+from reranker.core.kernels import kernel
 from reranker.fairness.rates import MAX_GROUPS, PARITY, Rates, build_rates, shortfall_of
 from reranker.fairness.simplex import mix_rankings
 from reranker.fairness.sorting import best_first, share_among_equals
-from reranker.kernels import kernel
 
 FAIR, ALREADY_FAIR, CLOSEST, SINGLE_GROUP, BAD_UTILITY, TOO_MANY_GROUPS = range(6)
 

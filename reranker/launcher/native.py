@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from indexer import atomic
+from indexer.basics import atomic
 from indexer.errors import EvenrankError
 from reranker.launcher import places
 from reranker.launcher.node import HEAP, HOST, SETTINGS, STOP_SECONDS, Running

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from indexer.basics.groups import group_key
 from indexer.errors import EvenrankError
-from indexer.groups import group_key
 from reranker.features import ENGINE_SCORE, Definition, FieldFeature, parse_feature
 from reranker.models.group_inputs import GroupInputs
 from reranker.models.linear import Linear

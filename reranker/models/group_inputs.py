@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.groups import group_key
-from reranker.candidates import GroupValue
+from indexer.basics.groups import group_key
+from reranker.core.candidates import GroupValue
 
 
 class GroupInputs(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True):

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from reranker.kernels import kernel
+from reranker.core.kernels import kernel
 
 
 class Linear(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True):

@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from indexer.atomic import write_text
+from indexer.basics.atomic import write_text
 from indexer.errors import EvenrankError, did_you_mean
-from reranker.candidates import GroupValue
+from reranker.core.candidates import GroupValue
 from reranker.features import Provenance, parse_feature
 from reranker.models.calibration import Calibration
 from reranker.models.group_inputs import GroupInputs

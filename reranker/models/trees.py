@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from reranker.kernels import kernel
+from reranker.core.kernels import kernel
 
 Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _ROWS_AT_ONCE = 256

@@ -1,5 +1,5 @@
 """The reverse proxy that reranks searches."""
 
-from reranker.proxy.server import running
+from reranker.proxy.process.server import running
 
 __all__ = ["running"]

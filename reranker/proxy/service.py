@@ -9,14 +9,14 @@ from typing import Any
 
 from indexer.errors import EvenrankError
 from reranker.config import Settings
-from reranker.proxy.catalog import Catalog
-from reranker.proxy.fair_index import FairIndex, Ranked
-from reranker.proxy.impression_log import ImpressionLog, impression
-from reranker.proxy.metrics import Metrics
-from reranker.proxy.outcomes import Degraded, NotReranked
-from reranker.proxy.sinks import open_sink
-from reranker.proxy.upstream import Upstream, trust
-from reranker.proxy.visit import Visit
+from reranker.proxy.cluster.upstream import Upstream, trust
+from reranker.proxy.indices.catalog import Catalog
+from reranker.proxy.indices.fair_index import FairIndex, Ranked
+from reranker.proxy.protocol.outcomes import Degraded, NotReranked
+from reranker.proxy.protocol.visit import Visit
+from reranker.proxy.telemetry.impression_log import ImpressionLog, impression
+from reranker.proxy.telemetry.metrics import Metrics
+from reranker.proxy.telemetry.sinks import open_sink
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from indexer.numbers import CODE, DECIMAL_COMMA, DECIMAL_POINT, NO_NUMBER, PLAIN, SPACES
+from indexer.formats.numbers import CODE, DECIMAL_COMMA, DECIMAL_POINT, NO_NUMBER, PLAIN, SPACES
 
 _PLAIN = f"^({PLAIN}|[+-]?(inf|infinity))$"
 _DECIMAL_POINT, _DECIMAL_COMMA, _CODE = (f"^({p})$" for p in (DECIMAL_POINT, DECIMAL_COMMA, CODE))

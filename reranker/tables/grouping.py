@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from reranker.candidates import GroupValue
-from reranker.groups import JOINER, Spellings
+from reranker.core.candidates import GroupValue
+from reranker.core.groups import JOINER, Spellings
 from reranker.tables.names import ATTRIBUTE
 
 

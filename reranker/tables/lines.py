@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from indexer.basics.files import open_text
 from indexer.errors import EvenrankError
-from indexer.files import open_text
 
 BLOCK_CHARACTERS = 2**22
 

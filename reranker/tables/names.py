@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from indexer.basics.fields import ID_NAMES, is_row_number, name_key
 from indexer.errors import EvenrankError, did_you_mean
-from indexer.fields import ID_NAMES, is_row_number, name_key
 from reranker.features import ENGINE_SCORE
 
 # Letter case, spaces, "_" and "-" do not matter. An earlier spelling wins over a later one.

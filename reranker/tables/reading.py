@@ -10,12 +10,12 @@ from urllib.parse import unquote
 
 import pandas as pd
 
-from indexer import files
-from indexer.delimited import sniff
+from indexer.basics import files
+from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
-from indexer.fields import name_key
-from indexer.json_files import read_json
-from indexer.parquet import parquet_batches
+from indexer.formats.delimited import sniff
+from indexer.formats.json_files import read_json
+from indexer.formats.parquet import parquet_batches
 from reranker.tables import cells, spreadsheet, svmlight, trec
 from reranker.tables.names import Naming, may_be_feature
 from reranker.tables.spreadsheet import BATCH_ROWS

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from indexer.delimited import Layout, read_rows
-from indexer.files import is_gzipped, refuse
+from indexer.basics.files import is_gzipped, refuse
+from indexer.formats.delimited import Layout, read_rows
 from reranker.tables.cells import from_arrow
 
 BLOCK_BYTES = 2**20  # Arrow reads dozens of blocks ahead

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
+from indexer.basics.fields import value_at
 from indexer.errors import EvenrankError
-from indexer.fields import value_at
-from reranker.groups import Spellings
+from reranker.core.groups import Spellings
 from reranker.tables import cells, names
 from reranker.tables.grouping import group_text, intersection
 from reranker.tables.names import Naming

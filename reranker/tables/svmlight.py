@@ -10,9 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from indexer.basics.files import is_gzipped
 from indexer.errors import EvenrankError
-from indexer.files import is_gzipped
-from indexer.numbers import PLAIN
+from indexer.formats.numbers import PLAIN
 from reranker.tables.lines import Lines, read_blocks
 
 SVMLIGHT_START = rf"{PLAIN}\s+(?i:qid|\d+):\S.*"

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from indexer.errors import EvenrankError
-from indexer.numbers import PLAIN
+from indexer.formats.numbers import PLAIN
 from reranker.tables.lines import read_blocks
 
 QRELS_LINE = rf"(?P<qid>\S+)\s+(?:[Qq]0|\d|\d\.\d)\s+(?P<docno>\S+)\s+(?P<label>{PLAIN})"

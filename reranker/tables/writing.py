@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
-from indexer.atomic import atomic_path
+from indexer.basics.atomic import atomic_path
+from indexer.basics.files import PARQUET_SUFFIXES, is_gzipped, suffix
 from indexer.errors import EvenrankError
-from indexer.files import PARQUET_SUFFIXES, is_gzipped, suffix
-from indexer.json_files import to_json
+from indexer.formats.json_files import to_json
 from reranker.tables.spreadsheet import BATCH_ROWS, FORMULA, has_byte
 from reranker.tables.trec import RUN_SUFFIXES, run_columns
 

@@ -7,7 +7,7 @@ import numpy as np
 from tqdm import tqdm
 
 from indexer.errors import EvenrankError
-from reranker.measures import Floats
+from reranker.core.measures import Floats
 from reranker.models.trees import Forest
 from reranker.training.data import TrainingData
 from reranker.training.growing import Grower, Grown, LocalGrower, Rows, tree_parameters

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from reranker.measures import Floats
+from reranker.core.measures import Floats
 from reranker.models import Calibration
 
 ROWS_PER_BIN = 25

@@ -14,7 +14,7 @@ import numpy as np
 from lightgbm.dask import DaskLGBMRanker
 from numpy.typing import NDArray
 
-from reranker.measures import Floats, Ints
+from reranker.core.measures import Floats, Ints
 from reranker.models.trees import Forest
 from reranker.training.data import Judgments
 from reranker.training.growing import Grown, Rows, read_trees

@@ -11,8 +11,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.core.measures import Floats, Ints
 from reranker.features import ENGINE_SCORE
-from reranker.measures import Floats, Ints
 from reranker.models import GroupInputs
 from reranker.tables import feature_names, join_labels, standardize, zero_unlisted
 from reranker.training.folds import Folds

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from reranker.measures import Floats
+from reranker.core.measures import Floats
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from indexer.errors import EvenrankError
+from reranker.core.scheduler import connected
 from reranker.features import Provenance
-from reranker.scheduler import connected
 from reranker.tables import feature_names, group_columns, standardize
 from reranker.training.data import REQUIRED, with_features
 from reranker.training.estimator import Estimator

@@ -12,8 +12,8 @@ import pandas as pd
 from msgspec.structs import replace
 
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.core.measures import Floats
 from reranker.features import Provenance
-from reranker.measures import Floats
 from reranker.models import Model
 from reranker.training.calibrate import calibrate
 from reranker.training.data import TrainingData, describe, labelled, with_features

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from reranker.measures import Floats
+from reranker.core.measures import Floats
 from reranker.training.loss import Gamma
 from reranker.training.trials import Trial
 

@@ -9,7 +9,7 @@ import lightgbm
 import numpy as np
 from numpy.typing import NDArray
 
-from reranker.measures import Floats, Ints
+from reranker.core.measures import Floats, Ints
 from reranker.models import Tree
 from reranker.training.data import Judgments, Schema
 from reranker.training.lists import Lists

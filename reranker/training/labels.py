@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reranker.measures import Floats
+from reranker.core.measures import Floats
 
 # A softmax over labels further apart than this keeps only the best document.
 WIDEST = 10.0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from reranker.measures import Floats
+from reranker.core.measures import Floats
 from reranker.models import Linear, Tree
 from reranker.training.data import Judgments
 from reranker.training.loss import Gamma

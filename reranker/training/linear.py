@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
-from reranker.kernels import kernel
-from reranker.measures import Floats
+from reranker.core.kernels import kernel
+from reranker.core.measures import Floats
 from reranker.models import Linear
 from reranker.training.data import Judgments, Schema, TrainingData
 from reranker.training.descent import Descent

@@ -10,8 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
-from reranker.candidates import GroupValue
-from reranker.measures import Floats, Ints
+from reranker.core.candidates import GroupValue
+from reranker.core.measures import Floats, Ints
 from reranker.tables import by_query, group_columns, group_values
 
 

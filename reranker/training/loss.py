@@ -11,8 +11,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from reranker.kernels import kernel
-from reranker.measures import Floats, Ints
+from reranker.core.kernels import kernel
+from reranker.core.measures import Floats, Ints
 from reranker.training.data import Judgments
 
 Gamma = float | tuple[float, ...]  # one for all protected groups, or one for each

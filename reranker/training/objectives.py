@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from reranker.measures import Floats, Ints, ideal_dcg, ndcg, rank_order
+from reranker.core.measures import Floats, Ints, ideal_dcg, ndcg, rank_order
 from reranker.training.data import Judgments
 from reranker.training.labels import LabelScale
 from reranker.training.loss import Gamma, score_loss

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from indexer.basics.groups import group_key
 from indexer.errors import EvenrankError, did_you_mean
-from indexer.groups import group_key
-from reranker.candidates import GroupValue
+from reranker.core.candidates import GroupValue
 from reranker.models import GroupInputs
 
 MAX_GROUPS = 100

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from reranker.measures import Floats
+from reranker.core.measures import Floats
 from reranker.models import Linear
 from reranker.models.trees import Forest
 from reranker.training.boosting import TreeLearner

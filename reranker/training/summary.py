@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
-from reranker.candidates import GroupValue
-from reranker.kernels import kernel
-from reranker.measures import Floats
+from reranker.core.candidates import GroupValue
+from reranker.core.kernels import kernel
+from reranker.core.measures import Floats
 from reranker.training.lists import Lists
 from reranker.training.parts import Parts
 

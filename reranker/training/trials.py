@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reranker.measures import Floats, discounts, ndcg, rank_order, ratio
+from reranker.core.measures import Floats, discounts, ndcg, rank_order, ratio
 from reranker.training.data import Judgments
 from reranker.training.folds import ENOUGH_QUERIES
 from reranker.training.loss import Gamma

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 from reranker import read_table
 from reranker.audit import compare
-from reranker.measures import ndcg, rank_order
+from reranker.core.measures import ndcg, rank_order
 from tests.audit.data import biased, lists
 
 

@@ -98,7 +98,7 @@ def test_help_and_the_proxy_load_no_heavy_library():
 
     helped = loaded("from reranker.cli import main; main(['--help'])")
     assert "argparse" in helped and not helped & {"numpy", "opensearchpy"}
-    serving = loaded("import reranker.proxy.workers")
+    serving = loaded("import reranker.proxy.process.workers")
     assert "aiohttp" in serving and not serving & {
         "pandas",
         "lightgbm",

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from reranker import EvenrankError, FairExposure
-from reranker.distribution import position_weights
+from reranker.core.policy import position_weights
 from reranker.fairness import make_policy, tradeoff
 from tests.fairness.oracle import assert_consistent, log_attention
 

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from indexer import files, json_files
+from indexer.basics import files
 from indexer.errors import EvenrankError
-from indexer.readers import read_documents, read_records
-from indexer.survey import Survey
+from indexer.formats import json_files
+from indexer.formats.readers import read_documents, read_records
+from indexer.loading.survey import Survey
 
 words = st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from('",;\t\n'))
 values = st.recursive(

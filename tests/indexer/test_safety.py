@@ -6,8 +6,9 @@ import signal
 import pytest
 from opensearchpy import OpenSearch, exceptions
 
-from indexer import bulk, index_documents
+from indexer import index_documents
 from indexer.errors import EvenrankError
+from indexer.loading import bulk
 
 GOOD = "id,gender,pay\n1,f,10\n2,m,20\n"
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from indexer import corpus, index_documents, index_files
+from indexer import index_documents, index_files
+from indexer.loading import corpus
 
 SHEET = """Staff list;;;;;;;;
 id;title;gender;zip;pay;sku;joined;remote;serial

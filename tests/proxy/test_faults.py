@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.load import free_port
 from indexer.errors import EvenrankError
-from reranker.proxy.fair_index import FairIndex
+from reranker.proxy.indices.fair_index import FairIndex
 from tests.proxy.conftest import MAPPING, generated_jobs
 from tests.proxy.shapes import Q
 from tests.proxy.support import ndjson, proxy_for, send, shim_for
@@ -160,7 +160,7 @@ def test_a_gateway_that_allows_only_get_degrades_the_search(refusal, shim, jobs)
 
 
 def test_a_fault_after_ranking_has_the_engines_shape(proxy, jobs, monkeypatch):
-    monkeypatch.setattr("reranker.proxy.responses.filtered", lambda *_: 1 / 0)
+    monkeypatch.setattr("reranker.proxy.routes.responses.filtered", lambda *_: 1 / 0)
     answer = send(proxy, f"/{jobs}/_search?filter_path=hits", BODY)
     assert (answer.json["status"], answer.status) == (500, "degraded; reason=internal_error")
 

@@ -12,10 +12,10 @@ import pytest
 
 from reranker.fairness import make_policy
 from reranker.impressions import read_impressions
-from reranker.proxy import impression_log
-from reranker.proxy.impression_log import ImpressionLog
-from reranker.proxy.metrics import Metrics
-from reranker.proxy.sinks import FileSink
+from reranker.proxy.telemetry import impression_log
+from reranker.proxy.telemetry.impression_log import ImpressionLog
+from reranker.proxy.telemetry.metrics import Metrics
+from reranker.proxy.telemetry.sinks import FileSink
 from tests.proxy.shapes import Q
 from tests.proxy.support import ndjson, proxy_for, send
 

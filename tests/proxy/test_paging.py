@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from reranker import FairExposure, Reranker, Retriever, load_model
 from reranker.config import ServerSettings
-from reranker.distribution import seed_point
-from reranker.proxy.draw import choose_draw
+from reranker.core.distribution import seed_point
+from reranker.proxy.search.draw import choose_draw
 from tests.proxy.conftest import FEATURES, QUERY, WORDS
 from tests.proxy.support import proxy_for, send
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reranker.proxy.visit import Visit
+from reranker.proxy.protocol.visit import Visit
 
 ASKED, OTHER = {"match": {"title": "asked"}}, {"match": {"city": {"query": "other"}}}
 

@@ -10,8 +10,8 @@ from indexer import index_documents
 from indexer.errors import EvenrankError
 from reranker import Retriever, read_table
 from reranker.config import load_settings
+from reranker.engine.starter import ACROSS_FIELDS
 from reranker.features import Provenance
-from reranker.starter import ACROSS_FIELDS
 
 DOCUMENTS = [
     {"id": "007", "title": "python data", "about": {"my text": "python"}, "votes": 9000, "g": "f"},

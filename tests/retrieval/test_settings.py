@@ -14,7 +14,7 @@ def load(tmp_path, text, encoding="utf-8"):
 
 def test_the_group_is_the_only_required_key(tmp_path):
     settings = load(tmp_path, INDEX, "utf-8-sig")
-    options = settings.index(None).policy_options
+    options = settings.index(None).options
     assert (settings.server.host, settings.server.port) == ("127.0.0.1", 9280)
     assert (settings.index("jobs").window, options["depth"]) == (100, 10)
     assert options["constraint"] == "demographic_parity"
@@ -24,7 +24,7 @@ def test_files_are_found_beside_the_settings(tmp_path):
     (tmp_path / "seen.json").write_text(f'{{"attention": {[1.0] * 12}}}')
     index = load(tmp_path, INDEX + 'model = "m.json"\nattention = "seen.json"').index(None)
     assert index.model == tmp_path / "m.json"
-    assert (index.policy_options["attention"], index.policy_options["depth"]) == ([1.0] * 12, 12)
+    assert (index.options["attention"], index.options["depth"]) == ([1.0] * 12, 12)
 
 
 @pytest.mark.parametrize(

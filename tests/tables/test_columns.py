@@ -6,7 +6,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from indexer.errors import EvenrankError
-from reranker import groups, tables
+from reranker import tables
+from reranker.core import groups
 
 CLEAN = "qid,docno,group,label,bm25\n1,007,NA,1,0.5\n1,null,None,,1200.25\n2,007,,0,\n"
 

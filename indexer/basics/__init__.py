@@ -1,0 +1,1 @@
+"""What both packages need: files, field names and the spelling of groups."""

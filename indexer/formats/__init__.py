@@ -1,0 +1,1 @@
+"""Read each kind of file that users bring."""

@@ -1,0 +1,129 @@
+"""The files to index. They are read twice: to learn their fields, then to send them."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from indexer.basics.fields import value_at
+from indexer.basics.files import Reject
+from indexer.errors import EvenrankError, did_you_mean
+from indexer.formats.json_files import to_json
+from indexer.formats.readers import Record, read_documents
+from indexer.loading.bulk import BATCH_BYTES, Item, bulk_lines
+from indexer.loading.ids import Ids, id_text, usual_id_field
+from indexer.loading.mapping import TYPED, Json
+from indexer.loading.survey import Survey
+
+SURVEY_DOCUMENTS = 1000
+
+
+class Corpus:
+    """`sources` pairs each file with its name in messages. `closed` is as for `Survey`."""
+
+    def __init__(
+        self,
+        sources: Sequence[tuple[Path, str]],
+        groups: Sequence[str],
+        id_field: str | None,
+        closed: Collection[str],
+    ) -> None:
+        self._sources, self._groups = sources, groups
+        # Columns take the mapping's spelling, or a header in capitals would add new fields.
+        self._expected = [*closed, *groups, *filter(None, [id_field])]
+        self._id_was_named = id_field is not None
+        self.id_field = None if id_field == "_id" else id_field
+        self.has_given_ids = False
+        self.ids_are_verbatim = True  # every `_id` is exactly the text of its id field
+        self.size = 0
+        survey = Survey(closed)
+        self.fields = survey.fields
+        with tqdm(desc="Reading", unit=" documents", disable=None, leave=False) as progress:
+            for path, name in sources:
+                for batch in self._batches(path, name):
+                    survey.add([record.document for record in batch], cells=batch[0].text is None)
+                    self._note_ids(batch)
+                    progress.update(len(batch))
+
+    def require(self, path: str, role: str) -> None:
+        """Refuse a field that no document fills: it is far more often a slip than the truth."""
+        field = self.fields.get(path)
+        if field and field.kind not in (None, "object"):
+            return
+        names = ", ".join(name for _, name in self._sources)
+        if field and field.kind is None:
+            raise EvenrankError(f"{names}: the {role} field {path!r} is empty in every document.")
+        plain = [name for name, other in self.fields.items() if other.kind != "object"]
+        hint = did_you_mean(path, plain)
+        if self.size == 1 and any(name.endswith(f".{path}") for name in plain):
+            hint = " It reads as one document; if it wraps a list of them, save only the list."
+        raise EvenrankError(
+            f"{names}: no document has a value in the {role} field {path!r}.{hint} "
+            f"Fields: {', '.join(plain[:40])}."
+        )
+
+    def items(
+        self, mapped: Mapping[str, Json], reject: Callable[[str, int, str], None]
+    ) -> Iterator[Item]:
+        """Documents ready to send. JSON goes as it was written; cells take their field's type."""
+        readers: dict[str, Callable[[str], Any]] = {
+            path: reader
+            for path, field in self.fields.items()
+            if mapped.get(path, {"type": "double"}).get("type") in TYPED
+            and (reader := field.cell_reader())
+        }
+        if self.id_field:
+            readers.setdefault(self.id_field, str.strip)
+        with closing(Ids(self.id_field)) as ids:
+            for path, name in self._sources:
+                for record in self._read(path, partial(reject, name)):
+                    groups = [value_at(record.document, group) for group in self._groups]
+                    try:
+                        lines = bulk_lines(ids.claim(record), _source(record, readers))
+                    except ValueError as error:
+                        reject(name, record.line, str(error))
+                    else:
+                        yield Item(lines, record.line, name, groups)
+
+    def _read(self, path: Path, reject: Reject) -> Iterator[Record]:
+        return read_documents(path, reject, self._expected)
+
+    def _batches(self, path: Path, name: str) -> Iterator[list[Record]]:
+        first_problem: dict[str, str] = {}
+
+        def remember(line: int, reason: str) -> None:
+            first_problem.setdefault(name, f" Line {line}: {reason}")
+
+        batch: list[Record] = []
+        size = 0
+        for record in self._read(path, remember):
+            if size >= BATCH_BYTES or len(batch) == SURVEY_DOCUMENTS:
+                yield batch
+                batch, size = [], 0
+            batch.append(record)
+            size += len(record.text) if record.text else sum(map(len, record.document.values()))
+        if batch:
+            yield batch
+        elif first_problem or len(self._sources) == 1:
+            raise EvenrankError(f"{name} holds no documents.{first_problem.get(name, '')}")
+
+    def _note_ids(self, batch: list[Record]) -> None:
+        self.has_given_ids |= any(record.given_id is not None for record in batch)
+        if not (self._id_was_named or self.id_field or self.has_given_ids):
+            self.id_field = next(filter(None, (usual_id_field(r.document) for r in batch)), None)
+        self.size += len(batch)
+        if self.id_field and batch[0].text is not None:
+            values = [value_at(record.document, self.id_field) for record in batch]
+            self.ids_are_verbatim &= all(id_text(v) in (None, str(v)) for v in values)
+
+
+def _source(record: Record, readers: Mapping[str, Callable[[str], Any]]) -> bytes:
+    if record.text is not None:
+        return record.text.encode()
+    for column, read in readers.items():
+        if column in record.document:
+            record.document[column] = read(record.document[column])
+    return to_json(record.document)

@@ -1,0 +1,94 @@
+"""What a run did: how many documents of each group went in, and which rows did not."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from indexer.basics.groups import group_key, group_names
+
+log = logging.getLogger(__name__)
+
+MAX_REJECTIONS_KEPT = 1000
+MAX_GROUPS_COUNTED = 10_000
+MAX_GROUPS_SHOWN = 20
+
+
+class Rejection(NamedTuple):
+    source: str
+    line: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.source}, line {self.line}: {self.reason}"
+
+
+class GroupCounts:
+    """Documents per group of one attribute. A document in several groups counts in each."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str | None] = Counter()  # by first spelling; None is unknown
+        self.variants: dict[str, str] = {}  # another spelling -> the first
+        self.uncounted = 0
+        self._first: dict[str | None, str] = {}
+
+    def add(self, values: Iterable[Any]) -> None:
+        cells = Counter(v if type(v) is str else "|".join(group_names(v)) for v in values)
+        for cell, count in cells.items():
+            for name in dict.fromkeys(map(self._spelling, group_names(cell))) or [None]:
+                if name in self.counts or name is None or len(self.counts) < MAX_GROUPS_COUNTED:
+                    self.counts[name] += count
+                else:
+                    self.uncounted += count
+
+    def _spelling(self, name: str) -> str:
+        first = self._first.get(group_key(name), name)
+        if len(self._first) + len(self.variants) < 2 * MAX_GROUPS_COUNTED:
+            self._first[group_key(name)] = first
+            if first != name:
+                self.variants[name] = first
+        return first
+
+    def lines(self) -> list[str]:
+        known = [(name, count) for name, count in self.counts.most_common() if name is not None]
+        rows = [(repr(n) if not n.isprintable() else n, c) for n, c in known[:MAX_GROUPS_SHOWN]]
+        if rest := sum(count for _, count in known[MAX_GROUPS_SHOWN:]) + self.uncounted:
+            rows.append(("(other groups)", rest))
+        rows.append(("(unknown)", self.counts[None]))
+        width = max(len(name) for name, _ in rows)
+        merged = list(self.variants.items())[:MAX_GROUPS_SHOWN]
+        return [f"  {name:<{width}}  {count:>9,}" for name, count in rows] + [
+            f"  {variant!r} counts as {first!r}." for variant, first in merged
+        ]
+
+
+@dataclass
+class Report:
+    index: str
+    groups: dict[str, GroupCounts]
+    indexed: int = 0
+    rejected: int = 0
+    rejections: list[Rejection] = field(default_factory=list)  # the first thousand
+
+    def accept(self, groups: Sequence[Sequence[Any]]) -> None:
+        """Count documents, each given as its value of every attribute."""
+        self.indexed += len(groups)
+        for position, counts in enumerate(self.groups.values()):
+            counts.add([values[position] for values in groups])
+
+    def reject(self, source: str, line: int, reason: str) -> None:
+        self.rejected += 1
+        if self.rejected <= MAX_REJECTIONS_KEPT:
+            self.rejections.append(Rejection(source, line, reason))
+            log.warning("%s", self.rejections[-1])
+        elif self.rejected == MAX_REJECTIONS_KEPT + 1:
+            log.warning("Further rejected rows are only counted.")
+
+    def __str__(self) -> str:
+        rejected = f"; rejected {self.rejected:,}" if self.rejected else ""
+        noun = "document" if self.indexed == 1 else "documents"
+        lines = [f"Indexed {self.indexed:,} {noun} into {self.index}{rejected}."]
+        for attribute, counts in self.groups.items():
+            lines += [attribute, *counts.lines()]
+        return "\n".join(lines)

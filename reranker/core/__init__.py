@@ -1,0 +1,1 @@
+"""The types and array functions that every layer shares."""

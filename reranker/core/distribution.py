@@ -1,0 +1,189 @@
+"""A distribution over rankings."""
+
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from reranker.core.kernels import kernel
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
+Status = Literal["fair", "already_fair", "closest", "single_group"]
+
+_64_BITS = 2**64 - 1
+
+
+class RankingDistribution:
+    """Weighted rankings of n documents.
+
+    The rankings divide the interval [0, 1) among them, and a draw is a point in it. `table` has
+    one ranking per weight. If it has one more row, that labels ties: documents with the same
+    label are interchangeable, and take turns in each other's places. Whatever a draw does not
+    need is computed on first use.
+    """
+
+    missing_groups: tuple[str, ...] = ()  # have a share, but no document
+    optimal = True  # False if the solver stopped early; status and shortfall are still true
+
+    def __init__(
+        self,
+        table: Indices,
+        weights: Floats,
+        utilities: Floats,
+        attention: Floats,
+        status: Status = "fair",
+        shortfall: float = 0.0,
+    ) -> None:
+        self._table = table
+        self._weights = weights
+        self.utilities = utilities
+        self.attention = attention
+        self.status = status
+        self.shortfall = shortfall
+
+    def __repr__(self) -> str:
+        return (
+            f"RankingDistribution({len(self.utilities)} documents, status={self.status!r}, "
+            f"utility={self.utility:.6g}, cost_of_fairness={self.cost_of_fairness:.6g})"
+        )
+
+    def sample(self, rng: np.random.Generator) -> Indices:
+        """One permutation: document indices, best first."""
+        return self._at(rng.random())[0]
+
+    def draw(self, seed: int) -> tuple[Indices, float]:
+        """The permutation that a 64-bit seed always gives, and its probability."""
+        return self._at(seed_point(int(seed)))
+
+    @cached_property
+    def rankings(self) -> Indices:
+        """(m, n) document indices, best first: every permutation that a draw can give."""
+        if self._ties is None:
+            return self._table
+        middles = (self._turns[:-1] + self._turns[1:]) / 2
+        return np.array(
+            [_rotate(base, self._ties, turn)[0] for base in self._table[:-1] for turn in middles]
+        )
+
+    @cached_property
+    def weights(self) -> Floats:
+        """(m,) the probability of each ranking."""
+        if self._ties is None:
+            return self._weights
+        return np.outer(self._weights, np.diff(self._turns)).ravel()
+
+    @cached_property
+    def exposure(self) -> Floats:
+        """(n,) the expected attention of each document."""
+        return _exposure(self._table, self._weights, self.attention.copy())
+
+    @property
+    def utility(self) -> float:
+        return float(self.utilities @ self.exposure)
+
+    @property
+    def cost_of_fairness(self) -> float:
+        """The utility given up against sorting by utility."""
+        if self.status in ("already_fair", "single_group"):
+            return 0.0
+        return max(0.0, float(np.sort(self.utilities)[::-1] @ self.attention) - self.utility)
+
+    def matrix(self) -> Floats:
+        """The doubly stochastic P, where P[i, j] is the chance of document i at rank j."""
+        n = len(self.utilities)
+        matrix = np.zeros((n, n))
+        np.add.at(matrix, (self.rankings, np.arange(n)), self.weights[:, None])
+        return matrix
+
+    def without_turns(self) -> tuple[Indices, Floats, Indices | None]:
+        """Rankings, weights and tie labels, before ties multiply the rankings by taking turns."""
+        return self._table[: len(self._weights)], self._weights, self._ties
+
+    def _at(self, point: float) -> tuple[Indices, float]:
+        """The ranking that owns this point of [0, 1), and its probability."""
+        return ranking_at(self._table, self._weights, point)
+
+    @property
+    def _ties(self) -> Indices | None:
+        return self._table[-1] if len(self._table) > len(self._weights) else None
+
+    @cached_property
+    def _turns(self) -> Floats:
+        """The points of [0, 1] at which some tie moves on by one place."""
+        sizes = set(np.bincount(self._table[-1]).tolist()) - {0}
+        return np.unique(np.concatenate([np.arange(size + 1) / size for size in sizes]))
+
+
+def sorted_plan(utilities: ArrayLike, weights: Floats) -> RankingDistribution:
+    """The plain sort as a plan. Tied documents keep their order."""
+    values = np.asarray(utilities, dtype=np.float64)
+    order = (-values).argsort(kind="stable")
+    return RankingDistribution(order[None], np.ones(1), values, weights, "already_fair")
+
+
+def seed_point(seed: Any) -> Any:
+    """The point of [0, 1) for a 64-bit seed, or for each in an array of them.
+
+    This is SplitMix64: consecutive seeds spread evenly, and no library's random stream matters.
+    """
+    bits = (seed + 0x9E3779B97F4A7C15) & _64_BITS
+    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _64_BITS
+    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _64_BITS
+    return ((bits ^ (bits >> 31)) >> 11) / 2**53
+
+
+@kernel(error_model="numpy")
+def ranking_at(table: Indices, weights: Floats, point: float) -> tuple[Indices, float]:
+    """The draw at `point` from a `RankingDistribution`'s arrays, and its probability."""
+    chosen = 0
+    while chosen + 1 < len(weights) and point >= weights[chosen]:
+        point -= weights[chosen]
+        chosen += 1
+    if len(table) == len(weights):
+        return table[chosen].copy(), weights[chosen]
+    ranking, share = _rotate(table[chosen], table[-1], point / weights[chosen])
+    return ranking, weights[chosen] * share
+
+
+@kernel(error_model="numpy")
+def _rotate(ranking: Indices, ties: Indices, turn: float) -> tuple[Indices, float]:
+    """Shift each tie by `turn` of a full circle. Also, the share of turns with this result."""
+    n = len(ranking)
+    size, end = np.zeros(n, np.int64), np.zeros(n, np.int64)
+    for document in ranking:
+        size[ties[document]] += 1
+    for tie in range(1, n):
+        end[tie] = end[tie - 1] + size[tie - 1]
+    ranks = np.zeros(n, np.int64)  # those that each tie holds, one tie after another
+    for rank in range(n):
+        ranks[end[ties[ranking[rank]]]] = rank
+        end[ties[ranking[rank]]] += 1
+
+    rotated, earliest, latest = np.zeros(n, np.int64), 0.0, 1.0
+    for tie in range(n):
+        count, start = size[tie], end[tie] - size[tie]
+        if count:
+            shift = min(int(turn * count), count - 1)
+            earliest, latest = max(earliest, shift / count), min(latest, (shift + 1) / count)
+            for member in range(start, end[tie]):
+                source = member + shift if member + shift < end[tie] else member + shift - count
+                rotated[ranks[member]] = ranking[ranks[source]]
+    return rotated, latest - earliest
+
+
+@kernel(error_model="numpy")
+def _exposure(table: Indices, weights: Floats, attention: Floats) -> Floats:
+    n = len(attention)
+    tied = len(table) > len(weights)
+    total, size, exposure = np.zeros(n), np.zeros(n), np.zeros(n)
+    for row in range(len(weights)):
+        for rank in range(n):
+            tie = table[-1, table[row, rank]] if tied else table[row, rank]
+            total[tie] += weights[row] * attention[rank]
+            size[tie] += row == 0
+    for document in range(n):
+        tie = table[-1, document] if tied else document
+        exposure[document] = total[tie] / size[tie]
+    return exposure

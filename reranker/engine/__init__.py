@@ -1,0 +1,1 @@
+"""Read groups and features from an index, for training and serving alike."""

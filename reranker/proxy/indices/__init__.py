@@ -1,0 +1,1 @@
+"""The configured indices: their policies, and how to read them."""

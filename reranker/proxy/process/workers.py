@@ -1,0 +1,130 @@
+"""`evenrank serve`'s processes: a supervisor that holds the ports, and workers that it replaces."""
+
+import asyncio
+import gc
+import logging
+import multiprocessing
+import os
+import resource
+import signal
+import time
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+import uvloop
+
+from reranker.config import Settings, load_settings
+from reranker.proxy.indices.catalog import Catalog
+from reranker.proxy.process.server import DRAIN_SECONDS, Listeners, serving
+from reranker.proxy.service import Service, prepare
+
+log = logging.getLogger(__name__)
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (*STOP_SIGNALS, signal.SIGHUP, signal.SIGCHLD)
+RESTART_SECONDS = 0.5  # at least this long between replacements, should workers die at once
+
+
+def supervise(path: Path | None, catalog: Catalog, listeners: Listeners) -> None:
+    """Workers are forked, so each starts warm and with the last settings that were good."""
+    received: SimpleQueue[int] = SimpleQueue()
+    for handled in SIGNALS:
+        signal.signal(handled, lambda number, _: received.put(number))
+    # Each request holds two sockets, and the usual soft limit is 1,024 files.
+    with suppress(ValueError):  # macOS names a hard limit that it does not grant
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.freeze()  # or each full collection would walk the libraries' objects, mid-search
+    workers = [_start(path, catalog, listeners) for _ in range(catalog.settings.server.workers)]
+    fields = {"url": listeners.url, "admin": listeners.admin_url, "indices": [*catalog.indices]}
+    log.info("Serving.", extra={"fields": fields})
+    try:
+        while (number := _next(received)) not in STOP_SIGNALS:
+            if number == signal.SIGHUP and isinstance(
+                loaded := _load(path, catalog.settings), Catalog
+            ):
+                catalog = loaded
+                for worker in workers:
+                    if worker.is_alive() and worker.pid:
+                        os.kill(worker.pid, signal.SIGHUP)
+            for at, worker in enumerate(workers):
+                if not worker.is_alive():
+                    log.error("Worker %s ended with code %s.", worker.pid, worker.exitcode)
+                    workers[at] = _start(path, catalog, listeners)
+                    time.sleep(RESTART_SECONDS)
+    finally:
+        listeners.close()
+        for worker in workers:
+            worker.terminate()
+        for worker in workers:
+            worker.join(2 * DRAIN_SECONDS)
+            worker.kill()
+        log.info("Stopped.")
+
+
+def _next(received: SimpleQueue[int]) -> int | None:
+    try:
+        return received.get(timeout=1)
+    except Empty:
+        return None
+
+
+def _load(path: Path | None, running: Settings) -> Catalog | str:
+    """The new catalog, or what is wrong with it."""
+    try:
+        return prepare(load_settings(path), running)
+    except Exception as error:  # no bad file may stop what is serving
+        log.error("Kept the old settings and models: %s", error)
+        return str(error)
+
+
+def _start(path: Path | None, catalog: Catalog, listeners: Listeners) -> BaseProcess:
+    worker = multiprocessing.get_context("fork").Process(
+        target=lambda: uvloop.run(_work(path, catalog, listeners))
+    )
+    # Held back until the worker has handlers of its own.
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        worker.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    return worker
+
+
+async def _work(path: Path | None, catalog: Catalog, listeners: Listeners) -> None:
+    loop, stop, one_at_a_time = asyncio.get_running_loop(), asyncio.Event(), asyncio.Lock()
+    service = Service(catalog)
+    catalog.refresh_soon()  # a replacement inherits the supervisor's view, which may be days old
+
+    async def reload() -> str | None:
+        async with one_at_a_time:
+            loaded = await asyncio.to_thread(_load, path, service.settings)
+            service.metrics.reloads("failed" if isinstance(loaded, str) else "done").inc()
+            if isinstance(loaded, str):
+                return loaded
+            await service.adopt(loaded)
+            log.info("Reloaded.")
+            return None
+
+    async def reload_everywhere() -> str | None:
+        if (problem := await reload()) is None:
+            os.kill(os.getppid(), signal.SIGHUP)
+        return problem
+
+    async def on_hangup() -> None:
+        await reload()
+
+    def on_orphaned(sentinel: int) -> None:
+        loop.remove_reader(sentinel)
+        stop.set()
+
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, stop.set)
+    loop.add_signal_handler(signal.SIGHUP, lambda: service.in_background(on_hangup()))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    if supervisor := multiprocessing.parent_process():
+        loop.add_reader(supervisor.sentinel, on_orphaned, supervisor.sentinel)
+    async with serving(service, listeners, reload_everywhere):
+        await stop.wait()

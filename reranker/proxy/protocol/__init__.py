@@ -1,0 +1,1 @@
+"""What a caller's request means, and the ways in which it can end."""

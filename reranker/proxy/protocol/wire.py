@@ -1,0 +1,132 @@
+"""Read a request's URL and body the way the engine does."""
+
+import json
+import re
+import zlib
+from typing import Any, NamedTuple
+from urllib.parse import unquote, unquote_plus
+
+import msgspec
+from aiohttp import web
+from msgspec import Raw
+
+from reranker.proxy.protocol.outcomes import Refused, Skipped
+
+MAX_NESTING = 256
+JSON_TYPE = re.compile(r"\s*application/(vnd\.\w+\+)?(json|x-ndjson)\s*(;|$)", re.IGNORECASE)
+OTHER_FORMAT = re.compile(r"yaml|cbor|smile", re.IGNORECASE)
+ENDPOINTS = ("_search", "_search/template", "_search/scroll", "_msearch", "_msearch/template")
+
+
+class Route(NamedTuple):
+    target: str  # indices, aliases and patterns, as sent; empty for all
+    endpoint: str
+
+
+def search_route(path: str) -> Route | None:
+    """Match whole segments: `/jobs/_doc/_search` writes a document."""
+    segments = path.rstrip("/").split("/")[1:]
+    target = segments.pop(0) if segments and segments[0] not in ENDPOINTS else ""
+    endpoint = "/".join(segments[:2] if segments[:2] == ["_search", "scroll"] else segments)
+    is_api = target.startswith("_") and unquote(target).split(",")[0] != "_all"
+    return Route(target, endpoint) if endpoint in ENDPOINTS and not is_api else None
+
+
+def parse_params(query_string: str) -> dict[str, str]:
+    """`;` separates too, and the last of a repeated name wins."""
+    pairs = (pair.partition("=") for pair in query_string.replace(";", "&").split("&") if pair)
+    return {unquote_plus(name): unquote_plus(value) for name, _, value in pairs}
+
+
+def is_on(flag: object) -> bool:
+    return flag in (True, "true", "")
+
+
+async def read_body(request: web.BaseRequest, limit: int) -> bytes:
+    """The body as sent, still compressed if it was."""
+    chunks, size = [], 0
+    _check_size(request.content_length or 0, limit)
+    while chunk := await request.content.readany():
+        chunks.append(chunk)
+        size += len(chunk)
+        _check_size(size, limit)
+    return b"".join(chunks)
+
+
+def decompressed(body: bytes, encoding: str | None, limit: int) -> bytes:
+    if not body or encoding in (None, "identity"):
+        return body
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip or zlib, by its header
+    try:
+        plain = inflater.decompress(body, limit + 1)
+    except zlib.error:
+        raise Skipped("unreadable_body") from None
+    _check_size(len(plain), limit)
+    if not inflater.eof or inflater.unused_data:
+        raise Skipped("unreadable_body")
+    return plain
+
+
+def parse_object(text: bytes) -> dict[str, Any]:
+    """Parse so that writing it again changes nothing: decimals stay as they were spelled."""
+    try:
+        value = _DECODER.decode(text.decode("utf-8-sig")) if text else {}
+        too_deep = text.count(b"{") + text.count(b"[") > MAX_NESTING and _is_too_deep(value)
+    except RecursionError:
+        too_deep = True
+    except ValueError:
+        raise Skipped("unreadable_body") from None
+    if too_deep:
+        raise Refused(400, "too_deep", f"The body nests more than {MAX_NESTING} levels deep.")
+    if not isinstance(value, dict):
+        raise Skipped("unreadable_body")
+    return value
+
+
+def write_object(value: object, *, sort_keys: bool = False) -> bytes:
+    try:
+        return msgspec.json.encode(value, order="sorted" if sort_keys else None)
+    except UnicodeError:  # half of a surrogate pair, which the engine accepts if it is escaped
+        return json.dumps(value, default=as_float, sort_keys=sort_keys).encode()
+
+
+def as_float(decimal: Raw) -> float:
+    return float(bytes(decimal))
+
+
+def whole_number(value: object) -> int | None:
+    """The engine reads "2" and 2.7 as 2. None if it is not a count."""
+    try:
+        number = int(as_float(value) if isinstance(value, Raw) else str(value))
+    except (ValueError, OverflowError):
+        return None
+    return number if number >= 0 else None
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Refused(
+            413,
+            "too_large",
+            f"The search is over {limit >> 20} MB. Split it, or raise `max_search_mb`.",
+        )
+
+
+def _is_too_deep(value: object) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for nodes in children for child in nodes if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    merged = dict(pairs)
+    if len(merged) < len(pairs):
+        raise ValueError("the engine rejects a repeated key")
+    return merged
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=Raw, parse_constant=Raw)

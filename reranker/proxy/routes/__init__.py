@@ -1,0 +1,1 @@
+"""HTTP in and out: one file for each kind of request."""

@@ -1,0 +1,62 @@
+"""The port that applications use: route each request, and bound how many run at once."""
+
+from traceback import format_exc
+
+from aiohttp import web
+
+from reranker.proxy.protocol import wire
+from reranker.proxy.protocol.outcomes import Refused, Skipped
+from reranker.proxy.routes import endpoint
+from reranker.proxy.routes.multi import multi_search
+from reranker.proxy.routes.relay import relay
+from reranker.proxy.routes.responses import respond
+from reranker.proxy.routes.single import search
+from reranker.proxy.service import Service
+
+_ALWAYS_SKIPPED = {"_search/scroll": "scroll", "_msearch/template": "template"}
+
+
+class App:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._under_way = 0
+
+    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        service = self._service
+        self._under_way += 1
+        try:
+            if self._under_way > service.settings.server.max_concurrent:
+                raise Refused(
+                    429, "too_many_requests", "The proxy is at `max_concurrent`. Try again."
+                )
+            return await self._route(request)
+        except Refused as refusal:
+            return self._refuse(request, refusal, str(refusal.__cause__ or ""))
+        except Exception:
+            fault = Refused(500, "internal_error", "The proxy failed. Its log has the cause.")
+            return self._refuse(request, fault, format_exc())
+        finally:
+            self._under_way -= 1
+
+    def _refuse(self, request: web.BaseRequest, refusal: Refused, cause: str) -> web.Response:
+        self._service.metrics.refusals(refusal.kind).inc()
+        if cause and refusal.code >= 500:
+            self._service.report("", refusal.kind, cause)
+        # Elasticsearch's clients check the product only on success, so this needs no header.
+        return respond(request, refusal.body, refusal.header, code=refusal.code)
+
+    async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
+        service, path = self._service, request.rel_url.raw_path
+        if request.method == "CONNECT" or not path.startswith("/"):
+            raise Refused(400, "bad_request", "The request's target must be a path.")
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if path.startswith(endpoint.PREFIX):
+            return await endpoint.rerank(service, request)
+        route = wire.search_route(path) if request.method in ("GET", "POST") else None
+        if route is None:
+            return await relay(service.upstream, request)
+        if reason := _ALWAYS_SKIPPED.get(route.endpoint):
+            return await relay(service.upstream, request, status=Skipped(reason).header)
+        handler = multi_search if route.endpoint == "_msearch" else search
+        return await handler(service, request, route)

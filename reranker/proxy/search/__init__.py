@@ -1,0 +1,1 @@
+"""The way of one search, from its candidates to its page."""

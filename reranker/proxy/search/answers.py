@@ -1,0 +1,68 @@
+"""Send one of our searches, and parse its answer only as deep as it must be."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import UNSET, Raw, Struct
+
+from reranker.proxy.cluster.pool import Reply
+from reranker.proxy.cluster.upstream import Upstream, address
+from reranker.proxy.protocol.outcomes import Degraded
+from reranker.proxy.protocol.visit import Visit
+from reranker.proxy.protocol.wire import write_object
+
+ONE_LEVEL = msgspec.json.Decoder(dict[str, Raw])
+MAX_DETAIL = 2000
+AnyHit = TypeVar("AnyHit")
+
+
+class Shards(Struct, gc=False):
+    total: int
+    failed: int
+    failures: Any = None
+
+
+class Hits(Struct, Generic[AnyHit], gc=False):
+    hits: list[AnyHit]
+    total: Raw = UNSET  # type: ignore[assignment]
+    max_score: Raw = UNSET  # type: ignore[assignment]
+
+
+class Parsed(Struct, Generic[AnyHit], gc=False):
+    timed_out: bool
+    shards: Shards = msgspec.field(name="_shards")
+    hits: Hits[AnyHit]
+
+
+@dataclass(slots=True)
+class Answer(Generic[AnyHit]):
+    reply: Reply
+    parsed: Parsed[AnyHit]
+
+    def with_hits(self, hits: list[Any]) -> dict[str, Any]:
+        """The response with other hits. All else stays as the engine's bytes."""
+        found = self.parsed.hits
+        summary = {"total": found.total, "max_score": found.max_score}
+        kept = {name: value for name, value in summary.items() if isinstance(value, Raw)}
+        return {**ONE_LEVEL.decode(self.reply.body), "hits": {**kept, "hits": hits}}
+
+
+async def ask(
+    upstream: Upstream,
+    visit: Visit,
+    params: dict[str, str],
+    body: dict[str, Any],
+    decoder: "msgspec.json.Decoder[Parsed[AnyHit]]",
+) -> Answer[AnyHit]:
+    """Anything but a whole answer degrades the search."""
+    path = address(visit.path, params)
+    reply = await upstream.search(path, visit.headers, write_object(body))
+    if reply.code != 200:
+        raise Degraded("engine_error", reply.body[:MAX_DETAIL].decode(errors="replace"))
+    parsed = decoder.decode(reply.body)
+    if parsed.shards.failed:
+        raise Degraded("shard_failure", str(parsed.shards.failures)[:MAX_DETAIL])
+    if parsed.timed_out:
+        raise Degraded("engine_timeout")
+    return Answer(reply, parsed)

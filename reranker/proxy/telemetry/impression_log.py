@@ -1,0 +1,104 @@
+"""Record what was served, on a thread of its own, so that logging never holds up a search."""
+
+import logging
+import threading
+from collections import deque
+from datetime import UTC, datetime
+
+import msgspec
+
+from reranker.features import ENGINE_SCORE
+from reranker.impressions import FORMAT_VERSION, Impression, Served, Window
+from reranker.proxy.indices.fair_index import FairIndex, Ranked
+from reranker.proxy.protocol.outcomes import NotReranked
+from reranker.proxy.protocol.visit import Visit
+from reranker.proxy.telemetry.metrics import Metrics
+from reranker.proxy.telemetry.sinks import Sink
+
+log = logging.getLogger(__name__)
+
+MAX_WAITING_BYTES = 64 << 20
+BATCH_RECORDS = 200
+FLUSH_SECONDS = 0.1
+
+
+def impression(
+    index: FairIndex, visit: Visit, outcome: Ranked | NotReranked, shown: list[str]
+) -> Impression:
+    served = Served(
+        FORMAT_VERSION, index.name, outcome.status, visit.count("from", 0) or 0, outcome.reason
+    )
+    served.shadow = index.settings.shadow
+    if isinstance(outcome, Ranked):
+        candidates, plan = outcome.candidates, outcome.plan
+        served.draw, served.probability = outcome.draw, float(outcome.probability)
+        served.model = index.model.version if index.model else None
+        served.policy = index.policy_options | (
+            {"shares": outcome.shares} if outcome.shares else {}
+        )
+        served.ranking = outcome.order.tolist()
+        served.window = Window(
+            ids=outcome.ids or [],
+            groups={name: list(values) for name, values in candidates.groups.items()},
+            engine_scores=candidates.scores.tolist(),
+            utilities=plan.utilities.tolist(),
+            exposure=plan.exposure.tolist(),
+            features={n: v.tolist() for n, v in candidates.features.items() if n != ENGINE_SCORE},
+        )
+    ubi = visit.ubi
+    return Impression(
+        user_query=visit.text.encode(errors="replace").decode(),  # half an emoji is not UTF-8
+        query_id=visit.query_id or "",
+        timestamp=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        query_response_hit_ids=shown,
+        evenrank=served,
+        client_id=ubi.client_id,
+        application=ubi.application,
+        object_id_field=ubi.object_id_field,
+        query_attributes=ubi.query_attributes or {},
+    )
+
+
+class ImpressionLog:
+    """Records wait in bounded memory. Those that do not fit, or fail to write, are counted."""
+
+    def __init__(self, sink: Sink, metrics: Metrics) -> None:
+        self._sink, self._metrics = sink, metrics
+        self._waiting: deque[bytes] = deque()
+        # Each thread adds to one of these, so they need no lock.
+        self._bytes_in = self._bytes_out = 0
+        self._closing = threading.Event()
+        self._is_failing = False
+        self._writer = threading.Thread(target=self._drain, name="impression-log", daemon=True)
+        self._writer.start()
+
+    def add(self, record: Impression) -> None:
+        line = msgspec.json.encode(record)
+        if self._closing.is_set() or self._bytes_in - self._bytes_out > MAX_WAITING_BYTES:
+            self._metrics.impressions("dropped").inc()
+        else:
+            self._bytes_in += len(line)
+            self._waiting.append(line)
+
+    def close(self, seconds: float = 10.0) -> None:
+        self._closing.set()
+        self._writer.join(seconds)
+
+    def _drain(self) -> None:
+        while not self._closing.wait(FLUSH_SECONDS) or self._waiting:
+            while count := min(len(self._waiting), BATCH_RECORDS):
+                self._write([self._waiting.popleft() for _ in range(count)])
+        self._sink.close()
+
+    def _write(self, batch: list[bytes]) -> None:
+        written, problem = 0, "the index rejected them"
+        try:
+            written = self._sink.write(batch)
+        except Exception as error:  # whatever it is, later records deserve their try
+            problem = str(error)
+        if written < len(batch) and not self._is_failing:
+            log.error("Dropping impression records: %s", problem)
+        self._is_failing = written < len(batch)
+        self._bytes_out += sum(map(len, batch))
+        self._metrics.impressions("written").inc(written)
+        self._metrics.impressions("dropped").inc(len(batch) - written)

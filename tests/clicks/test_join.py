@@ -144,9 +144,9 @@ def test_several_indices_need_a_choice(joined):
         joined(*records, index="shops")
 
 
-@pytest.mark.parametrize("newer", [served("s", [0], format=2), {"evenrank": {"format": 2}}])
+@pytest.mark.parametrize("newer", [served("s", [0], format=3), {"evenrank": {"format": 3}}])
 def test_a_newer_log_format_is_refused(joined, newer):
-    with pytest.raises(EvenrankError, match="format 2"):
+    with pytest.raises(EvenrankError, match="format 3"):
         joined(newer)
 
 

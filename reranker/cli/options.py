@@ -26,12 +26,14 @@ def add_config_option(parser: argparse.ArgumentParser) -> None:
 
 def settings(arguments: argparse.Namespace, *, required: bool = True) -> "Settings":
     """The settings file, with the command's --url, if it has one, in place of the file's."""
+    from msgspec.structs import asdict
+
     from reranker.config import DEFAULT_FILE, ClusterSettings, Settings, load_settings
 
     has_file = required or arguments.config or DEFAULT_FILE.exists()
     loaded = load_settings(arguments.config) if has_file else Settings()
     if url := getattr(arguments, "url", None):
-        loaded.cluster = ClusterSettings(url=url, ca_file=loaded.cluster.ca_file)
+        loaded.cluster = ClusterSettings(**asdict(loaded.cluster) | {"url": url})
     return loaded
 
 
@@ -137,6 +139,18 @@ def add_policy_options(
         help="demographic_parity, disparate_treatment, disparate_impact, individual, fa_ir or none"
         + (f" (default: {constraint})" if constraint else ""),
     )
+    add(
+        "--scope",
+        choices=("query", "traffic"),
+        default="query",
+        help="be fair within each search (default), or over all searches in the table's order",
+    )
+    add(
+        "--max-cost",
+        type=float,
+        metavar="X",
+        help="no search gives up more than this share of its best utility, as in 0.05",
+    )
     add("--depth", type=_depth, metavar="N|all", help="ranks that count as seen (default: 10)")
     add("--tolerance", type=float, default=0.0, metavar="T", help="0.2 is the four-fifths rule")
     add(
@@ -167,11 +181,17 @@ def policy(arguments: argparse.Namespace) -> "PolicyDescription":
     """The policy that the options of `add_policy_options` describe."""
     from reranker.core.policy import PolicyDescription, read_attention
 
-    names = ("constraint", "depth", "tolerance", "protected", "intersect", "alpha")
     return PolicyDescription(
+        constraint=arguments.constraint,
+        scope=arguments.scope,
+        max_cost=arguments.max_cost,
+        depth=arguments.depth,
         attention=read_attention(arguments.attention),
+        tolerance=arguments.tolerance,
+        protected=arguments.protected,
         shares=dict(arguments.share) or "window",
-        **{name: getattr(arguments, name) for name in names},
+        intersect=arguments.intersect,
+        alpha=arguments.alpha,
     )
 
 

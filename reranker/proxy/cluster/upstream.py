@@ -19,6 +19,7 @@ from reranker.proxy.cluster.pool import CONNECT_SECONDS, Headers, Pool, Reply, U
 from reranker.proxy.protocol.outcomes import Refused
 
 KEY_HEADER = "X-Evenrank-Key"
+POLICY_HEADER = "X-Evenrank-Policy"
 REST_SECONDS = 5.0  # how long a node that failed is tried last
 HOP_BY_HOP = (
     "Connection",
@@ -47,7 +48,7 @@ def end_to_end(headers: Mapping[str, str], *also_drop: str) -> Headers:
 
 
 def caller_headers(request: web.BaseRequest, *also_drop: str) -> Headers:
-    headers = end_to_end(request.headers, KEY_HEADER, *also_drop)
+    headers = end_to_end(request.headers, KEY_HEADER, POLICY_HEADER, *also_drop)
     # Without the true address last, a cluster that trusts this proxy would trust any caller.
     chain = [*headers.popall("X-Forwarded-For", ()), request.remote or "unknown"]
     headers["X-Forwarded-For"] = ", ".join(chain)

@@ -4,6 +4,7 @@ from traceback import format_exc
 
 from aiohttp import web
 
+from reranker.proxy.cluster.breaker import Throttled
 from reranker.proxy.protocol import wire
 from reranker.proxy.protocol.outcomes import Refused, Skipped
 from reranker.proxy.routes import endpoint
@@ -43,7 +44,10 @@ class App:
         if cause and refusal.code >= 500:
             self._service.report("", refusal.kind, cause)
         # Elasticsearch's clients check the product only on success, so this needs no header.
-        return respond(request, refusal.body, refusal.header, code=refusal.code)
+        response = respond(request, refusal.body, refusal.header, code=refusal.code)
+        if isinstance(refusal, Throttled) and refusal.retry_after:
+            response.headers["Retry-After"] = refusal.retry_after
+        return response
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         service, path = self._service, request.rel_url.raw_path

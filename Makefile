@@ -44,5 +44,5 @@ $(BIN)/pip:
 
 .venv/.everything: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo 'Installing evenrank and its extras into .venv' >&2
-	@$(INSTALL) '.[dask,notebooks,dev]'
+	@$(INSTALL) '.[aws,dask,notebooks,dev]'
 	@touch $@ .venv/.core

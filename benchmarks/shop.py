@@ -50,7 +50,9 @@ def load_shop(
         lines = []
         for values in zip(*columns.values(), strict=True):
             lines += [{"index": {"_id": values[0]}}, dict(zip(columns, values, strict=True))]
-        assert not client.bulk(index=name, body=msgspec.json.Encoder().encode_lines(lines))["errors"]
+        assert not client.bulk(index=name, body=msgspec.json.Encoder().encode_lines(lines))[
+            "errors"
+        ]
     client.indices.refresh(index=name)
 
 

@@ -1,6 +1,7 @@
 """The settings file, read into checked objects."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_type_hints
@@ -11,6 +12,7 @@ from msgspec import Meta, Struct
 
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.policy import PolicyDescription, read_attention
+from reranker.core.ranges import Derived
 from reranker.features import ENGINE_SCORE, Definition, parse_feature
 
 if TYPE_CHECKING:
@@ -20,6 +22,12 @@ DEFAULT_FILE = Path("evenrank.toml")
 DEFAULT_URL = "http://127.0.0.1:9200"
 MAX_WINDOW = 10_000
 COLUMNS = ("qid", "query", "docno", "group", "label", "score", "rank", ENGINE_SCORE)
+DEFAULT_POLICY = "default"  # the index's own settings
+NO_POLICY = "none"  # the engine's own answer
+POLICY_KEYS = (
+    *PolicyDescription.__struct_fields__,
+    *("group", "window", "model", "relevance", "fair_sorts", "shadow"),
+)
 
 Count = Annotated[int, Meta(ge=1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -59,7 +67,10 @@ class ClusterSettings(Struct, kw_only=True):
     def connect(self) -> "OpenSearch":
         from indexer.connection import connect
 
-        return connect(self.urls, ca_file=self.ca_file)
+        if self.aws is None:
+            return connect(self.urls, ca_file=self.ca_file)
+        region, service = self.aws.region, self.aws.service
+        return connect(self.urls, ca_file=self.ca_file, aws_region=region, aws_service=service)
 
 
 class ServerSettings(Struct, kw_only=True):
@@ -104,6 +115,10 @@ class LedgerSettings(Struct, kw_only=True):
             raise EvenrankError("set `path` or `url`, not both.")
 
 
+class GroupIndex(Struct, forbid_unknown_fields=True):
+    index: str
+
+
 class IndexSettings(PolicyDescription, kw_only=True):
     group: str | Annotated[list[str], Meta(min_length=1)]
     window: Annotated[int, Meta(ge=1, le=MAX_WINDOW)] = 100
@@ -115,6 +130,11 @@ class IndexSettings(PolicyDescription, kw_only=True):
     except_aliases: list[str] = msgspec.field(default_factory=list)
     shadow: bool = False
     explain: bool = False
+    fair_sorts: list[str] = msgspec.field(default_factory=list)
+    groups_from: str | GroupIndex | None = None
+    derived: dict[str, Derived] = msgspec.field(default_factory=dict)
+    policies: dict[str, "IndexSettings"] = msgspec.field(default_factory=dict)  # each one whole
+    split: dict[str, Annotated[float, Meta(ge=0, le=1)]] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.query is not None:
@@ -123,6 +143,20 @@ class IndexSettings(PolicyDescription, kw_only=True):
             if name in COLUMNS:
                 raise EvenrankError(f"rename the feature {name!r}: tables have such a column.")
             parse_feature(name, definition)
+        names = [*self.every_policy, NO_POLICY]
+        for name in self.split:
+            if name not in names:
+                raise EvenrankError(
+                    f"`split` names the unknown policy {name!r}.{did_you_mean(name, names)} "
+                    f"Policies: {', '.join(names)}."
+                )
+        if sum(self.split.values()) > 1 + 1e-9:
+            raise EvenrankError("the shares in `split` add up to more than 1.")
+
+    @property
+    def every_policy(self) -> dict[str, "IndexSettings"]:
+        """The index's own policy, and then the named ones."""
+        return {DEFAULT_POLICY: self, **self.policies}
 
     @property
     def groups(self) -> list[str]:
@@ -173,7 +207,10 @@ def parse_settings(tables: dict[str, Any], folder: Path = Path()) -> Settings:
     """Check settings that are given as a dictionary, shaped like the file."""
     settings = _section(tables, Settings, "", folder)
     for index in settings.indices.values():
-        index.attention = read_attention(index.attention, folder)
+        for policy in index.every_policy.values():
+            policy.attention = read_attention(policy.attention, folder)
+            if isinstance(policy.groups_from, str):
+                policy.groups_from = str(folder / Path(policy.groups_from).expanduser())
     if not (settings.ledger.path or settings.ledger.url):
         settings.ledger.path = folder / "ledger"
     return settings
@@ -199,6 +236,8 @@ def _section(table: object, kind: type[Section], title: str, folder: Path) -> Se
                 name: _section(index, IndexSettings, f"indices.{name}", folder)
                 for name, index in value.items()
             }
+        elif key == "policies" and isinstance(value, dict):
+            table[key] = {name: _named_policy(name, table, title, folder) for name in value}
         elif kind is Settings and key != "indices":
             table[key] = _section(value, hints[key], key, folder)
     try:
@@ -207,6 +246,30 @@ def _section(table: object, kind: type[Section], title: str, folder: Path) -> Se
         )
     except msgspec.ValidationError as error:
         raise EvenrankError(f"in {where}, {str(error).replace('`$.', '`')}") from error
+
+
+def _named_policy(name: str, index: dict[str, Any], title: str, folder: Path) -> IndexSettings:
+    """The index's settings, with this policy's keys in place of its own."""
+    title, overrides = f"{title}.policies.{name}", index["policies"][name]
+    # The name travels in a header.
+    if name in (DEFAULT_POLICY, NO_POLICY) or not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise EvenrankError(
+            f"[{title}] needs another name: letters, digits, dots, dashes and underscores, "
+            f"and neither {DEFAULT_POLICY!r} nor {NO_POLICY!r}."
+        )
+    if not isinstance(overrides, dict):
+        raise EvenrankError(f"[{title}] must be a table of keys.")
+    for key in overrides:
+        if key not in POLICY_KEYS:
+            raise EvenrankError(
+                f"[{title}] cannot set {key!r}.{did_you_mean(key, POLICY_KEYS)} "
+                f"Keys: {', '.join(POLICY_KEYS)}."
+            )
+    not_inherited = {"policies", "split"}
+    if overrides.keys() & {"model", "relevance"}:  # each stands in place of the other
+        not_inherited |= {"model", "relevance"}
+    inherited = {key: value for key, value in index.items() if key not in not_inherited}
+    return _section(inherited | overrides, IndexSettings, title, folder)
 
 
 def _listed(value: str | list[str]) -> list[str]:

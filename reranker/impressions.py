@@ -54,6 +54,7 @@ class Served(msgspec.Struct, omit_defaults=True, gc=False):
     probability: float | None = None  # of `ranking`, under the policy
     model: str | None = None  # its version
     policy_name: str | None = None  # "default", "none", or a name under `policies`
+    assigned: bool = False  # `split` chose the policy, so the arms can be compared
     policy: dict[str, Any] = {}  # the arguments of `make_policy`
     window: Window | None = None
     ranking: list[int] = []  # the drawn order, as indices into the window

@@ -22,8 +22,8 @@ def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from reranker.fairness import make_policy, tradeoff_over
-    from reranker.fairness.exposure import KINDS, STATUSES
-    from reranker.fairness.tradeoffs import TOLERANCES
+    from reranker.fairness.policies.exposure import KINDS, STATUSES
+    from reranker.fairness.policies.tradeoffs import TOLERANCES
 
     chosen = options.policy(arguments).options
     policy = make_policy(**chosen)

@@ -1,11 +1,11 @@
 """Policies that turn utilities and groups into a fair distribution of rankings."""
 
-from reranker.fairness.birkhoff import decompose
-from reranker.fairness.exposure import FairExposure
-from reranker.fairness.fair_star import FairStar, failure_rate, minimum_counts
-from reranker.fairness.general import Constraint, solve_general
+from reranker.fairness.policies.birkhoff import decompose
+from reranker.fairness.policies.exposure import FairExposure
+from reranker.fairness.policies.fair_star import FairStar, failure_rate, minimum_counts
+from reranker.fairness.policies.general import Constraint, solve_general
+from reranker.fairness.policies.tradeoffs import TradeoffPoint, tradeoff, tradeoff_over
 from reranker.fairness.policy import CONSTRAINTS, Policy, make_policy
-from reranker.fairness.tradeoffs import TradeoffPoint, tradeoff, tradeoff_over
 
 __all__ = [
     "CONSTRAINTS",

@@ -14,7 +14,7 @@ from reranker.core.distribution import Indices
 from reranker.core.groups import JOINER
 from reranker.core.kernels import kernel
 from reranker.fairness.inputs import Column
-from reranker.fairness.rates import CAP, FLOOR, MAX_ATTRIBUTES
+from reranker.fairness.solver.rates import CAP, FLOOR, MAX_ATTRIBUTES
 
 REMEMBERED = 50_000  # values; then a codebook starts again
 FEW = 16  # distinct values of an array, up to which comparing with each is quick

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.distribution import RankingDistribution
 from reranker.core.policy import Attention, Depth
-from reranker.fairness.exposure import KINDS, FairExposure
-from reranker.fairness.fair_star import FairStar
 from reranker.fairness.inputs import Groups
+from reranker.fairness.policies.exposure import KINDS, FairExposure
+from reranker.fairness.policies.fair_star import FairStar
 from reranker.fairness.shares import GivenShares
 
 CONSTRAINTS = (*KINDS, "fa_ir", "none")

@@ -8,9 +8,9 @@ import numpy as np
 
 from reranker.core.distribution import Floats, RankingDistribution, Status
 from reranker.core.kernels import kernel
-from reranker.fairness.rates import NEGLIGIBLE
-from reranker.fairness.schedule import Schedule, build_schedule
-from reranker.fairness.sorting import share_among_equals
+from reranker.fairness.solver.rates import NEGLIGIBLE
+from reranker.fairness.solver.schedule import Schedule, build_schedule
+from reranker.fairness.solver.sorting import share_among_equals
 
 
 def solve_individual(

@@ -12,8 +12,8 @@ import numpy as np
 
 from reranker.core.distribution import Floats, Indices
 from reranker.core.kernels import kernel
-from reranker.fairness.rates import CAP, FLOOR, Rates
-from reranker.fairness.sorting import select_head
+from reranker.fairness.solver.rates import CAP, FLOOR, Rates
+from reranker.fairness.solver.sorting import select_head
 
 RANKING, LEVEL, SLACK, VIOLATION = range(4)  # kinds of column
 

@@ -10,8 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.distribution import Floats, Indices, RankingDistribution, Status, seed_point
 from reranker.core.policy import Attention, Depth
-from reranker.fairness import window
-from reranker.fairness.individual import solve_individual
 from reranker.fairness.inputs import (
     AttentionBySize,
     Groups,
@@ -22,8 +20,10 @@ from reranker.fairness.inputs import (
     read_utilities,
 )
 from reranker.fairness.membership import Codebook, Membership
-from reranker.fairness.rates import IMPACT, MAX_GROUPS, PARITY, TREATMENT
 from reranker.fairness.shares import GivenShares, Shares, check_fixed, match_shares, read_shares
+from reranker.fairness.solver import window
+from reranker.fairness.solver.individual import solve_individual
+from reranker.fairness.solver.rates import IMPACT, MAX_GROUPS, PARITY, TREATMENT
 
 log = logging.getLogger(__name__)
 

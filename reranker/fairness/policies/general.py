@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from indexer.errors import EvenrankError
 from reranker.core.distribution import Floats, RankingDistribution, sorted_plan
 from reranker.core.policy import Attention, Depth, position_weights
-from reranker.fairness.birkhoff import decompose
 from reranker.fairness.inputs import check_utilities, read_utilities
+from reranker.fairness.policies.birkhoff import decompose
 
 MAX_DOCUMENTS = 1000
 MAX_CELLS = 100_000  # documents times the ranks that matter

@@ -21,8 +21,8 @@ from reranker.fairness.inputs import (
     read_utilities,
 )
 from reranker.fairness.membership import Membership
-from reranker.fairness.rates import FLOOR
 from reranker.fairness.shares import GivenShares, Shares, check_fixed, read_shares
+from reranker.fairness.solver.rates import FLOOR
 
 
 class FairStar:

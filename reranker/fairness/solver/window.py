@@ -1,16 +1,12 @@
-"""One window under group constraints, from utilities and codes to weighted rankings.
-
-Numba caches this kernel with those that it calls, but watches only this file: after editing
-one of theirs, touch this one.
-"""
+"""One window under group constraints, from utilities and codes to weighted rankings."""
 
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices, ranking_at
 from reranker.core.kernels import kernel
-from reranker.fairness.rates import MAX_GROUPS, PARITY, Rates, build_rates, shortfall_of
-from reranker.fairness.simplex import mix_rankings
-from reranker.fairness.sorting import best_first, share_among_equals
+from reranker.fairness.solver.rates import MAX_GROUPS, PARITY, Rates, build_rates, shortfall_of
+from reranker.fairness.solver.simplex import mix_rankings
+from reranker.fairness.solver.sorting import best_first, share_among_equals
 
 FAIR, ALREADY_FAIR, CLOSEST, SINGLE_GROUP, BAD_UTILITY, TOO_MANY_GROUPS = range(6)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from reranker.fairness.exposure import FairExposure
 from reranker.fairness.inputs import Groups
+from reranker.fairness.policies.exposure import FairExposure
 
 TOLERANCES = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5, 1.0)  # the last constrains nothing
 

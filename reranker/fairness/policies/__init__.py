@@ -1,0 +1,1 @@
+"""What users call: each policy checks its arguments, and returns a plan."""

@@ -1,0 +1,1 @@
+"""The compiled algorithms behind the policies. They take arrays and numbers only."""

@@ -1,6 +1,11 @@
 """The decorator that compiles a hot loop."""
 
+import hashlib
+import sys
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
@@ -13,8 +18,27 @@ def kernel(**options: Any) -> Callable[[Function], Function]:
 
     def compiled(function: Function) -> Function:
         try:
-            return cast(Function, numba.njit(cache=True, nogil=True, **options)(function))
+            dispatcher = numba.njit(cache=True, nogil=True, **options)(function)
         except RuntimeError:  # a read-only install and home leave numba nowhere to cache
             return cast(Function, numba.njit(nogil=True, **options)(function))
+        if dispatcher is not function:  # NUMBA_DISABLE_JIT returns the function itself
+            # A kernel's callees are compiled into it, but numba watches only the kernel's file.
+            dispatcher._cache._cache_file._source_stamp = _stamp(function.__module__)
+        return cast(Function, dispatcher)
 
     return compiled
+
+
+@cache
+def _stamp(module_name: str) -> bytes:
+    """A hash of a module's source, and of the code and numbers that it imports from its package."""
+    module = sys.modules[module_name]
+    package = module_name.partition(".")[0] + "."
+    digest = hashlib.sha256(Path(str(module.__file__)).read_bytes())
+    for value in list(vars(module).values()):
+        home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+        if isinstance(value, int | float):
+            digest.update(repr(value).encode())
+        elif home != module_name and str(home).startswith(package):
+            digest.update(_stamp(home))
+    return digest.digest()

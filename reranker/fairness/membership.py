@@ -84,7 +84,7 @@ class Codebook:
             return self._read(value)
 
     def _read(self, value: Any) -> tuple[int, ...]:
-        parts = map(_keys_of, value if self._intersect else [value])
+        parts = map(keys_of, value if self._intersect else [value])
         return tuple(self._code(JOINER.join(keys), keys) for keys in product(*parts))
 
     def _code(self, key: str, parts: Sequence[str]) -> int:
@@ -125,7 +125,7 @@ class Membership:
         return encoded
 
 
-def _keys_of(value: Any) -> list[str]:
+def keys_of(value: Any) -> list[str]:
     if type(value).__name__ == "NAType":  # pandas' missing value refuses every comparison
         return []
     plain = value.tolist() if hasattr(value, "tolist") else value

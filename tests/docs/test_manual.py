@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tomllib
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -25,12 +26,30 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def is_shown(printed, shown):
+    """Spacing does not matter, and `...` stands for any text."""
+    pieces = (re.escape(" ".join(piece.split())) for piece in shown.split("..."))
+    return bool(re.fullmatch(".*".join(pieces), " ".join(printed.split())))
+
+
+def test_a_wrong_figure_in_the_manual_would_be_noticed():
+    assert is_shown("ratio   0.98\n\nfair\n", "ratio 0.98\n...")
+    assert not is_shown("ratio 0.98\n", "ratio 0.9\n")
+    assert not is_shown("ratio 0.98\nfair\n", "ratio 0.98\n")
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_python_examples_run(page, tmp_path, monkeypatch):
+def test_python_examples_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
+    """What a ```python block prints must stand in a ```text block, the next one on the page."""
     monkeypatch.chdir(tmp_path)
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     names = {}
-    for block in blocks(page, "python"):
-        exec(compile(block, str(page), "exec"), names)
+    for (language, code), (next_language, shown) in pairwise([*fenced, ("", "")]):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), names)
+            if printed := capsys.readouterr().out:
+                assert next_language == "text", f"No ```text block shows:\n{printed}"
+                assert is_shown(printed, shown), f"Shown:\n{shown}\nPrinted:\n{printed}"
     assert names.keys() > {"__builtins__"}
 
 

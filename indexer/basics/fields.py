@@ -16,15 +16,26 @@ def is_row_number(name: str) -> bool:
     return bool(re.fullmatch(r"|Unnamed: \d+|__index_level_\d+__|__null_dask_index__", name))
 
 
-def value_at(document: Any, path: str) -> Any:
-    """The value at `profile.gender`; a list if the path crosses one; None if it is absent."""
-    if isinstance(document, list):
-        return [value for item in document if (value := value_at(item, path)) is not None] or None
-    if not isinstance(document, dict):
-        return None
-    if path in document:
-        return document[path]
-    for end, character in enumerate(path):
-        if character == "." and path[:end] in document:
-            return value_at(document[path[:end]], path[end + 1 :])
-    return None
+def values_at(node: object, path: str) -> list[Any]:
+    """Every value under a path such as `profile.gender`, as an engine would index it.
+
+    The path leads through objects, lists and keys that hold dots. Nulls are left out.
+    """
+    if isinstance(node, dict):
+        return [
+            value
+            for key, child in node.items()
+            if path == key or path.startswith(f"{key}.")
+            for value in values_at(child, path[len(key) + 1 :])
+        ]
+    if isinstance(node, list):
+        return [value for item in node for value in values_at(item, path)]
+    return [] if path or node is None else [node]
+
+
+def value_at(document: dict[str, Any], path: str) -> Any:
+    """`values_at` as one cell: None, the only value, or a list of several."""
+    if "." not in path:
+        return document.get(path)
+    values = values_at(document, path)
+    return values[0] if len(values) == 1 else values or None

@@ -4,10 +4,12 @@ from reranker.tables.grouping import group_columns, group_frame, group_values
 from reranker.tables.joins import join_groups, join_labels, zero_unlisted
 from reranker.tables.queries import by_query, check_unique
 from reranker.tables.reading import has_column, read_batches, read_table
-from reranker.tables.standard import feature_names, standardize
+from reranker.tables.standard import AnyFrame, as_pandas, feature_names, is_frame, standardize
 from reranker.tables.writing import check_writable, write_table
 
 __all__ = [
+    "AnyFrame",
+    "as_pandas",
     "by_query",
     "check_unique",
     "check_writable",
@@ -16,6 +18,7 @@ __all__ = [
     "group_frame",
     "group_values",
     "has_column",
+    "is_frame",
     "join_groups",
     "join_labels",
     "read_batches",

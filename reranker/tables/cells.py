@@ -23,6 +23,12 @@ def to_arrow(text: "pd.Series[Any]") -> Any:
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
+def frame_from_arrow(table: Any) -> pd.DataFrame:
+    """An Arrow table or batch as a DataFrame. Long integers stay exact, even beside blanks."""
+    frame: pd.DataFrame = table.to_pandas(ignore_metadata=True, integer_object_nulls=True)
+    return frame
+
+
 def from_values(values: list[Any]) -> "pd.Series[Any]":
     """A column of JSON values. Long integers stay exact, even beside blanks."""
     kinds = set(map(type, values))

@@ -9,14 +9,14 @@ import pandas as pd
 from indexer.errors import EvenrankError
 from reranker.tables.names import Naming, is_group
 from reranker.tables.reading import standard_batches
-from reranker.tables.standard import standardize
+from reranker.tables.standard import AnyFrame, as_pandas, standardize
 
 log = logging.getLogger(__name__)
 
 
 def join_groups(
-    frame: pd.DataFrame,
-    source: str | Path | pd.DataFrame,
+    frame: AnyFrame,
+    source: str | Path | AnyFrame,
     groups: Sequence[str] = (),
     *,
     columns: Mapping[str, str] | None = None,
@@ -26,7 +26,8 @@ def join_groups(
     `groups` and `columns` describe the source, as for `read_table`.
     """
     require = ("docno", "group")
-    if isinstance(source, pd.DataFrame):
+    frame = as_pandas(frame)
+    if not isinstance(source, str | Path):
         batches = iter([standardize(source, columns=columns, require=require, groups=groups)])
         source = "the table of groups"
     else:
@@ -53,8 +54,9 @@ def join_groups(
     return frame[kept].join(used.set_index("docno"), on="docno")
 
 
-def join_labels(frame: pd.DataFrame, qrels: pd.DataFrame) -> pd.DataFrame:
+def join_labels(frame: AnyFrame, qrels: AnyFrame) -> pd.DataFrame:
     """Set `label` by query and document. It is NaN where `qrels` has no judgment."""
+    frame = as_pandas(frame)
     keys = ["qid", "docno"]
     judged = standardize(qrels, require=(*keys, "label"), source="the judgments")
     # Where one side has only the queries' text, that text is all they can share.
@@ -78,7 +80,7 @@ def join_labels(frame: pd.DataFrame, qrels: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(label=labels.to_numpy())
 
 
-def zero_unlisted(labelled: pd.DataFrame, qrels: pd.DataFrame) -> pd.DataFrame:
+def zero_unlisted(labelled: pd.DataFrame, qrels: AnyFrame) -> pd.DataFrame:
     """After `join_labels`, give 0 to the rows of judged queries that `qrels` does not list.
 
     A blank rating is listed: a rater saw it and left it open, so it stays blank.

@@ -139,7 +139,7 @@ def _parquet_frames(path: Path) -> Iterator[pd.DataFrame]:
         folders = (name.partition("=") for name in part.relative_to(path).parent.parts)
         partition = {name: unquote(value) for name, is_pair, value in folders if is_pair}
         for batch in parquet_batches(part, BATCH_ROWS):
-            frame = batch.to_pandas(ignore_metadata=True, integer_object_nulls=True)
+            frame = cells.frame_from_arrow(batch)
             for name, value in partition.items():
                 frame[name] = None if value == "__HIVE_DEFAULT_PARTITION__" else value
             frame.index += done + 1

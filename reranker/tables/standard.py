@@ -3,10 +3,11 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from indexer.basics.fields import value_at
 from indexer.errors import EvenrankError
@@ -18,8 +19,33 @@ from reranker.tables.names import Naming
 log = logging.getLogger(__name__)
 
 
+class ArrowStream(Protocol):
+    """A table that hands its columns to Arrow, as those of polars, PyArrow and DuckDB do."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+AnyFrame = pd.DataFrame | ArrowStream
+
+
+def as_pandas(frame: AnyFrame, source: str = "the table") -> pd.DataFrame:
+    """A pandas DataFrame as it is, or a polars or Arrow table converted to one."""
+    if isinstance(frame, pd.DataFrame):
+        return frame
+    if not is_frame(frame):
+        kind = type(frame).__name__
+        advice = " Call .collect() on it first." if kind == "LazyFrame" else ""
+        raise EvenrankError(f"{source} must be a pandas or polars DataFrame, not {kind}.{advice}")
+    return cells.frame_from_arrow(pa.table(frame))
+
+
+def is_frame(value: object) -> bool:
+    """Whether this is a table in memory, and not, say, a path or a single column."""
+    return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
+
+
 def standardize(
-    frame: pd.DataFrame,
+    frame: AnyFrame,
     *,
     columns: Mapping[str, str] | None = None,
     require: Sequence[str] = ("qid", "docno"),
@@ -28,8 +54,7 @@ def standardize(
     source: str = "the table",
 ) -> pd.DataFrame:
     """Do for a DataFrame what `read_table` does for a file. Rows and their index are kept."""
-    if not isinstance(frame, pd.DataFrame):
-        raise EvenrankError(f"{source} must be a pandas DataFrame, not {type(frame).__name__}.")
+    frame = as_pandas(frame, source)
     naming = Naming(columns or {}, require, groups, features)
     return Standardizer(naming, source, lambda row: f"row {row}").convert(frame)
 
@@ -96,9 +121,9 @@ class Standardizer:
         if len(raw) < frame.shape[1]:
             raise EvenrankError(f"{self._source} has two columns of one name. Rename one of them.")
         for path in (*self._naming.groups, *self._naming.columns.values()):
-            head, _, rest = path.partition(".")
+            head = path.partition(".")[0]
             if path not in raw and head in raw and raw[head].dtype == object:
-                values = [value_at(cell, rest) for cell in raw[head]]
+                values = [value_at({head: cell}, path) for cell in raw[head]]
                 if any(value is not None for value in values):
                     raw[path] = pd.Series(values, index=frame.index, dtype=object)
         return raw

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from benchmarks.harness import EVENRANK, Row, command, seconds
 from benchmarks.paper import SETTINGS, splits
 from reranker.training import DELTR, LambdaMART
-from reranker.training.growing import read_trees
+from reranker.training.trees.growing import read_trees
 
 LIST = 100
 

@@ -47,9 +47,9 @@ def run(arguments: argparse.Namespace) -> None:
     window = index.window if arguments.window is None else arguments.window
     if not 1 <= window <= MAX_WINDOW:
         raise EvenrankError(f"--window must be from 1 to {MAX_WINDOW:,}, not {window}.")
-    if missing := index.features.keys() & set(model.feature_names) - {
-        *model.provenance.definitions
-    }:
+    undefined = set(model.feature_names) - set(model.provenance.definitions)
+    missing = undefined & set(index.features)
+    if missing:
         definitions = model.provenance.definitions | {n: index.features[n] for n in sorted(missing)}
         provenance = msgspec.structs.replace(model.provenance, definitions=definitions)
         model = msgspec.structs.replace(model, provenance=provenance)

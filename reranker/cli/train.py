@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from indexer.basics.atomic import atomic_path
     from reranker.features import Provenance
-    from reranker.training.data import REQUIRED
+    from reranker.training.datasets.prepare import REQUIRED
 
     estimator = _estimator(arguments)
     provenance = Provenance.beside(arguments.table)

@@ -15,7 +15,7 @@ from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.candidates import GroupValue
 from reranker.features import Provenance, parse_feature
 from reranker.models.calibration import Calibration
-from reranker.models.group_inputs import GroupInputs
+from reranker.models.inputs import GroupInputs
 from reranker.models.linear import Linear
 from reranker.models.trees import Forest, Tree
 

@@ -9,10 +9,10 @@ from indexer.errors import EvenrankError
 from reranker.core.scheduler import connected
 from reranker.features import Provenance
 from reranker.tables import feature_names, group_columns, standardize
-from reranker.training.data import REQUIRED, with_features
+from reranker.training.datasets.lists import judged_lists
+from reranker.training.datasets.parts import ClusterParts
+from reranker.training.datasets.prepare import REQUIRED, with_features
 from reranker.training.estimator import Estimator
-from reranker.training.lists import judged_lists
-from reranker.training.parts import ClusterParts
 
 
 def fit_on_cluster(

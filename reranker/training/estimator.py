@@ -16,14 +16,14 @@ from reranker.core.measures import Floats
 from reranker.features import Provenance
 from reranker.models import Model
 from reranker.training.calibrate import calibrate
-from reranker.training.data import TrainingData, describe, labelled, with_features
-from reranker.training.gamma import search_gamma
+from reranker.training.datasets.lists import Lists, judged_lists
+from reranker.training.datasets.parts import LocalParts, Parts
+from reranker.training.datasets.prepare import TrainingData, describe, labelled, with_features
+from reranker.training.gamma.search import search_gamma
+from reranker.training.gamma.trials import Trial, measure
 from reranker.training.learner import Learner, Scorer
-from reranker.training.lists import Lists, judged_lists
 from reranker.training.loss import Gamma
-from reranker.training.parts import LocalParts, Parts
 from reranker.training.report import Report, gamma_text
-from reranker.training.trials import Trial, measure
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Estimator(ABC):
         self.check_settings()
         needs_groups = not (self.colorblind and self.gamma == 0)
         data = describe(parts, features, self.protected, needs_groups)
-        if self.gamma not in ("auto", 0) and not data.schema.protected:
+        if self.gamma not in ("auto", 0) and not data.encoding.protected:
             raise EvenrankError(
                 f"γ = {self.gamma:g} needs two or more groups, and the table has fewer. "
                 "Name its group column with --group, or train with --gamma 0."
@@ -97,7 +97,7 @@ class Estimator(ABC):
         self.model_ = Model(
             training=self._record(data, chosen),
             feature_names=tuple(features),
-            group_inputs=() if self.colorblind else data.schema.protected,
+            group_inputs=() if self.colorblind else data.encoding.protected,
             provenance=replace(
                 provenance,
                 definitions={n: d for n, d in provenance.definitions.items() if n in features},
@@ -143,7 +143,7 @@ class Estimator(ABC):
         self, learner: Learner, data: TrainingData, setting: float | str
     ) -> tuple[list[Trial], Trial, Floats]:
         """Every trial, the chosen one, and its held-out scores."""
-        trials, scores, groups = [], {}, data.schema.group_names
+        trials, scores, groups = [], {}, data.encoding.group_names
 
         def run(gamma: Gamma) -> Trial:
             scores[gamma] = learner.held_out_scores(gamma)
@@ -165,7 +165,7 @@ class Estimator(ABC):
         return {
             "method": self._method,
             "gamma": list(chosen.gamma) if isinstance(chosen.gamma, tuple) else chosen.gamma,
-            "protected": data.schema.group_names,
+            "protected": data.encoding.group_names,
             "rows": data.summary.rows,
             "queries": len(data.summary.keys),
             f"held_out_ndcg_at_{chosen.ndcg_depth}": ndcg,
@@ -193,7 +193,7 @@ class Estimator(ABC):
             queries=len(data.summary.keys),
             unjudged=data.summary.unjudged,
             held_out_rows=held_out,
-            groups=tuple(data.schema.group_names),
+            groups=tuple(data.encoding.group_names),
             trials=(*sorted(shared, key=lambda trial: trial.largest_gamma), *separate),
             chosen=chosen,
             target=self.target if searched else None,

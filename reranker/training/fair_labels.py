@@ -6,7 +6,7 @@ import pandas as pd
 from reranker.fairness import Policy
 from reranker.pipeline import Reranker
 from reranker.tables import standardize
-from reranker.training.data import REQUIRED
+from reranker.training.datasets.prepare import REQUIRED
 
 
 def fair_labels(frame: pd.DataFrame, policy: Policy, random_state: int = 0) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from reranker.core.measures import Floats
 from reranker.models import Linear, Tree
-from reranker.training.data import Judgments
+from reranker.training.datasets.judgments import Judgments
 from reranker.training.loss import Gamma
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from reranker.core.kernels import kernel
 from reranker.core.measures import Floats, Ints
-from reranker.training.data import Judgments
+from reranker.training.datasets.judgments import Judgments
 
 Gamma = float | tuple[float, ...]  # one for all protected groups, or one for each
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from reranker.training.data import TrainingData
+from reranker.training.datasets.prepare import TrainingData
 from reranker.training.estimator import Estimator
 from reranker.training.learner import Learner
-from reranker.training.linear import LinearLearner
+from reranker.training.linear.weights import LinearLearner
 
 
 @dataclass(kw_only=True, eq=False)
@@ -23,7 +23,7 @@ class DELTR(Estimator):
 
     def _learner(self, data: TrainingData) -> Learner:
         if self.feature_model:
-            from reranker.training.stacking import StackedLearner
+            from reranker.training.trees.stacking import StackedLearner
 
             return StackedLearner(data, not self.colorblind, self.random_state)
         return LinearLearner(data, not self.colorblind)
@@ -37,8 +37,8 @@ class BoostedDELTR(Estimator):
     _gamma_precision = 2.1  # each trial grows a forest
 
     def _learner(self, data: TrainingData) -> Learner:
-        from reranker.training.boosting import TreeLearner
-        from reranker.training.objectives import DeltrObjective
+        from reranker.training.trees.boosting import TreeLearner
+        from reranker.training.trees.objectives import DeltrObjective
 
         return TreeLearner(data, DeltrObjective(), not self.colorblind, self.random_state)
 
@@ -54,7 +54,7 @@ class LambdaMART(Estimator):
     _method = "LambdaMART"
 
     def _learner(self, data: TrainingData) -> Learner:
-        from reranker.training.boosting import TreeLearner
-        from reranker.training.objectives import LambdaRank
+        from reranker.training.trees.boosting import TreeLearner
+        from reranker.training.trees.objectives import LambdaRank
 
-        return TreeLearner(data, LambdaRank(data.schema.labels), False, self.random_state)
+        return TreeLearner(data, LambdaRank(data.encoding.labels), False, self.random_state)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reranker.training.gamma.trials import Trial
 from reranker.training.loss import Gamma
-from reranker.training.trials import Trial
 
 MOST_INPUTS_SHOWN = 40
 

@@ -56,9 +56,11 @@ def test_columns_in_folder_names_are_read(evenrank, scheduler):
 
 @pytest.mark.parametrize("method", ["lightgbm", "deltr-lightgbm"])
 def test_trees_grow_on_the_cluster(evenrank, scheduler, tmp_path, monkeypatch, method):
-    monkeypatch.setattr("reranker.training.folds.ENOUGH_ROWS", 400)  # one fold is held out
-    monkeypatch.setattr("reranker.training.cluster_growing.TREES_AT_ONCE", 15)
-    monkeypatch.setattr("reranker.training.boosting.MAX_TREES", 30)
+    monkeypatch.setattr(
+        "reranker.training.datasets.judgments.ENOUGH_ROWS", 400
+    )  # one fold is held out
+    monkeypatch.setattr("reranker.training.trees.cluster_growing.TREES_AT_ONCE", 15)
+    monkeypatch.setattr("reranker.training.trees.boosting.MAX_TREES", 30)
     parts = write_parts(biased_table(75), tmp_path / "parts")
     options = ["--gamma", 10, "--protected", "f"] if method != "lightgbm" else []
     options += ["--method", method, "--scheduler", scheduler]

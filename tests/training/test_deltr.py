@@ -8,8 +8,8 @@ from scipy.special import log_softmax, softmax
 from indexer.errors import EvenrankError
 from reranker import FairStar
 from reranker.training import DELTR, fair_labels
-from reranker.training.gamma import search_gamma
-from reranker.training.trials import Trial
+from reranker.training.gamma.search import search_gamma
+from reranker.training.gamma.trials import Trial
 from tests.training.tables import biased_table, exposure_ratio, scores_of
 
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import log_softmax, softmax
 
-from reranker.training.data import Judgments
+from reranker.training.datasets.judgments import Judgments
 from reranker.training.loss import score_loss, weight_loss
 
 

@@ -7,8 +7,8 @@ from indexer.errors import EvenrankError
 from reranker.models import load_model
 from reranker.models.trees import Forest
 from reranker.training import DELTR, BoostedDELTR, LambdaMART
-from reranker.training.growing import read_trees
-from reranker.training.labels import LabelScale
+from reranker.training.datasets.judgments import LabelScale
+from reranker.training.trees.growing import read_trees
 from tests.training.tables import biased_table, exposure_ratio, scores_of
 
 ESTIMATORS = [LambdaMART(), BoostedDELTR(gamma=0), DELTR(gamma=0, feature_model=True)]
@@ -16,8 +16,8 @@ ESTIMATORS = [LambdaMART(), BoostedDELTR(gamma=0), DELTR(gamma=0, feature_model=
 
 @pytest.fixture(autouse=True)
 def small_forests(monkeypatch):
-    monkeypatch.setattr("reranker.training.boosting.MAX_TREES", 20)
-    monkeypatch.setattr("reranker.training.folds.ENOUGH_ROWS", 500)
+    monkeypatch.setattr("reranker.training.trees.boosting.MAX_TREES", 20)
+    monkeypatch.setattr("reranker.training.datasets.judgments.ENOUGH_ROWS", 500)
 
 
 def agreement(model, table, truth):
@@ -89,7 +89,7 @@ def test_every_label_rule_keeps_the_order(levels, mostly_zero):
 
 
 def test_one_list_longer_than_lightgbm_allows(monkeypatch):
-    monkeypatch.setattr("reranker.training.boosting.MAX_TREES", 5)
+    monkeypatch.setattr("reranker.training.trees.boosting.MAX_TREES", 5)
     table = biased_table(1, 11_000)
     assert agreement(LambdaMART().fit(table).model_, table, table["skill"]) > 0.8
 

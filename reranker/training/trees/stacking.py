@@ -7,15 +7,15 @@ import numpy as np
 from reranker.core.measures import Floats
 from reranker.models import Linear
 from reranker.models.trees import Forest
-from reranker.training.boosting import TreeLearner
-from reranker.training.data import Schema, TrainingData
-from reranker.training.folds import FOLDS
+from reranker.training.datasets.judgments import FOLDS
+from reranker.training.datasets.lists import Lists
+from reranker.training.datasets.prepare import Encoding, TrainingData
+from reranker.training.datasets.summary import summarize
 from reranker.training.learner import Scorer
-from reranker.training.linear import LinearLearner
-from reranker.training.lists import Lists
+from reranker.training.linear.weights import LinearLearner
 from reranker.training.loss import Gamma
-from reranker.training.objectives import LambdaRank
-from reranker.training.summary import summarize
+from reranker.training.trees.boosting import TreeLearner
+from reranker.training.trees.objectives import LambdaRank
 
 _TREE_SCORE = "\0tree score"  # no column can have this name
 
@@ -24,16 +24,16 @@ class StackedLearner:
     """A row's tree score comes from trees that never saw it, or DELTR would trust it too much."""
 
     def __init__(self, data: TrainingData, reads_groups: bool, seed: int) -> None:
-        self._trees = TreeLearner(data, LambdaRank(data.schema.labels), False, seed)
+        self._trees = TreeLearner(data, LambdaRank(data.encoding.labels), False, seed)
         self._trees.held_out_scores(0.0)
-        folds = data.schema.folds.count
+        folds = data.encoding.folds.count
         forests = [
             Forest([tree for tree, _ in self._trees.grow(0.0, range(first, folds, FOLDS))])
             for first in range(FOLDS)
         ]
-        parts = data.parts.apply(_with_tree_score, data.schema, forests)
-        schema = replace(data.schema, features=(_TREE_SCORE, *data.schema.features))
-        stacked = TrainingData(parts, summarize(parts, schema.features), schema)
+        parts = data.parts.apply(_with_tree_score, data.encoding, forests)
+        encoding = replace(data.encoding, features=(_TREE_SCORE, *data.encoding.features))
+        stacked = TrainingData(parts, summarize(parts, encoding.features), encoding)
         self._linear = LinearLearner(stacked, reads_groups)
         self.held_out = self._linear.held_out
 
@@ -52,9 +52,9 @@ class StackedLearner:
         )
 
 
-def _with_tree_score(lists: Lists, schema: Schema, forests: list[Forest]) -> Lists:
-    folds = schema.judgments(lists).folds % FOLDS
-    inputs = np.array([lists.feature(name) for name in schema.features])
+def _with_tree_score(lists: Lists, encoding: Encoding, forests: list[Forest]) -> Lists:
+    folds = encoding.judgments(lists).folds % FOLDS
+    inputs = np.array([lists.feature(name) for name in encoding.features])
     scores = np.empty(len(lists))
     for fold, forest in enumerate(forests):
         scores[folds == fold] = forest.scores(inputs[:, folds == fold])

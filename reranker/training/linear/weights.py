@@ -1,4 +1,4 @@
-"""Fit DELTR's linear weights."""
+"""The linear learner: standardise the inputs, then minimise the loss in each fold."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,12 +11,13 @@ from threadpoolctl import ThreadpoolController
 from reranker.core.kernels import kernel
 from reranker.core.measures import Floats
 from reranker.models import Linear
-from reranker.training.data import Judgments, Schema, TrainingData
-from reranker.training.descent import Descent
+from reranker.training.datasets.judgments import Judgments
+from reranker.training.datasets.lists import Lists
+from reranker.training.datasets.parts import Parts
+from reranker.training.datasets.prepare import Encoding, TrainingData
 from reranker.training.learner import Scorer
-from reranker.training.lists import Lists
+from reranker.training.linear.descent import Descent
 from reranker.training.loss import NO_FOLD, TOP_ONE, Gamma, weight_loss
-from reranker.training.parts import Parts
 
 RIDGE = 0.001  # times the squared weights, for each query; it keeps nearly collinear features apart
 # The error left in the scores, as a share of their spread.
@@ -31,11 +32,11 @@ class Block:
 
 class LinearLearner:
     def __init__(self, data: TrainingData, reads_groups: bool) -> None:
-        self._folds = data.schema.folds
+        self._folds = data.encoding.folds
         self._means, deviations = _moments(data, reads_groups)
         self._varies = deviations > 0
         self._scales = np.where(self._varies, deviations, 1)
-        blocks = data.parts.apply(_block, data.schema, self._means, self._scales)
+        blocks = data.parts.apply(_block, data.encoding, self._means, self._scales)
         self._loss = partial(_mean_loss, blocks, len(data.summary.keys))
         self._held_out = blocks.apply(_held_out_rows, self._folds.tried)
         self.held_out = Judgments.join(self._held_out.collect(_judgments))
@@ -89,7 +90,7 @@ def _mean_loss(
 def _moments(data: TrainingData, reads_groups: bool) -> tuple[Floats, Floats]:
     summary = data.summary
     means, variances = [summary.means], [summary.squares / np.maximum(summary.present, 1)]
-    for inputs in data.schema.protected if reads_groups else ():
+    for inputs in data.encoding.protected if reads_groups else ():
         counts = summary.groups[inputs.attribute]
         member, rows = inputs.encode(list(counts)), np.array(list(counts.values()))
         share = np.nan_to_num(member) @ rows / (np.isfinite(member) @ rows)
@@ -98,14 +99,14 @@ def _moments(data: TrainingData, reads_groups: bool) -> tuple[Floats, Floats]:
     return np.concatenate(means), np.sqrt(np.concatenate(variances).clip(0))
 
 
-def _block(lists: Lists, schema: Schema, means: Floats, scales: Floats) -> Block:
-    judgments = schema.judgments(lists)
+def _block(lists: Lists, encoding: Encoding, means: Floats, scales: Floats) -> Block:
+    judgments = encoding.judgments(lists)
     inputs = np.empty((len(means), len(lists)), np.float32)
     for column in range(len(inputs)):
-        if column < len(schema.features):
-            values = lists.feature(schema.features[column])
+        if column < len(encoding.features):
+            values = lists.feature(encoding.features[column])
         else:
-            values = judgments.membership(column - len(schema.features))
+            values = judgments.membership(column - len(encoding.features))
         _standardize(values, means[column], scales[column], inputs[column])
     return Block(inputs, judgments)
 
@@ -149,9 +150,8 @@ def _curvatures(block: Block) -> Floats:
         others, members = (np.repeat(np.maximum(count, 1), sizes) for count in counts)
         gaps = np.add.reduceat(inputs * ((sides < 0) / others - (sides > 0) / members), starts, 1)
         gaps *= TOP_ONE / sizes * np.all(counts, axis=0)
-        hessians.append(
-            gaps @ gaps.T
-        )  # not doubled, since the penalty is active about half the time
+        # Not doubled, since the penalty is active about half the time.
+        hessians.append(gaps @ gaps.T)
     return np.array(hessians)
 
 

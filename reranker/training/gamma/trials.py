@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reranker.core.measures import Floats, discounts, ndcg, rank_order, ratio
-from reranker.training.data import Judgments
-from reranker.training.folds import ENOUGH_QUERIES
+from reranker.training.datasets.judgments import ENOUGH_QUERIES, Judgments
 from reranker.training.loss import Gamma
 
 NDCG_DEPTH = 10

@@ -3,36 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from reranker.core.measures import Floats, Ints, ideal_dcg, ndcg, rank_order
-from reranker.training.data import Judgments
-from reranker.training.labels import LabelScale
+from reranker.training.datasets.judgments import Judgments, LabelScale
 from reranker.training.loss import Gamma, score_loss
 
 # LightGBM refuses very long lists, and learns only from the top of each.
 LONGEST_LIST = 1000
-
-
-@dataclass(frozen=True)
-class Task:
-    """The arguments of one LightGBM fit."""
-
-    labels: Floats
-    list_sizes: Ints
-
-
-class Objective(Protocol):
-    def task(self, judgments: Judgments) -> Task: ...
-
-    def parameters(self) -> dict[str, Any]: ...
-
-    def derivatives(self, gamma: Gamma) -> "Derivatives | None":
-        """None for an objective that LightGBM has built in."""
-
-    def held_out_loss(self, judgments: Judgments, gamma: Gamma) -> Callable[[Floats], float]: ...
 
 
 Derivatives = Callable[[Floats, Judgments], tuple[Floats, Floats]]
@@ -44,11 +24,11 @@ class LambdaRank:
 
     labels: LabelScale
 
-    def task(self, judgments: Judgments) -> Task:
+    def labels_and_sizes(self, judgments: Judgments) -> tuple[Floats, Ints]:
         levels = self.labels.relevance(self.labels.levels)
         cuts = np.concatenate([judgments.offsets, *self._cuts_within(judgments.offsets)])
         labels = np.searchsorted(levels, judgments.labels, "right").astype(np.float64) - 1
-        return Task(labels, np.diff(np.sort(cuts)))
+        return labels, np.diff(np.sort(cuts))
 
     def parameters(self) -> dict[str, Any]:
         gains = self.labels.grades(self.labels.levels)
@@ -59,20 +39,23 @@ class LambdaRank:
         }
 
     def derivatives(self, gamma: Gamma) -> None:
-        return None
+        """None, since LightGBM has this objective built in."""
 
     def held_out_loss(self, judgments: Judgments, gamma: Gamma) -> Callable[[Floats], float]:
         labels, offsets = judgments.labels, judgments.offsets
         ideal = ideal_dcg(labels, offsets, None)
+
         # Over the whole list, since nDCG@10 of a few queries moves in jumps.
-        return lambda scores: (
-            -float(np.nansum(ndcg(labels[rank_order(scores, offsets)], offsets, None, ideal)))
-        )
+        def loss(scores: Floats) -> float:
+            ranked = labels[rank_order(scores, offsets)]
+            return -float(np.nansum(ndcg(ranked, offsets, None, ideal)))
+
+        return loss
 
     @staticmethod
     def _cuts_within(offsets: Ints) -> list[Ints]:
         sizes = np.diff(offsets)
-        pieces = -(-sizes // LONGEST_LIST)
+        pieces = np.ceil(sizes / LONGEST_LIST).astype(np.int64)
         return [
             offsets[query] + sizes[query] * np.arange(1, pieces[query]) // pieces[query]
             for query in np.flatnonzero(pieces > 1)
@@ -80,8 +63,8 @@ class LambdaRank:
 
 
 class DeltrObjective:
-    def task(self, judgments: Judgments) -> Task:
-        return Task(judgments.targets, np.diff(judgments.offsets))
+    def labels_and_sizes(self, judgments: Judgments) -> tuple[Floats, Ints]:
+        return judgments.targets, np.diff(judgments.offsets)
 
     def parameters(self) -> dict[str, Any]:
         return {"objective": "none", "learning_rate": 0.1}
@@ -91,6 +74,9 @@ class DeltrObjective:
 
     def held_out_loss(self, judgments: Judgments, gamma: Gamma) -> Callable[[Floats], float]:
         return lambda scores: score_loss(scores, judgments, gamma)[0]
+
+
+Objective = LambdaRank | DeltrObjective
 
 
 def _derivatives(gamma: Gamma, scores: Floats, judgments: Judgments) -> tuple[Floats, Floats]:

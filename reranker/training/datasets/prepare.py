@@ -1,72 +1,34 @@
 """From a table to checked training data."""
 
 import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
+from indexer.basics.groups import group_key
 from indexer.errors import EvenrankError, did_you_mean
-from reranker.core.measures import Floats, Ints
+from reranker.core.candidates import GroupValue
 from reranker.features import ENGINE_SCORE
 from reranker.models import GroupInputs
 from reranker.tables import feature_names, join_labels, standardize, zero_unlisted
-from reranker.training.folds import Folds
-from reranker.training.labels import LabelScale
-from reranker.training.lists import Lists
-from reranker.training.parts import Parts
-from reranker.training.protection import MAX_GROUPS, protected_groups
-from reranker.training.summary import Summary, summarize
+from reranker.training.datasets.judgments import Folds, Judgments, LabelScale
+from reranker.training.datasets.lists import Lists
+from reranker.training.datasets.parts import Parts
+from reranker.training.datasets.summary import Summary, summarize
 
 log = logging.getLogger(__name__)
 
 REQUIRED = ("qid", "docno", "label")
+MAX_GROUPS = 100
 
 
 @dataclass(frozen=True)
-class Judgments:
-    """What the loss needs to know about the rows of some queries, features apart."""
-
-    offsets: Ints
-    labels: Floats  # shifted up to start at 0, if some were negative
-    targets: Floats  # softmax(labels) within a query, before it is divided by its sum
-    sides: NDArray[np.int8]  # (protected groups, rows): 1 member, -1 other, 0 unknown
-    folds: NDArray[np.int32]
-
-    def membership(self, group: int) -> Floats:
-        """A protected group as a model's input: 1 for a member, 0 for others, NaN if unknown."""
-        return np.where(self.sides[group] == 0, np.nan, self.sides[group] > 0)
-
-    def take(self, rows: Ints) -> "Judgments":
-        """These rows, which must keep each query together."""
-        queries = np.searchsorted(self.offsets, rows, "right")
-        offsets = np.flatnonzero(np.diff(queries, prepend=-1, append=-1))
-        sides = np.ascontiguousarray(self.sides[:, rows])
-        return Judgments(
-            offsets if len(rows) else np.zeros(1, np.int64),
-            self.labels[rows],
-            self.targets[rows],
-            sides,
-            self.folds[rows],
-        )
-
-    @classmethod
-    def join(cls, parts: Sequence["Judgments"]) -> "Judgments":
-        return cls(
-            np.concatenate([[0], *(np.diff(part.offsets) for part in parts)]).cumsum(),
-            np.concatenate([part.labels for part in parts]),
-            np.concatenate([part.targets for part in parts]),
-            np.concatenate([part.sides for part in parts], axis=1),
-            np.concatenate([part.folds for part in parts]),
-        )
-
-
-@dataclass(frozen=True)
-class Schema:
+class Encoding:
     """What all parts of the data agree on."""
 
     features: tuple[str, ...]
@@ -100,7 +62,7 @@ class Schema:
 class TrainingData:
     parts: Parts[Lists]
     summary: Summary
-    schema: Schema
+    encoding: Encoding
 
 
 def labelled(
@@ -169,8 +131,43 @@ def describe(
         )
     folds = Folds.plan(summary.rows, summary.keys)
     labels = LabelScale(summary.label_levels, mostly_zero=2 * summary.zero_labels > summary.rows)
-    schema = Schema(tuple(features), groups if count <= MAX_GROUPS else (), labels, folds)
-    return TrainingData(parts, summary, schema)
+    encoding = Encoding(tuple(features), groups if count <= MAX_GROUPS else (), labels, folds)
+    return TrainingData(parts, summary, encoding)
+
+
+def protected_groups(
+    rows: Mapping[str, Counter[GroupValue]], protected: Sequence[object] | None
+) -> tuple[GroupInputs, ...]:
+    """The named groups, or with none named, every group of an attribute that has several."""
+    spellings = {attribute: _spellings(values) for attribute, values in rows.items()}
+    if not protected:
+        return tuple(
+            GroupInputs(attribute, tuple(names.values()), complete=True)
+            for attribute, names in spellings.items()
+            if len(names) > 1
+        )
+    wanted = {group_key(value) for value in protected}
+    known = [name for names in spellings.values() for name in names.values()]
+    for value in protected:
+        if not any(group_key(value) in names for names in spellings.values()):
+            listed = ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
+            raise EvenrankError(
+                f"No judged row is in the protected group {str(value)!r}."
+                f"{did_you_mean(str(value), known)} "
+                + (f"Groups: {listed}." if known else "The table has no groups; see --group.")
+            )
+    return tuple(
+        GroupInputs(attribute, tuple(name for key, name in names.items() if key in wanted))
+        for attribute, names in spellings.items()
+        if not wanted.isdisjoint(names)
+    )
+
+
+def _spellings(values: Counter[GroupValue]) -> dict[str, str]:
+    """One spelling for each group, by key, in an order that does not depend on the rows'."""
+    names = {name for value in values for name in (value if isinstance(value, tuple) else [value])}
+    by_key = {key: name for name in sorted(filter(None, names)) if (key := group_key(name))}
+    return dict(sorted(by_key.items()))
 
 
 def _as_list(names: Any) -> list[Any]:

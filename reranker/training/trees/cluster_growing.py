@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from reranker.core.measures import Floats, Ints
 from reranker.models.trees import Forest
-from reranker.training.data import Judgments
-from reranker.training.growing import Grown, Rows, read_trees
+from reranker.training.datasets.judgments import Judgments
+from reranker.training.datasets.parts import ClusterParts
 from reranker.training.loss import Gamma
-from reranker.training.objectives import Derivatives, Objective
-from reranker.training.parts import ClusterParts
+from reranker.training.trees.growing import Grown, Rows, read_trees
+from reranker.training.trees.objectives import Derivatives, Objective
 
 # LightGBM cannot stop early on Dask, so trees grow in batches and are judged in between.
 TREES_AT_ONCE = 100
@@ -67,8 +67,8 @@ def _patterns(rows: Rows) -> NDArray[np.int8]:
 def _arguments(
     rows: Rows, objective: Objective, so_far: Forest, patterns: NDArray[np.int8] | None
 ) -> dict[str, Any]:
-    task = objective.task(rows.judgments)
-    arguments = {"X": rows.inputs, "y": task.labels, "group": task.list_sizes}
+    labels, sizes = objective.labels_and_sizes(rows.judgments)
+    arguments = {"X": rows.inputs, "y": labels, "group": sizes}
     arguments["init_score"] = so_far.scores(rows.inputs.T)
     if patterns is not None:
         both = np.concatenate([patterns, rows.judgments.sides.T])

@@ -9,12 +9,12 @@ from tqdm import tqdm
 from indexer.errors import EvenrankError
 from reranker.core.measures import Floats
 from reranker.models.trees import Forest
-from reranker.training.data import TrainingData
-from reranker.training.growing import Grower, Grown, LocalGrower, Rows, tree_parameters
+from reranker.training.datasets.parts import ClusterParts
+from reranker.training.datasets.prepare import TrainingData
 from reranker.training.learner import Scorer
 from reranker.training.loss import Gamma
-from reranker.training.objectives import Objective
-from reranker.training.parts import ClusterParts
+from reranker.training.trees.growing import Grower, Grown, LocalGrower, Rows, tree_parameters
+from reranker.training.trees.objectives import Objective
 
 MAX_TREES = 1000
 PATIENCE = 40
@@ -24,17 +24,19 @@ class TreeLearner:
     def __init__(
         self, data: TrainingData, objective: Objective, reads_groups: bool, seed: int
     ) -> None:
-        rows = data.parts.apply(Rows.of, data.schema, reads_groups)
-        parameters = tree_parameters(objective, data.summary.rows, len(data.schema.features), seed)
+        rows = data.parts.apply(Rows.of, data.encoding, reads_groups)
+        parameters = tree_parameters(
+            objective, data.summary.rows, len(data.encoding.features), seed
+        )
         self._grower: Grower
         if isinstance(rows, ClusterParts):
-            from reranker.training.cluster_growing import ClusterGrower
+            from reranker.training.trees.cluster_growing import ClusterGrower
 
             self._grower = ClusterGrower(rows, objective, parameters)
         else:
             self._grower = LocalGrower(rows, objective, parameters)
         self._objective, self._rows = objective, data.summary.rows
-        folds = range(data.schema.folds.tried)
+        folds = range(data.encoding.folds.tried)
         held_out = Rows.join(rows.collect(Rows.within, folds))
         self.held_out, self._inputs = held_out.judgments, held_out.inputs.shape[1]
         by_fold = [np.flatnonzero(held_out.judgments.folds == fold) for fold in folds]
@@ -52,7 +54,8 @@ class TreeLearner:
             for count, grown in enumerate(progress, 1):
                 for (tree, _), (rows, inputs) in zip(grown, self._by_fold, strict=True):
                     scores[rows] += Forest([tree]).scores(inputs)
-                if (now := loss(scores)) < best_loss:
+                now = loss(scores)
+                if now < best_loss:
                     best_loss, best_count, best_scores = now, count, scores.copy()
                 if count - best_count >= PATIENCE:
                     break

@@ -11,8 +11,8 @@ from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
 from reranker.core.kernels import kernel
 from reranker.core.measures import Floats
-from reranker.training.lists import Lists
-from reranker.training.parts import Parts
+from reranker.training.datasets.lists import Lists
+from reranker.training.datasets.parts import Parts
 
 MAX_LABEL_LEVELS = 256
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from reranker.core.measures import Floats
+from reranker.training.gamma.trials import Trial
 from reranker.training.loss import Gamma
-from reranker.training.trials import Trial
 
 # Exposure in the loss falls with the list's length, so useful γ grow with its square.
 FIRST, GROWTH, STEPS = 1 / 256, 4.0, 10
 MAX_HALVINGS, BALANCING_STEPS = 12, 12
 OVERSHOOT = 0.005
-# Scores that are mere noise are even, too. A γ must keep this much of the correlation at γ = 0.
+# Random scores also even out exposure, so a γ must keep this much of the correlation at γ = 0.
 LEAST_CORRELATION = 0.5
 # Short of the target, each 1% of nDCG that a γ costs must raise the ratio by 0.02, up to a limit.
 RATIO_PER_NDCG, MOST_NDCG_LOST = 2.0, 0.05
@@ -37,12 +37,14 @@ def search_gamma(
         gamma = _rounded(FIRST * GROWTH**step * list_length**2)
         high = run(gamma)
         if _lowest(high, behind) >= target:
-            if _settles(found := _narrow(run, behind, target, low, high, precision), target, tried):
+            found = _narrow(run, behind, target, low, high, precision)
+            if _settles(found, target, tried):
                 return found
             break
         if _is_noise(high, plain):
             break
-        tried.append(low := high)
+        tried.append(high)
+        low = high
         if _stalled(tried) and (gamma > list_length**2 or _cost(high, plain) > MOST_NDCG_LOST):
             break
     if len(groups) > 1:
@@ -82,7 +84,7 @@ def _narrow(
 ) -> Trial:
     for _ in range(MAX_HALVINGS):
         below, above = low.largest_gamma, high.largest_gamma
-        middle = _rounded(math.sqrt(below * above) or above / GROWTH)
+        middle = _rounded(math.sqrt(below * above) if below else above / GROWTH)
         close = above <= precision * below and _lowest(high, behind) <= target + OVERSHOOT
         if close or middle in (below, above):
             break

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from reranker.core.measures import Floats, Ints
 from reranker.models import Tree
-from reranker.training.data import Judgments, Schema
-from reranker.training.lists import Lists
+from reranker.training.datasets.judgments import Judgments
+from reranker.training.datasets.lists import Lists
+from reranker.training.datasets.parts import Parts
+from reranker.training.datasets.prepare import Encoding
 from reranker.training.loss import Gamma
-from reranker.training.objectives import Objective
-from reranker.training.parts import Parts
+from reranker.training.trees.objectives import Objective
 
 # Threads that wait for each other cost more than they give on a small table or a busy machine.
 CELLS_PER_THREAD = 5_000_000
@@ -32,9 +33,9 @@ class Rows:
     keys: NDArray[np.uint64]  # each row's query
 
     @classmethod
-    def of(cls, lists: Lists, schema: Schema, reads_groups: bool) -> "Rows":
-        judgments, keys = schema.judgments(lists), lists.per_row(lists.keys)
-        columns = [lists.feature(name) for name in schema.features]
+    def of(cls, lists: Lists, encoding: Encoding, reads_groups: bool) -> "Rows":
+        judgments, keys = encoding.judgments(lists), lists.per_row(lists.keys)
+        columns = [lists.feature(name) for name in encoding.features]
         if reads_groups:
             columns += map(judgments.membership, range(len(judgments.sides)))
         # Tied scores rank in row order, which in a table sorted by label would give labels away.
@@ -70,15 +71,15 @@ class LocalGrower:
     def grow(self, gamma: Gamma, held_out: Collection[int]) -> Iterator[Grown]:
         rows = self._rows.within(held_out, invert=True) if held_out else self._rows
         judgments = rows.judgments
-        task, derivatives = self._objective.task(judgments), self._objective.derivatives(gamma)
-        data = lightgbm.Dataset(
-            rows.inputs, task.labels, group=task.list_sizes, params=self._parameters
-        ).construct()
+        labels, sizes = self._objective.labels_and_sizes(judgments)
+        derivatives = self._objective.derivatives(gamma)
+        data = lightgbm.Dataset(rows.inputs, labels, group=sizes, params=self._parameters)
+        data.construct()
         del rows  # LightGBM keeps its own, binned copy
         if not any(data.feature_num_bin(column) for column in range(data.num_feature())):
             return
         booster = lightgbm.Booster(self._parameters, data)
-        custom: Any = derivatives and (lambda scores, _: derivatives(scores, judgments))
+        custom: Any = (lambda scores, _: derivatives(scores, judgments)) if derivatives else None
         while not booster.update(fobj=custom):
             yield from read_trees(booster, booster.current_iteration() - 1)
 

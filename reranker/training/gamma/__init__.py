@@ -1,0 +1,1 @@
+"""Choose γ by what it does to held-out rankings."""

@@ -1,0 +1,1 @@
+"""Fit DELTR's linear weights."""

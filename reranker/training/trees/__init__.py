@@ -1,0 +1,1 @@
+"""Boost trees with LightGBM."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Coroutine
 from traceback import format_exc
 from typing import Any
 
@@ -11,10 +11,9 @@ from indexer.errors import EvenrankError
 from reranker.config import Settings
 from reranker.proxy.cluster.upstream import Upstream, trust
 from reranker.proxy.indices.catalog import Catalog
-from reranker.proxy.indices.fair_index import FairIndex, Ranked
-from reranker.proxy.protocol.outcomes import Degraded, NotReranked
-from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.telemetry.impression_log import ImpressionLog, impression
+from reranker.proxy.indices.ranker import Ranked
+from reranker.proxy.protocol.outcomes import Degraded
+from reranker.proxy.telemetry.impression_log import ImpressionLog, Record, impression
 from reranker.proxy.telemetry.metrics import Metrics
 from reranker.proxy.telemetry.sinks import open_sink
 
@@ -46,7 +45,7 @@ class Service:
         self.metrics = Metrics()
         self.upstream = Upstream(catalog.settings.cluster)
         self._log = self._open_log()
-        self._unrecorded: list[tuple[Any, ...]] = []
+        self._unrecorded: list[Record] = []
         self._retired: list[Upstream] = []
         self._background: set[asyncio.Task[None]] = set()
         self._reported_at: dict[tuple[str, str], float] = {}
@@ -87,18 +86,11 @@ class Service:
         self._background.add(task)
         task.add_done_callback(self._background.discard)
 
-    def record(
-        self,
-        index: FairIndex,
-        visit: Visit,
-        outcome: Ranked | NotReranked,
-        shown: list[str] | None,
-        seconds: Mapping[str, float],
-    ) -> None:
-        """Count and log a search, once its response has gone out. None shown is not logged."""
+    def record(self, record: Record) -> None:
+        """Count and log a search, once its response has gone out."""
         if not self._unrecorded:
             asyncio.get_running_loop().call_later(RECORD_SECONDS, self._record_all)
-        self._unrecorded.append((index, visit, outcome, shown, seconds))
+        self._unrecorded.append(record)
 
     def report(self, index: str, reason: str, detail: str) -> None:
         """Tell the operator of a fault, without a line for every search that meets it."""
@@ -110,28 +102,22 @@ class Service:
 
     def _record_all(self) -> None:
         batch, self._unrecorded = self._unrecorded, []
-        for index, *search in batch:
+        for record in batch:
             try:
-                self._record(index, *search)
+                self._record(record)
             except Exception:  # the other searches deserve their records
                 self.metrics.impressions("dropped").inc()
-                self.report(index.name, "not_recorded", format_exc())
+                self.report(record.index.name, "not_recorded", format_exc())
 
-    def _record(
-        self,
-        index: FairIndex,
-        visit: Visit,
-        outcome: Ranked | NotReranked,
-        shown: list[str] | None,
-        seconds: Mapping[str, float],
-    ) -> None:
+    def _record(self, record: Record) -> None:
+        index, outcome = record.index, record.outcome
         self.metrics.count(index.name, outcome.status, outcome.reason)
         if isinstance(outcome, Ranked):
-            self.metrics.observe(index.name, outcome, seconds)
+            self.metrics.observe(index.name, outcome, record.seconds)
         elif isinstance(outcome, Degraded):
             self.report(index.name, outcome.reason, outcome.detail)
-        if self._log and index.logged and shown is not None:
-            self._log.add(impression(index, visit, outcome, shown))
+        if self._log and index.logged and record.shown is not None:
+            self._log.add(impression(record))
 
     def _open_log(self) -> ImpressionLog | None:
         sink = open_sink(self.settings)

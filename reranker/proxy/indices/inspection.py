@@ -62,12 +62,12 @@ def resolve(client: OpenSearch, name: str) -> tuple[dict[str, Concrete], set[str
 
 
 def assumed_layout(index: FairIndex) -> Layout:
-    return Layout(WindowReader(Schema(index.name), index.settings.groups, index.features))
+    return Layout(WindowReader(Schema(index.name), index.settings.groups, index.ranker.features))
 
 
 def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) -> Layout:
     schema, engine = read_schema(client, index.name), engine_version(client)
-    reader = WindowReader(schema, index.settings.groups, index.features)
+    reader = WindowReader(schema, index.settings.groups, index.ranker.features)
     if index.settings.shares == "matches" and any(at.in_source for at in reader.groups.values()):
         raise EvenrankError(
             'shares = "matches" counts groups with an aggregation. '

@@ -6,7 +6,7 @@ from typing import Any
 
 from reranker.proxy.protocol.outcomes import Skipped
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.protocol.wire import is_on, whole_number, write_object
+from reranker.proxy.protocol.wire import is_on, whole_number
 
 # Cursors follow the engine's order, and the others change what the top hits are.
 _NO_FAIR_ORDER = ("scroll", "search_after", "pit", "slice", "search_pipeline", "retriever", "rank")
@@ -37,7 +37,6 @@ SUMMARIES = frozenset(
     | {"suggest_field", "suggest_text", "suggest_mode", "suggest_size"}
 )
 _REVEALING = re.compile(rb'"(_name|inner_hits|percolate|wrapper)":')
-_SELECTION = ("query", "post_filter", "knn", "min_score", "rescore", "indices_boost")
 
 
 @dataclass(slots=True)
@@ -47,7 +46,6 @@ class Search:
     body: dict[str, Any]  # less paging
     start: int
     size: int
-    selection: bytes  # the same for every page and display of one search
     # The keys that make a hit show something of the query. A false alarm only costs time.
     reveals: frozenset[bytes]
 
@@ -99,10 +97,8 @@ def normalise(visit: Visit, window: int) -> Search:
         raise Skipped("unreadable_body")
     if not size:
         raise Skipped("size_zero")
-    selecting = [collapse["field"], params.get("routing"), *map(body.get, _SELECTION)]
-    selection = write_object(selecting, sort_keys=True)
-    reveals = frozenset(_REVEALING.findall(selection))
-    return Search(visit, params, body, start, size, selection, reveals)
+    reveals = frozenset(_REVEALING.findall(visit.selection))
+    return Search(visit, params, body, start, size, reveals)
 
 
 def both(first: Any, second: Any) -> Any:

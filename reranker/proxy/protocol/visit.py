@@ -8,14 +8,15 @@ from operator import itemgetter
 from typing import Annotated, Any
 
 import msgspec
+from multidict import CIMultiDict
 
 from reranker.features import CLAUSES_WITH_FIELD_LIST, MATCH_CLAUSES
-from reranker.proxy.cluster.pool import Headers
 from reranker.proxy.protocol.outcomes import Refused
-from reranker.proxy.protocol.wire import as_float, whole_number
+from reranker.proxy.protocol.wire import as_float, whole_number, write_object
 
 _FULL_TEXT = (*MATCH_CLAUSES, *CLAUSES_WITH_FIELD_LIST)
 _NOT_WHAT_WAS_ASKED = ("must_not", "negative", "functions", "inner_hits")
+_SELECTING = ("query", "post_filter", "knn", "min_score", "rescore", "indices_boost", "collapse")
 ShortText = Annotated[str, msgspec.Meta(max_length=100)]  # the UBI schema's bound
 
 
@@ -43,7 +44,7 @@ class Visit:
     target: str
     params: dict[str, str]
     body: dict[str, Any]
-    headers: Headers  # for the engine
+    headers: CIMultiDict[str]  # for the engine
     key: str | None = None  # who is searching
     options: Options = Options()  # noqa: RUF009 (frozen)
     ubi: Ubi = Ubi()  # noqa: RUF009 (frozen)
@@ -53,6 +54,12 @@ class Visit:
     @property
     def path(self) -> str:
         return f"/{self.target}/_search" if self.target else "/_search"
+
+    @property
+    def selection(self) -> bytes:
+        """What is the same for every page and display of one search."""
+        parts = [self.params.get("q"), self.params.get("routing"), *map(self.body.get, _SELECTING)]
+        return write_object(parts, sort_keys=True)
 
     @property
     def text(self) -> str:

@@ -13,17 +13,15 @@ from aiohttp import web
 from reranker.impressions import UNREADABLE
 from reranker.proxy.cluster.pool import Headers, Reply
 from reranker.proxy.cluster.upstream import KEY_HEADER, address
-from reranker.proxy.indices.catalog import Catalog
-from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.protocol import wire
 from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.routes.relay import relay
 from reranker.proxy.routes.responses import respond
-from reranker.proxy.routes.searching import engine_page, fair_page
+from reranker.proxy.routes.searching import FairAnswer, engines_answer, fair_answer
 from reranker.proxy.routes.single import unpack
 from reranker.proxy.search.answers import ONE_LEVEL
-from reranker.proxy.search.flow import FairPage
+from reranker.proxy.search.path import Run
 from reranker.proxy.service import Service
 
 MAX_ITEMS = 10_000
@@ -43,15 +41,13 @@ _ITEM_PARAMS = frozenset(
 )
 _WORST_FIRST = ("degraded", "closest", "skipped", "single_group", "fair", "already_fair")
 
-Configured = tuple[Catalog, FairIndex, Visit]
-
 
 @dataclass(slots=True)
 class Item:
     header: bytes
     body: bytes
-    search: Configured | None = None  # if it reaches a configured index
-    outcome: FairPage | NotReranked | None = None
+    run: Run | None = None  # if it reaches a configured index
+    outcome: FairAnswer | NotReranked | None = None
 
 
 class _Batch(msgspec.Struct):
@@ -66,7 +62,7 @@ async def multi_search(
     try:
         params, text, headers = unpack(request, sent, limit)
         batch = Visit(route.target, params, {}, headers, request.headers.get(KEY_HEADER))
-        items = await _items(service.catalog, batch, text)
+        items = await _items(service, batch, text)
     except Skipped as skipped:
         return await relay(service.upstream, request, body=sent, status=skipped.header)
 
@@ -75,10 +71,10 @@ async def multi_search(
         path = address(request.rel_url.raw_path, params)
         return await service.upstream.search(path, headers, lines, request.method)
 
-    await _rerank(service, items)
+    await _rerank(items)
     # What is left goes as one batch, so that its errors have the engine's own shape.
     reply, theirs = None, []
-    if rest := [item for item in items if not isinstance(item.outcome, FairPage)]:
+    if rest := [item for item in items if not isinstance(item.outcome, FairAnswer)]:
         reply = await ask_engine(rest, {k: v for k, v in params.items() if k not in _LAYOUT})
         try:
             theirs = msgspec.json.decode(reply.body, type=_Batch).responses
@@ -89,13 +85,13 @@ async def multi_search(
             return respond(
                 request, reply.body, failure.header, code=reply.code, headers=reply.headers
             )
-    responses, status = _merged(service, items, iter(theirs))
+    responses, status = _merged(items, iter(theirs))
     content = {"took": int((time.perf_counter() - started) * 1000), "responses": responses}
-    answered = reply or next(item.outcome for item in items if isinstance(item.outcome, FairPage))
+    answered = reply or next(item.outcome for item in items if isinstance(item.outcome, FairAnswer))
     return respond(request, content, status, headers=answered.headers, params=params)
 
 
-async def _items(catalog: Catalog, batch: Visit, text: bytes) -> list[Item]:
+async def _items(service: Service, batch: Visit, text: bytes) -> list[Item]:
     """Raises `Skipped` if no item can be reranked."""
     if not batch.params.keys() <= _BATCH_PARAMS:
         raise Skipped("unknown_parameter")
@@ -108,15 +104,16 @@ async def _items(catalog: Catalog, batch: Visit, text: bytes) -> list[Item]:
     reason = "unreadable_body"
     for item in items:
         try:
-            item.search = await _as_search(catalog, batch, item)
+            item.run = await _as_run(service, batch, item)
         except Skipped as skipped:
             reason = skipped.reason
-    if not any(item.search for item in items):
+    if not any(item.run for item in items):
         raise Skipped(reason)
     return items
 
 
-async def _as_search(catalog: Catalog, batch: Visit, item: Item) -> Configured:
+async def _as_run(service: Service, batch: Visit, item: Item) -> Run:
+    catalog = service.catalog
     header = wire.parse_object(item.header)
     named = _text(header.pop("index", None) or header.pop("indices", ""))
     target = quote(named, safe=",*", errors="replace") if named else batch.target
@@ -131,36 +128,34 @@ async def _as_search(catalog: Catalog, batch: Visit, item: Item) -> Configured:
     visit.take_extensions(index.logged)
     if visit.has_extensions:
         item.body = wire.write_object(visit.body)
-    return catalog, index, visit
+    return Run(service, catalog, index, visit)
 
 
-async def _rerank(service: Service, items: list[Item]) -> None:
+async def _rerank(items: list[Item]) -> None:
     waiting = iter(items)
 
     async def work() -> None:
         for item in waiting:
-            if item.search:
-                item.outcome = await fair_page(service, *item.search)
+            if item.run:
+                item.outcome = await fair_answer(item.run)
 
     await asyncio.gather(*(work() for _ in range(min(AT_ONCE, len(items)))))
 
 
-def _merged(
-    service: Service, items: list[Item], theirs: Iterator[msgspec.Raw]
-) -> tuple[list[Any], str]:
+def _merged(items: list[Item], theirs: Iterator[msgspec.Raw]) -> tuple[list[Any], str]:
     """Every item's response, in order, and the worst of their statuses."""
     responses: list[Any] = []
     statuses = []
     for item in items:
-        if isinstance(item.outcome, FairPage):
+        if isinstance(item.outcome, FairAnswer):
             responses.append({**item.outcome.response, "status": 200})
-            statuses.append(item.outcome.ranked.header)
-        elif item.search and item.outcome:
+            statuses.append(item.outcome.status)
+        elif item.run and item.outcome:
             answer = bytes(next(theirs))
             code = msgspec.json.decode(ONE_LEVEL.decode(answer)["status"])
-            outcome, content = engine_page(service, *item.search, item.outcome, code, answer)
+            status, content = engines_answer(item.run, item.outcome, code, answer)
             responses.append(msgspec.Raw(content) if isinstance(content, bytes) else content)
-            statuses.append(outcome.header)
+            statuses.append(status)
         else:
             responses.append(next(theirs))
     return responses, min(statuses, key=lambda status: _WORST_FIRST.index(status.partition(";")[0]))

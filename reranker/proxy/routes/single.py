@@ -12,9 +12,9 @@ from reranker.proxy.protocol.outcomes import Skipped
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.routes.relay import relay
 from reranker.proxy.routes.responses import respond
-from reranker.proxy.routes.searching import engine_page, fair_page
+from reranker.proxy.routes.searching import FairAnswer, engines_answer, fair_answer
 from reranker.proxy.search.answers import ONE_LEVEL
-from reranker.proxy.search.flow import FairPage
+from reranker.proxy.search.path import Run
 from reranker.proxy.service import Service
 
 LARGE_PAGE = 500  # more hits than this are an export, not something that a visitor sees
@@ -46,21 +46,20 @@ async def search(
 
     visit = Visit(route.target, params, body, headers, request.headers.get(KEY_HEADER))
     visit.take_extensions(index.logged)
-    page = await fair_page(service, catalog, index, visit)
-    if isinstance(page, FairPage):
+    run = Run(service, catalog, index, visit)
+    outcome = await fair_answer(run)
+    if isinstance(outcome, FairAnswer):
         return respond(
-            request, page.response, page.ranked.header, headers=page.headers, params=params
+            request, outcome.response, outcome.status, headers=outcome.headers, params=params
         )
     is_export = (visit.count("size", 0) or 0) > LARGE_PAGE
-    if is_export and isinstance(page, Skipped) and not visit.has_extensions:
-        service.metrics.count(index.name, page.status, page.reason)
-        return await relay(service.upstream, request, body=sent, status=page.header)
-    reply = await _engines_answer(service.upstream, request, visit, sent)
-    outcome, content = engine_page(service, catalog, index, visit, page, reply.code, reply.body)
+    if is_export and isinstance(outcome, Skipped) and not visit.has_extensions:
+        service.record(run.record.ended(outcome, None, 0))
+        return await relay(service.upstream, request, body=sent, status=outcome.header)
+    reply = await _ask_as_sent(service.upstream, request, visit, sent)
+    status, content = engines_answer(run, outcome, reply.code, reply.body)
     layout = None if isinstance(content, bytes) else visit.params
-    return respond(
-        request, content, outcome.header, code=reply.code, headers=reply.headers, params=layout
-    )
+    return respond(request, content, status, code=reply.code, headers=reply.headers, params=layout)
 
 
 def unpack(
@@ -96,7 +95,7 @@ async def _rendered(
         raise Skipped("template") from None
 
 
-async def _engines_answer(
+async def _ask_as_sent(
     upstream: Upstream, request: web.BaseRequest, visit: Visit, sent: bytes
 ) -> Reply:
     """Send the search as it came, by the same method, less what was meant for us."""

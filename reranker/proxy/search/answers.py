@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import UNSET, Raw, Struct
 
+from reranker.engine.hits import values_at
+from reranker.impressions import UNREADABLE
 from reranker.proxy.cluster.pool import Reply
 from reranker.proxy.cluster.upstream import Upstream, address
 from reranker.proxy.protocol.outcomes import Degraded
@@ -66,3 +68,25 @@ async def ask(
     if parsed.timed_out:
         raise Degraded("engine_timeout")
     return Answer(reply, parsed)
+
+
+def object_id(hit_id: str, source: object, field: str | None) -> str:
+    """The name that the application's events give a hit."""
+    return str(next(values_at(source, field), hit_id)) if field else hit_id
+
+
+class _Shown(msgspec.Struct):
+    _id: str
+    _source: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def shown_ids(response: dict[str, Any], field: str | None) -> list[str] | None:
+    """The ids in a response that the engine paged, or None if it does not hold them."""
+    try:
+        hits = ONE_LEVEL.decode(msgspec.json.encode(response["hits"]))["hits"]
+        page = msgspec.json.decode(hits, type=list[_Shown])
+        if not field:
+            return [hit._id for hit in page]
+        return [object_id(hit._id, msgspec.json.decode(hit._source), field) for hit in page]
+    except (KeyError, *UNREADABLE):
+        return None

@@ -3,6 +3,7 @@
 The request carries none of our groups or features, so none can reach the caller.
 """
 
+import time
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -11,10 +12,10 @@ import msgspec
 from msgspec import Raw
 
 from reranker.engine.hits import Hit, Identity
-from reranker.proxy.cluster.upstream import Upstream
-from reranker.proxy.indices.inspection import SEQ_NO, Key
+from reranker.proxy.cluster.upstream import Upstream, address
+from reranker.proxy.indices.inspection import SEQ_NO, Key, Layout
 from reranker.proxy.protocol.outcomes import Skipped
-from reranker.proxy.protocol.search import SUMMARIES, Search, both
+from reranker.proxy.protocol.search import DISPLAY, SUMMARIES, Search, both
 from reranker.proxy.search.answers import Parsed, ask
 from reranker.proxy.search.window import StaleWindow, Window
 
@@ -29,7 +30,60 @@ _SHOWS_THE_QUERY = ("highlight", "explain", "collapse", "script_fields", "ext")
 _NEEDS_STORED_FIELDS = ("_source", "_source_includes", "_source_excludes", "fields", "highlight")
 
 
-async def fetch_page(
+REST_SECONDS = 300.0  # after a refusal: some roles and gateways allow searches only
+_NEEDS_A_SEARCH = (DISPLAY - {"_source"}) | {"collapse", "ext", "derived"}
+# With no source `_mget` omits `_ignored`, and it takes for flags what a search takes for names.
+_READ_OTHERWISE = (False, None, "false", "true")
+
+
+class _Documents(msgspec.Struct):
+    docs: list[dict[str, Raw]]
+
+
+_DOCUMENTS = msgspec.json.Decoder(_Documents)
+
+
+def can_look_up(layout: Layout, search: Search) -> bool:
+    return (
+        time.monotonic() >= layout.look_up_from
+        and not search.reveals
+        and search.body.get("_source", True) not in _READ_OTHERWISE
+        and _NEEDS_A_SEARCH.isdisjoint(search.body)
+        and DISPLAY.isdisjoint(search.params)
+    )
+
+
+async def look_up(
+    upstream: Upstream, layout: Layout, search: Search, wanted: Sequence[Hit]
+) -> list[PageHit] | None:
+    """The hits for `wanted`, or None if a search must fetch them after all."""
+    visit = search.visit
+    body: dict[str, Any] = {"ids": [hit.id for hit in wanted]}
+    if "_source" in search.body:
+        body = {"docs": [{"_id": hit.id, "_source": search.body["_source"]} for hit in wanted]}
+    # Not realtime, so that it reads what the search read.
+    params = {"realtime": "false", "preference": search.params["preference"]}
+    path = address(f"/{visit.target}/_mget", params)
+    reply = await upstream.search(path, visit.headers, msgspec.json.encode(body))
+    documents = _DOCUMENTS.decode(reply.body).docs if reply.code == 200 else []
+    if not documents or "error" in documents[0]:
+        if reply.code != 400:  # which is this caller's mistake alone
+            layout.look_up_from = time.monotonic() + REST_SECONDS
+        return None
+    page = []
+    for hit, document in zip(wanted, documents, strict=True):
+        version = bytes(document.pop("_seq_no", b"")), bytes(document.pop("_primary_term", b""))
+        name = document.pop("_index")
+        if version != (b"%d" % hit.seq_no, b"%d" % hit.primary_term):
+            return None
+        if msgspec.json.decode(name) != hit.index:
+            return None
+        del document["_version"], document["found"]
+        page.append({"_index": name, "_id": document.pop("_id"), "_score": hit.score, **document})
+    return page
+
+
+async def search_page(
     upstream: Upstream, search: Search, window: Window, wanted: Sequence[Hit]
 ) -> list[PageHit]:
     """The hits for `wanted`, in that order and in the very versions that were ranked."""

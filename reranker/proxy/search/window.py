@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from reranker.engine import matches as shares
-from reranker.engine.hits import Hit, values_at
+from reranker.engine.hits import Hit
 from reranker.proxy.cluster.upstream import Upstream
-from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.indices.inspection import SEQ_NO, Key, Layout
+from reranker.proxy.indices.ranker import Ranker
 from reranker.proxy.protocol.search import DISPLAY, SUMMARIES, Search
 from reranker.proxy.search.answers import Answer, Parsed, Shards, ask
 
@@ -32,15 +32,15 @@ class StaleWindow(Exception):
 
 async def fetch_window(
     upstream: Upstream,
-    index: FairIndex,
+    ranker: Ranker,
     layout: Layout,
     search: Search,
     key: Key | None,
-    summaries: bool,
+    id_field: str | None,
 ) -> Window:
-    settings, reader = index.settings, layout.reader
+    settings, reader = ranker.settings, layout.reader
     # A profile would show our clauses, and top_hits their names.
-    summaries = summaries and not _would_reveal(search, bool(reader.params))
+    summaries = search.start < settings.window and not _would_reveal(search, bool(reader.params))
     dropped = DISPLAY if summaries else DISPLAY | SUMMARIES
     params = {name: value for name, value in search.params.items() if name not in dropped}
     body = {name: value for name, value in search.body.items() if name not in dropped}
@@ -59,7 +59,7 @@ async def fetch_window(
         body["stored_fields"] = "_none_"  # reading `_id` would decompress every document
         if key.field != SEQ_NO and key.field not in reader.doc_values:
             body["docvalue_fields"] = [*reader.doc_values, key.field]
-    elif id_field := object_id_field(index, search):
+    elif id_field:
         body["_source"] = [*reader.source_paths, id_field]
 
     answer = await ask(upstream, search.visit, params | reader.params, body, _WINDOW)
@@ -72,21 +72,12 @@ async def fetch_window(
     return Window(answer, hits, key, summaries, counts)
 
 
-def usable_key(index: FairIndex, layout: Layout, search: Search, wants_ids: bool) -> Key | None:
+def usable_key(layout: Layout, search: Search, wants_ids: bool, id_field: str | None) -> Key | None:
     key = layout.key
-    needs_source = layout.reader.source_paths or object_id_field(index, search)
+    needs_source = layout.reader.source_paths or id_field
     if key is None or needs_source or search.reveals & {b"percolate", b"wrapper"}:
         return None
     return key if key.is_id or not wants_ids else None
-
-
-def object_id_field(index: FairIndex, search: Search) -> str | None:
-    return search.visit.id_field if index.logged else None
-
-
-def object_id(hit_id: str, source: object, field: str | None) -> str:
-    """The name that the application's events give a hit."""
-    return str(next(values_at(source, field), hit_id)) if field else hit_id
 
 
 def _check_key(key: Key, hits: list[Hit], shards: Shards) -> None:

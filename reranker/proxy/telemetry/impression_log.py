@@ -3,13 +3,15 @@
 import logging
 import threading
 from collections import deque
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import msgspec
 
 from reranker.features import ENGINE_SCORE
 from reranker.impressions import FORMAT_VERSION, Impression, Served, Window
-from reranker.proxy.indices.fair_index import FairIndex, Ranked
+from reranker.proxy.indices.fair_index import FairIndex
+from reranker.proxy.indices.ranker import Ranked, Ranker, own_features
 from reranker.proxy.protocol.outcomes import NotReranked
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.telemetry.metrics import Metrics
@@ -22,35 +24,52 @@ BATCH_RECORDS = 200
 FLUSH_SECONDS = 0.1
 
 
-def impression(
-    index: FairIndex, visit: Visit, outcome: Ranked | NotReranked, shown: list[str]
-) -> Impression:
+@dataclass(slots=True)
+class Record:
+    """What happened to one search, for the metrics and the log."""
+
+    index: FairIndex
+    visit: Visit
+    ranker: Ranker | None = None
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    outcome: Ranked | NotReranked = field(init=False)
+    shown: list[str] | None = None  # the page's ids; without them the search is only counted
+    offset: int = 0
+
+    def ended(
+        self, outcome: Ranked | NotReranked, shown: list[str] | None, offset: int
+    ) -> "Record":
+        self.outcome, self.shown, self.offset = outcome, shown, offset
+        return self
+
+
+def impression(record: Record) -> Impression:
+    visit, ranker, outcome = record.visit, record.ranker, record.outcome
     served = Served(
-        FORMAT_VERSION, index.name, outcome.status, visit.count("from", 0) or 0, outcome.reason
+        FORMAT_VERSION, record.index.name, outcome.status, record.offset, outcome.reason
     )
-    served.shadow = index.settings.shadow
-    if isinstance(outcome, Ranked):
-        candidates, plan = outcome.candidates, outcome.plan
+    served.shadow = bool(ranker and ranker.settings.shadow)
+    if ranker and isinstance(outcome, Ranked):
+        candidates, plan, shares = outcome.candidates, outcome.plan, outcome.gathered.shares
         served.draw, served.probability = outcome.draw, float(outcome.probability)
-        served.model = index.model.version if index.model else None
-        served.policy = index.policy_options | (
-            {"shares": outcome.shares} if outcome.shares else {}
-        )
+        served.model = ranker.model.version if ranker.model else None
+        served.policy = ranker.settings.options | ({"shares": shares} if shares else {})
         served.ranking = outcome.order.tolist()
+        features = own_features(candidates)
         served.window = Window(
-            ids=outcome.ids or [],
+            ids=list(candidates.ids or ()),
             groups={name: list(values) for name, values in candidates.groups.items()},
             engine_scores=candidates.scores.tolist(),
             utilities=plan.utilities.tolist(),
             exposure=plan.exposure.tolist(),
-            features={n: v.tolist() for n, v in candidates.features.items() if n != ENGINE_SCORE},
+            features={n: v.tolist() for n, v in features.items() if n != ENGINE_SCORE},
         )
     ubi = visit.ubi
     return Impression(
         user_query=visit.text.encode(errors="replace").decode(),  # half an emoji is not UTF-8
         query_id=visit.query_id or "",
         timestamp=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-        query_response_hit_ids=shown,
+        query_response_hit_ids=record.shown or [],
         evenrank=served,
         client_id=ubi.client_id,
         application=ubi.application,

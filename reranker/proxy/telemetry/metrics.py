@@ -8,7 +8,7 @@ from typing import Any
 import prometheus_client as prometheus
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from reranker.proxy.indices.fair_index import Ranked
+from reranker.proxy.indices.ranker import Ranked
 
 MOST_GROUPS = 200  # series per worker; further groups are summed as "(other)"
 SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)

@@ -1,0 +1,172 @@
+"""One policy of an index, ready to rank: its model, its constraint, and the features they need."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from indexer.errors import EvenrankError
+from reranker.config import IndexSettings
+from reranker.core.candidates import Candidates
+from reranker.core.distribution import Floats, RankingDistribution
+from reranker.fairness import make_policy
+from reranker.features import ENGINE_SCORE, Definition
+from reranker.models import load_model
+from reranker.pipeline import Reranker
+from reranker.proxy.protocol.visit import Visit
+
+RELEVANCE = "label"  # no feature can have this name
+ENGINE_RELEVANCE = ("score", "_score")
+
+
+@dataclass(slots=True)
+class Gathered:
+    """One search's candidates, and what else was learned with them."""
+
+    candidates: Candidates
+    shares: Any = None  # counted for this search, if any were
+
+
+@dataclass(slots=True)
+class Ranked:
+    """The order drawn for one search."""
+
+    gathered: Gathered
+    plan: RankingDistribution
+    order: NDArray[np.int64]
+    probability: float
+    draw: str
+    status: str
+    reason: str | None
+
+    @property
+    def candidates(self) -> Candidates:
+        return self.gathered.candidates
+
+    @property
+    def header(self) -> str:
+        return f"{self.status}; reason={self.reason}" if self.reason else self.status
+
+
+class Ranker:
+    def __init__(self, index: str, name: str, settings: IndexSettings, logged: bool) -> None:
+        self.index, self.name, self.settings = index, name, settings
+        self.policy = make_policy(**settings.options)
+        self.model = load_model(settings.model) if settings.model else None
+        self._scorer, self._planner = Reranker(self.model), Reranker(policy=self.policy)
+        self.model_features = self._model_features()
+        # The log holds every configured feature, so that the next model can learn from them.
+        self.features = {**(settings.features if logged else {}), **self.model_features}
+        self._check_relevance()
+        if settings.relevance not in (None, *ENGINE_RELEVANCE):
+            self.features[RELEVANCE] = {"field": settings.relevance}
+        self._warm_up()
+
+    @property
+    def reorders(self) -> bool:
+        return bool(self.model or self.policy or self.settings.relevance)
+
+    def score(self, gathered: Gathered) -> Floats:
+        """Each candidate's utility: from the `relevance` field, the model, or the engine."""
+        candidates = gathered.candidates
+        if RELEVANCE in candidates.features:
+            return np.nan_to_num(candidates.features[RELEVANCE])
+        return self._scorer.utilities(candidates)[1]
+
+    def order(self, gathered: Gathered, utilities: Floats, draw: str) -> Ranked:
+        plan = self._planner.plan(replace(gathered.candidates, scores=utilities), gathered.shares)
+        order, probability = plan.draw(int(draw, 16))
+        status, reason = (plan.status, None) if self.policy else ("skipped", "no_constraint")
+        return Ranked(gathered, plan, order, probability, draw, status, reason)
+
+    def explains(self, visit: Visit) -> bool:
+        return self.settings.explain and visit.options.explain is True
+
+    def report(self, ranked: Ranked, visit: Visit) -> dict[str, Any]:
+        """`ext.evenrank`. Groups and features appear only in an explanation."""
+        report: dict[str, Any] = {"status": ranked.status, "draw": ranked.draw}
+        if ranked.reason:
+            report["reason"] = ranked.reason
+        if self.model:
+            report["model"] = self.model.version
+        if self.explains(visit):
+            report["explain"] = self._explanation(ranked)
+        return report
+
+    def _explanation(self, ranked: Ranked) -> dict[str, Any]:
+        candidates, plan = ranked.candidates, ranked.plan
+        scores, _ = self._scorer.utilities(candidates)
+        features = {name: values.tolist() for name, values in own_features(candidates).items()}
+        return {
+            "window": [
+                {
+                    "id": docno,
+                    "groups": {name: values[at] for name, values in candidates.groups.items()},
+                    "features": {name: values[at] for name, values in features.items()},
+                    "score": float(scores[at]),
+                    "utility": float(plan.utilities[at]),
+                    "exposure": float(plan.exposure[at]),
+                }
+                for at, docno in enumerate(candidates.ids or ())
+            ],
+            "rankings": plan.rankings.tolist(),
+            "weights": plan.weights.tolist(),
+            "drawn": ranked.order.tolist(),
+            "cost_of_fairness": float(plan.cost_of_fairness),
+            "shortfall": float(plan.shortfall),
+            "missing_groups": list(plan.missing_groups),
+        }
+
+    def _model_features(self) -> dict[str, Definition]:
+        if self.model is None:
+            return {}
+        features = {}
+        for name in self.model.feature_names:
+            trained = self.model.provenance.definitions.get(name)
+            configured = self.settings.features.get(name)
+            if trained and configured and trained != configured:
+                raise EvenrankError(
+                    f"The feature {name!r} has changed since {self.settings.model} was trained. "
+                    "Give the new definition a new name, or build the table and train again."
+                )
+            if definition := trained or configured:
+                features[name] = definition
+            elif name != ENGINE_SCORE:
+                raise EvenrankError(
+                    f"{self.settings.model} needs the feature {name!r}, which has no definition. "
+                    f"Add it under [indices.{self.index}.features]."
+                )
+        return features
+
+    def _check_relevance(self) -> None:
+        if self.model and self.settings.relevance:
+            raise EvenrankError("`model` and `relevance` both say what is relevant. Keep one.")
+        if (
+            self.policy
+            and self.policy.needs_relevance
+            and not (self.model or self.settings.relevance)
+        ):
+            raise EvenrankError(
+                f"{self.settings.constraint} shares exposure by relevance, and an engine's score "
+                'is not proportional to it. Set `model`, or `relevance = "FIELD"`, or, if your '
+                'scores are calibrated, `relevance = "score"`.'
+            )
+
+    def _warm_up(self) -> None:
+        """Compile the kernels now, so that no search waits for them."""
+        scores = np.linspace(2.0, 1.0, 12)
+        features = dict.fromkeys([ENGINE_SCORE, *self.features], scores)
+        shares = self.settings.options["shares"] or {}
+        named = [*map(str, self.settings.protected or ()), *shares, "a", "b", "c"]
+        for count in (1, 2, 3):
+            labels = [named[at * count // len(scores)] for at in range(len(scores))]
+            groups = dict.fromkeys(self.settings.groups, labels)
+            gathered = Gathered(Candidates(scores, groups, features))
+            for utilities in (self.score(gathered), scores, scores.round()):  # the last has ties
+                self.order(gathered, utilities, "0").plan.exposure.sum()
+
+
+def own_features(candidates: Candidates) -> dict[str, Any]:
+    """The features that the settings or the model name."""
+    return {name: values for name, values in candidates.features.items() if name != RELEVANCE}

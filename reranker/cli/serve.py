@@ -23,12 +23,13 @@ def run(arguments: argparse.Namespace) -> int:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
         try:
             from reranker.proxy.process.json_log import JsonFormatter
-            from reranker.proxy.process.server import Listeners
+            from reranker.proxy.process.server import Listeners, prepare
             from reranker.proxy.process.workers import supervise
-            from reranker.proxy.service import prepare
 
             catalog = prepare(settings)
             if arguments.check:
+                for index, names in catalog.reranked_names().items():
+                    print(f"[indices.{index}] reranks searches on: {', '.join(names)}")
                 print("\n".join(catalog.problems.values()) or "Ready to serve.")
                 return 1 if catalog.problems else 0
             listeners = Listeners.open(settings.server)

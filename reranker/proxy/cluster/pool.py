@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import httptools
 from multidict import CIMultiDict
+from yarl import URL
 
 CONNECT_SECONDS = 1.5  # within the default deadline, so that another node still gets its turn
 IDLE_SECONDS = 15.0  # firewalls drop quiet connections without a word
@@ -33,6 +34,7 @@ class Unreachable(OSError):
 class Pool:
     def __init__(self, url: str, tls: ssl.SSLContext, timeout: float) -> None:
         self._url = urlsplit(url)
+        self._host = URL(url).host_port_subcomponent  # with no default port, as AWS signs it
         self._tls = tls if self._url.scheme == "https" else None
         self._timeout = timeout
         self._idle: deque[_Connection] = deque()  # the most recently used is last
@@ -41,14 +43,13 @@ class Pool:
         """`path` and `headers` hold no line break, since they passed a parser or were quoted."""
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         head = (
-            f"{method} {self._url.path}{path} HTTP/1.1\r\nHost: {self._url.netloc}\r\n"
+            f"{method} {self._url.path}{path} HTTP/1.1\r\nHost: {self._host}\r\n"
             f"{lines}Content-Length: {len(body)}\r\n\r\n"
         )
+        request = head.encode(errors="surrogateescape") + body
         connection = self._reusable() or await self._connect()
         try:
-            reply = await connection.ask(
-                head.encode(errors="surrogateescape") + body, self._timeout
-            )
+            reply = await connection.ask(request, self._timeout)
         except BaseException:  # cancelled too: a late answer must not reach the next caller
             connection.transport.abort()
             raise
@@ -56,6 +57,7 @@ class Pool:
         return reply
 
     def close(self) -> None:
+        """Close the idle connections. The next request opens a fresh one."""
         while self._idle:
             self._idle.pop().transport.close()
 
@@ -63,7 +65,8 @@ class Pool:
         while self._idle and self._idle[0].good_until < time.monotonic():
             self._idle.popleft().transport.close()
         while self._idle:
-            if not (connection := self._idle.pop()).transport.is_closing():
+            connection = self._idle.pop()
+            if not connection.transport.is_closing():
                 return connection
         return None
 
@@ -125,14 +128,16 @@ class _Connection(asyncio.Protocol):
         self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
-        code, is_awaited = self._parser.get_status_code(), not self._reply.done()
-        if code >= 200:
-            if not (is_awaited and self._parser.should_keep_alive()):
-                self.transport.close()
-            if is_awaited:
-                self._reply.set_result(Reply(code, self._headers, b"".join(self._chunks)))
-            self.good_until = time.monotonic() + IDLE_SECONDS
-            self.on_message_begin()
+        code = self._parser.get_status_code()
+        if code < 200:  # an interim answer; the real one follows
+            return
+        is_awaited = not self._reply.done()
+        if not (is_awaited and self._parser.should_keep_alive()):
+            self.transport.close()
+        if is_awaited:
+            self._reply.set_result(Reply(code, self._headers, b"".join(self._chunks)))
+        self.good_until = time.monotonic() + IDLE_SECONDS
+        self.on_message_begin()
 
     def _fail(self, error: Exception) -> None:
         self.transport.abort()

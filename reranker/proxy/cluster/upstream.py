@@ -1,10 +1,9 @@
-"""Talk to the cluster's nodes, with the caller's credentials and nobody else's."""
+"""Talk to the cluster's nodes, with the caller's credentials unless the settings ask to sign."""
 
 import asyncio
 import re
-import ssl
-import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from functools import cache
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -13,14 +12,16 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
+from indexer.credentials import AwsSigner
 from indexer.errors import EvenrankError
-from reranker.config import ClusterSettings
+from reranker.config import AwsSettings, ClusterSettings
+from reranker.proxy.cluster.nodes import Frozen, Nodes, trust
 from reranker.proxy.cluster.pool import CONNECT_SECONDS, Headers, Pool, Reply, Unreachable
 from reranker.proxy.protocol.outcomes import Refused
+from reranker.proxy.protocol.wire import parse_params
 
 KEY_HEADER = "X-Evenrank-Key"
 POLICY_HEADER = "X-Evenrank-Policy"
-REST_SECONDS = 5.0  # how long a node that failed is tried last
 HOP_BY_HOP = (
     "Connection",
     "Expect",
@@ -36,6 +37,7 @@ HOP_BY_HOP = (
 )
 _PLAIN = re.compile(r"\w*", re.ASCII)
 _NEVER_SENT = (Unreachable, aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_aws_signer = cache(AwsSigner)
 Result = TypeVar("Result")
 
 
@@ -64,94 +66,126 @@ def _quoted(text: str) -> str:
     return text if _PLAIN.fullmatch(text) else quote(text, safe="")  # quoting is slow
 
 
-def trust(cluster: ClusterSettings) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=cluster.trusted_certificates)
-    except OSError as error:
-        raise EvenrankError(
-            f"Cannot read certificates from {cluster.trusted_certificates}: {error}. "
-            "Give a PEM file."
-        ) from error
-
-
 class Upstream:
     def __init__(self, cluster: ClusterSettings) -> None:
         tls = trust(cluster)
+        self.aws = cluster.aws
+        self._nodes = Nodes(cluster.urls, tls)
         self._pools = {url: Pool(url, tls, cluster.timeout) for url in cluster.urls}
-        self._failed_at = dict.fromkeys(cluster.urls, -REST_SECONDS)
-        self._turn = 0
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls),
-            cookie_jar=aiohttp.DummyCookieJar(),  # one caller's session must not serve another
-            auto_decompress=False,
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-            max_field_size=2**16,
-            # No limit on the answer: calls such as _reindex take as long as they take.
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
-        )
-        # aiohttp would resend a PUT or DELETE whose connection broke. It has no public switch.
-        self._session._retry_connection = False
+        self._session = _session(aiohttp.TCPConnector(limit=0, ssl=tls))
+        # For retries: when one idle connection has gone stale, its neighbours have too.
+        self._unpooled = _session(aiohttp.TCPConnector(limit=0, ssl=tls, force_close=True))
 
     async def close(self) -> None:
+        self._nodes.close()
         for pool in self._pools.values():
             pool.close()
         await self._session.close()
+        await self._unpooled.close()
 
     async def search(self, path: str, headers: Headers, body: bytes, method: str = "POST") -> Reply:
         """Send a read-only request, and hold its whole answer."""
-        return await self._on_any_node(
-            lambda node: self._pools[node].send(method, path, headers, body), read_only=True
-        )
+
+        async def send(node: str, is_retry: bool) -> Reply:
+            pool = self._pools[node]
+            if is_retry:
+                pool.close()
+            if self.aws:
+                signed = await _signed(self.aws, method, node, path, headers, body)
+                return await pool.send(method, *signed, body)
+            return await pool.send(method, path, headers, body)
+
+        return await self._on_any_node(send, read_only=True)
 
     async def open(
         self,
         method: str,
         path: str,
         headers: Headers,
-        body: bytes | aiohttp.StreamReader | None,
+        body: bytes | AsyncIterator[bytes] | None,
         *,
         read_only: bool,
     ) -> aiohttp.ClientResponse:
-        """Send any request, and return once its answer begins."""
+        """Send any request, and return once its answer begins. A stream cannot be signed."""
 
-        def send(node: str) -> Awaitable[aiohttp.ClientResponse]:
-            url = URL(node + path, encoded=True)
-            return self._session.request(
-                method, url, headers=headers, data=body, allow_redirects=False
+        async def send(node: str, is_retry: bool) -> aiohttp.ClientResponse:
+            sent_path, sent_headers = path, headers
+            if self.aws:
+                assert not isinstance(body, AsyncIterator)
+                sent_path, sent_headers = await _signed(self.aws, method, node, path, headers, body)
+            session = self._unpooled if is_retry else self._session
+            url = URL(node + sent_path, encoded=True)
+            return await session.request(
+                method, url, headers=sent_headers, data=body, allow_redirects=False
             )
 
         return await self._on_any_node(send, read_only=read_only)
 
     async def _on_any_node(
-        self, send: Callable[[str], Awaitable[Result]], *, read_only: bool
+        self, send: Callable[[str, bool], Awaitable[Result]], *, read_only: bool
     ) -> Result:
         """A request that may write moves to the next node only if none of it was sent."""
-        nodes = self._nodes()
-        failure = Refused(503, "cluster_unreachable", "No node of the cluster answers.")
+        nodes = self._nodes.in_order()
+        failure: Refused | None = None
         # The first node gets a second try, since a pooled connection may just have closed.
-        for node in [*nodes, nodes[0]] if read_only else nodes:
+        for tries, node in enumerate([*nodes, nodes[0]] if read_only else nodes):
             try:
-                return await send(node)
-            except asyncio.CancelledError:  # by the deadline, perhaps: the node may be frozen
-                self._failed_at[node] = time.monotonic()
+                return await self._nodes.wait(node, send(node, tries > 0), read_only)
+            except asyncio.CancelledError:  # by the deadline, perhaps: the node may be slow
+                self._nodes.failed(node)
                 raise
             except (OSError, aiohttp.ClientError) as error:
-                self._failed_at[node] = time.monotonic()
-                was_sent = not isinstance(error, _NEVER_SENT)
-                failure = _broken(error) if was_sent else failure
-                failure.__cause__ = error
-                if was_sent and (not read_only or isinstance(error, TimeoutError)):
-                    break
-        raise failure
+                if isinstance(error.__cause__, Refused):  # the caller's body stalled
+                    raise error.__cause__ from None
+                self._nodes.failed(node)
+                if isinstance(error, (Frozen, *_NEVER_SENT)):
+                    failure = failure or _unreachable()
+                    failure.__cause__ = error
+                elif read_only and not isinstance(error, TimeoutError):
+                    failure = _broken(error)
+                    failure.__cause__ = error
+                else:
+                    raise _broken(error) from error
+        raise failure or _unreachable()
 
-    def _nodes(self) -> list[str]:
-        nodes = list(self._failed_at)
-        if len(nodes) == 1:
-            return nodes
-        self._turn = (self._turn + 1) % len(nodes)
-        recently = time.monotonic() - REST_SECONDS
-        in_turn = nodes[self._turn :] + nodes[: self._turn]
-        return sorted(in_turn, key=lambda node: self._failed_at[node] > recently)
+
+def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+    session = aiohttp.ClientSession(
+        connector=connector,
+        cookie_jar=aiohttp.DummyCookieJar(),  # one caller's session must not serve another
+        auto_decompress=False,
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        max_field_size=2**16,
+        # No limit on the answer: calls such as _reindex take as long as they take.
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+    )
+    # aiohttp would resend a PUT or DELETE whose connection broke. It has no public switch.
+    session._retry_connection = False
+    return session
+
+
+async def _signed(
+    aws: AwsSettings, method: str, node: str, path: str, headers: Headers, body: bytes | None
+) -> tuple[str, Headers]:
+    """The path and headers to send, with our signature in place of the caller's credentials."""
+    # AWS and the engine read `;` and `+` in a query differently, so leave them no room to.
+    resource, _, query = path.partition("?")
+    path = address(resource, parse_params(query))
+
+    def sign() -> dict[str, str]:
+        return _aws_signer(aws.region, aws.service)(method, node + path, body)
+
+    try:
+        signature = await asyncio.to_thread(sign)  # renewing credentials waits on the network
+    except EvenrankError as error:
+        raise Refused(503, "cannot_sign", "The proxy has no valid AWS credentials.") from error
+    signed = CIMultiDict([pair for pair in headers.items() if pair[0][:6].lower() != "x-amz-"])
+    signed.update(signature)
+    return path, signed
+
+
+def _unreachable() -> Refused:
+    return Refused(503, "cluster_unreachable", "No node of the cluster answers.")
 
 
 def _broken(error: Exception) -> Refused:

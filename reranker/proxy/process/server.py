@@ -17,12 +17,23 @@ from reranker.config import ServerSettings, Settings
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.routes.admin import Reload, admin_app
 from reranker.proxy.routes.app import App
-from reranker.proxy.service import Service, prepare
+from reranker.proxy.service import Service
+from reranker.proxy.telemetry.sinks import open_sink
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 20.0
 BACKLOG = 2048
+FIXED_AT_START = ("host", "port", "admin_host", "admin_port", "workers", "cert_file", "key_file")
+
+
+def prepare(settings: Settings, running: Catalog | None = None) -> Catalog:
+    """Load and check everything that `settings` name, or raise `EvenrankError`."""
+    for name in FIXED_AT_START:
+        if running and getattr(settings.server, name) != getattr(running.settings.server, name):
+            raise EvenrankError(f"[server] {name} cannot change in a reload. Restart the proxy.")
+    open_sink(settings)
+    return Catalog(settings, running)
 
 
 @dataclass(frozen=True)
@@ -47,12 +58,11 @@ class Listeners:
 
     @property
     def url(self) -> str:
-        host, port = self.public.getsockname()[:2]
-        return f"{'https' if self.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        return _url("https" if self.tls else "http", self.public)
 
     @property
     def admin_url(self) -> str:
-        return f"http://127.0.0.1:{self.admin.getsockname()[1]}"
+        return _url("http", self.admin)
 
 
 @asynccontextmanager
@@ -110,13 +120,18 @@ def running(settings: Settings) -> Iterator[str]:
             thread.join()
 
 
+def _url(scheme: str, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
 def _listen_for_operators(server: ServerSettings) -> socket.socket:
     if server.admin_port is None and server.port:
         try:
-            return _listen("127.0.0.1", server.port + 1, "admin_port")
+            return _listen(server.admin_host, server.port + 1, "admin_port")
         except EvenrankError as error:  # a port that nobody asked for must not stop searches
             log.warning("%s Until then, a free port serves the operator's endpoints.", error)
-    return _listen("127.0.0.1", server.admin_port or 0, "admin_port")
+    return _listen(server.admin_host, server.admin_port or 0, "admin_port")
 
 
 def _listen(host: str, port: int, setting: str) -> socket.socket:

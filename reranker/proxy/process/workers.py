@@ -15,10 +15,10 @@ from queue import Empty, SimpleQueue
 
 import uvloop
 
-from reranker.config import Settings, load_settings
+from reranker.config import load_settings
 from reranker.proxy.indices.catalog import Catalog
-from reranker.proxy.process.server import DRAIN_SECONDS, Listeners, serving
-from reranker.proxy.service import Service, prepare
+from reranker.proxy.process.server import DRAIN_SECONDS, Listeners, prepare, serving
+from reranker.proxy.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +38,17 @@ def supervise(path: Path | None, catalog: Catalog, listeners: Listeners) -> None
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.freeze()  # or each full collection would walk the libraries' objects, mid-search
     workers = [_start(path, catalog, listeners) for _ in range(catalog.settings.server.workers)]
-    fields = {"url": listeners.url, "admin": listeners.admin_url, "indices": [*catalog.indices]}
+    fields = {
+        "url": listeners.url,
+        "admin": listeners.admin_url,
+        "indices": [*catalog.indices],
+        "reranked": catalog.reranked_names(),
+    }
     log.info("Serving.", extra={"fields": fields})
     try:
         while (number := _next(received)) not in STOP_SIGNALS:
-            if number == signal.SIGHUP and isinstance(
-                loaded := _load(path, catalog.settings), Catalog
-            ):
+            loaded = _load(path, catalog) if number == signal.SIGHUP else None
+            if isinstance(loaded, Catalog):
                 catalog = loaded
                 for worker in workers:
                     if worker.is_alive() and worker.pid:
@@ -71,13 +75,16 @@ def _next(received: SimpleQueue[int]) -> int | None:
         return None
 
 
-def _load(path: Path | None, running: Settings) -> Catalog | str:
+def _load(path: Path | None, running: Catalog) -> Catalog | str:
     """The new catalog, or what is wrong with it."""
     try:
-        return prepare(load_settings(path), running)
+        catalog = prepare(load_settings(path), running)
     except Exception as error:  # no bad file may stop what is serving
         log.error("Kept the old settings and models: %s", error)
         return str(error)
+    for problem in catalog.refused.values():
+        log.error("Kept the old settings and model of one index: %s", problem)
+    return catalog
 
 
 def _start(path: Path | None, catalog: Catalog, listeners: Listeners) -> BaseProcess:
@@ -100,18 +107,21 @@ async def _work(path: Path | None, catalog: Catalog, listeners: Listeners) -> No
 
     async def reload() -> str | None:
         async with one_at_a_time:
-            loaded = await asyncio.to_thread(_load, path, service.settings)
+            loaded = await asyncio.to_thread(_load, path, service.catalog)
             service.metrics.reloads("failed" if isinstance(loaded, str) else "done").inc()
             if isinstance(loaded, str):
                 return loaded
             await service.adopt(loaded)
-            log.info("Reloaded.")
+            log.info("Reloaded.", extra={"fields": {"reranked": loaded.reranked_names()}})
             return None
 
     async def reload_everywhere() -> str | None:
-        if (problem := await reload()) is None:
-            os.kill(os.getppid(), signal.SIGHUP)
-        return problem
+        if problem := await reload():
+            return problem
+        os.kill(os.getppid(), signal.SIGHUP)
+        if refused := service.catalog.refused:
+            return f"{' '.join(refused.values())} All other indices were reloaded."
+        return None
 
     async def on_hangup() -> None:
         await reload()

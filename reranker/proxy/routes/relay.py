@@ -1,9 +1,21 @@
-"""Pass a request to the cluster and its answer back, holding neither in memory."""
+"""Pass a request to the cluster and its answer back, holding neither in memory if it is large."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
 
 from aiohttp import web
 
 from reranker.proxy.cluster.upstream import Upstream, caller_headers, end_to_end
-from reranker.proxy.protocol.outcomes import STATUS_HEADER
+from reranker.proxy.protocol.body import chunks_of, read_start
+from reranker.proxy.protocol.outcomes import STATUS_HEADER, Refused
+
+REPEATABLE_BYTES = 1 << 20  # a read up to this size is kept, in case its node does not answer
+SIGNABLE_BYTES = 100 << 20  # the most that any AWS domain accepts
+UNREAD_SECONDS = 60.0  # how long a caller may leave an answer unread
+_READ_BY_POST = re.compile(
+    r"(/[^_/][^/]*|/_all)?/_(search|msearch|count|mget|field_caps)(/template)?/?"
+)
 
 
 async def relay(
@@ -13,14 +25,15 @@ async def relay(
     body: bytes | None = None,
     status: str | None = None,
 ) -> web.StreamResponse:
-    """`body` is that of a search that was already read; such a request is safe to repeat."""
-    has_body = request.body_exists
+    """`body` is what was already read of the request's body, if any was."""
+    is_read = _is_read(request)
+    content = await _content(upstream, request, body, is_read) if request.body_exists else None
     answer = await upstream.open(
         request.method,
         request.rel_url.raw_path_qs,
         caller_headers(request),
-        (request.content if body is None else body) if has_body else None,
-        read_only=body is not None or (not has_body and request.method in ("GET", "HEAD")),
+        content,
+        read_only=is_read and not isinstance(content, AsyncIterator),
     )
     async with answer:
         response = web.StreamResponse(status=answer.status, headers=end_to_end(answer.headers))
@@ -29,9 +42,40 @@ async def relay(
         try:
             await response.prepare(request)
             async for chunk in answer.content.iter_any():
-                await response.write(chunk)
+                async with asyncio.timeout(UNREAD_SECONDS):
+                    await response.write(chunk)
         except Exception:
             # The status is already sent; only a broken connection tells the caller of the cut.
             if request.transport:
                 request.transport.abort()
         return response
+
+
+def _is_read(request: web.BaseRequest) -> bool:
+    """Whether sending it twice does no harm. A scroll would skip a batch of hits."""
+    path = request.rel_url.raw_path
+    if request.method in ("GET", "HEAD"):
+        return not path.startswith("/_search/scroll")
+    return request.method == "POST" and bool(_READ_BY_POST.fullmatch(path))
+
+
+async def _content(
+    upstream: Upstream, request: web.BaseRequest, start: bytes | None, is_read: bool
+) -> bytes | AsyncIterator[bytes]:
+    """The whole body, where it must be signed or may be repeated; otherwise a stream."""
+    start = start or b""
+    if upstream.aws:
+        start += await read_start(request, SIGNABLE_BYTES)
+        if len(start) > SIGNABLE_BYTES:
+            raise Refused(413, "too_large", "AWS accepts no request over 100 MB. Split it.")
+    elif is_read and not start:
+        start = await read_start(request, REPEATABLE_BYTES)
+    if request.content.at_eof():
+        return start
+
+    async def stream() -> AsyncIterator[bytes]:
+        yield start
+        async for chunk in chunks_of(request):
+            yield chunk
+
+    return stream()

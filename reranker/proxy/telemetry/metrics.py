@@ -38,10 +38,12 @@ class Metrics:
         MultiProcessCollector(every_worker)  # type: ignore[no-untyped-call]
         return prometheus.generate_latest(every_worker)
 
-    def count(self, index: str, status: str, reason: str | None) -> None:
+    def count(self, index: str, status: str, reason: str | None, policy: str = "default") -> None:
         self._searches(index, status, reason or "").inc()
 
-    def observe(self, index: str, ranked: Ranked, seconds: Mapping[str, float]) -> None:
+    def observe(
+        self, index: str, ranked: Ranked, seconds: Mapping[str, float], policy: str = "default"
+    ) -> None:
         for stage, elapsed in seconds.items():
             self._seconds(index, stage).observe(elapsed)
         plan = ranked.plan

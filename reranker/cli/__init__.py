@@ -6,8 +6,10 @@ import gc
 import io
 import logging
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from indexer.errors import EvenrankError
@@ -35,15 +37,13 @@ def program() -> int:
     # takes a quarter of a short command's time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    if sys.argv[1:2] == ["index"]:
-        # opensearch-py loads its async client wherever it finds aiohttp: a third of this start.
-        sys.modules["aiohttp"] = None  # type: ignore[assignment]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, by default that of `sys.argv`, and return its exit code."""
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     # Progress goes to standard error; the client's own log would repeat our messages.
     logging.basicConfig(format="%(message)s")
@@ -51,7 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.getLogger(package).setLevel(logging.INFO)
     logging.getLogger("opensearch").setLevel(logging.CRITICAL)
     try:
-        return int(arguments.run(arguments) or 0)
+        with _exit_on_signals():
+            return int(arguments.run(arguments) or 0)
     except BrokenPipeError:  # as in `evenrank ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -64,6 +65,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+@contextmanager
+def _exit_on_signals() -> Iterator[None]:
+    """Turn SIGTERM and a closed terminal into SystemExit, so that `finally` blocks run."""
+    previous = {
+        number: signal.signal(number, lambda received, _: sys.exit(128 + received))
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

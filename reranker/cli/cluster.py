@@ -16,15 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from reranker.launcher import cluster
     from reranker.launcher.node import is_ready, url_of
-    from reranker.launcher.signals import exit_on_signals
 
     if arguments.action == "down":
         stopped = cluster.down()
         print(f"Stopped OpenSearch ({stopped.where})." if stopped else "OpenSearch is not running.")
         return 0
     if arguments.action == "up":
-        with exit_on_signals():
-            cluster.up(arguments.port, arguments.version)
+        cluster.up(arguments.port, arguments.version)
     running = cluster.status()
     if running is None:
         print("OpenSearch is not running. Start it with `evenrank cluster up`.")

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import signal
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from indexer.errors import EvenrankError
 from reranker.cli import options
 
 SOME_REJECTED = 3
+INTERRUPTED = 130
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from indexer.loading.run import index_files
 
-    # A scheduler's SIGTERM should clean up as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         report = index_files(
             options.settings(arguments, required=False).cluster.connect(),
@@ -49,8 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
             analyzer=arguments.analyzer,
             append=arguments.append,
         )
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    except SystemExit:  # from SIGTERM, which has the exit code of Ctrl-C here
+        return INTERRUPTED
     print(report)
     return SOME_REJECTED if report.rejected else 0
 

@@ -9,7 +9,6 @@ import psutil
 
 from indexer.errors import EvenrankError
 from reranker.launcher import places
-from reranker.launcher.choice import docker_node
 from reranker.launcher.native import NativeNode
 from reranker.launcher.node import HOST, Node, Running, chosen_version, launch, wait_until_ready
 
@@ -51,7 +50,7 @@ def _node() -> Node:
     native = NativeNode(places.data_folder() / "cluster", places.cache_folder())
     if native.running():
         return native
-    container = docker_node(f"evenrank-cluster-{os.geteuid()}")
+    container = places.docker_node(f"evenrank-cluster-{os.geteuid()}")
     if container is None:
         return native
     if container.running() or os.environ.get("EVENRANK_ENGINE"):

@@ -1,4 +1,4 @@
-"""Where engines are installed and keep their data, and whom they run as."""
+"""Where an engine runs, where it is installed and keeps its data, and whom it runs as."""
 
 import fcntl
 import logging
@@ -12,10 +12,31 @@ from pathlib import Path
 import platformdirs
 
 from indexer.errors import EvenrankError
+from reranker.launcher.node import Node
 
 logger = logging.getLogger(__name__)
 
 _ADVICE = "Set EVENRANK_ENGINE_HOME to another folder."
+
+
+def docker_node(name: str) -> Node | None:
+    """A node in Docker, or None where the engine should run as a plain process."""
+    wanted = os.environ.get("EVENRANK_ENGINE", "").strip().lower()
+    if wanted not in ("", "native", "docker"):
+        raise EvenrankError(f"EVENRANK_ENGINE is {wanted!r}: set it to native or docker.")
+    if wanted == "native":
+        return None
+    from reranker.launcher import container  # the SDK is slow to import
+
+    # A sibling container's port would open on the host's loopback, not on ours.
+    if not wanted and container.inside_container():
+        return None
+    try:
+        return container.ContainerNode(container.docker_client(), name)
+    except EvenrankError:
+        if wanted:
+            raise
+        return None
 
 
 def engine_account() -> pwd.struct_passwd | None:

@@ -12,11 +12,12 @@ from typing import Self
 
 from indexer.errors import EvenrankError
 from reranker.launcher import places
-from reranker.launcher.choice import docker_node
 from reranker.launcher.native import NativeNode
 from reranker.launcher.node import Node, chosen_version, launch, url_of
 
 logger = logging.getLogger(__name__)
+
+_GUARDIAN = "import sys; from reranker.launcher.temporary import guard; guard(*sys.argv[1:])"
 
 
 class TemporaryEngine:
@@ -65,13 +66,14 @@ def temporary_engine(version: str | None = None, *, quick: bool = False) -> Iter
 @contextmanager
 def _guarded_node() -> Iterator[Node]:
     name = f"evenrank-temporary-{secrets.token_hex(4)}"
-    if node := docker_node(name):
+    node = places.docker_node(name)
+    if node:
         arguments = ["docker", name]
     else:
         node = _native_node()
         arguments = ["native", str(node.folder)]
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "reranker.launcher.guardian", *arguments],
+        [sys.executable, "-P", "-c", _GUARDIAN, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -83,6 +85,14 @@ def _guarded_node() -> Iterator[Node]:
             node.remove()
             guardian.kill()
             guardian.wait()
+
+
+def guard(kind: str, name: str) -> None:
+    """In a process of its own, remove a node once its owner has ended, even by SIGKILL."""
+    sys.stdin.read()  # the system closes the owner's end of this pipe
+    node = places.docker_node(name) if kind == "docker" else NativeNode(Path(name), Path(name))
+    if node:
+        node.remove()
 
 
 def _native_node() -> NativeNode:

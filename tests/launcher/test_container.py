@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from reranker.launcher import TemporaryEngine, container
-from reranker.launcher.choice import docker_node
+from reranker.launcher.places import docker_node
 
 
 class EngineApi(BaseHTTPRequestHandler):

@@ -1,4 +1,4 @@
-"""Fetch conda-forge's OpenSearch and its Java into a folder: `python -m ... VERSION FOLDER`.
+"""Fetch packages from conda-forge into a folder: `python -m ... FOLDER PACKAGE...`.
 
 It is a process of its own, because the installer's threads cannot be interrupted, and its
 event loop cannot run inside a notebook's. A failure's reason goes to standard output.
@@ -15,8 +15,6 @@ from pathlib import Path
 import rattler
 from rattler.install import InstallerReporter
 from tqdm import tqdm
-
-from reranker.launcher.node import JAVA_FOR_VERSION
 
 
 class _Progress(InstallerReporter):
@@ -35,12 +33,12 @@ class _Progress(InstallerReporter):
         self.received[download_idx] = progress
 
 
-async def _download(version: str, prefix: Path) -> None:
+async def _download(prefix: Path, wanted: list[str]) -> None:
     scratch = prefix / "downloads"
     client = rattler.Client.default_client()
     packages = await rattler.solve(
         ["conda-forge"],
-        [f"opensearch =={version}", f"openjdk {JAVA_FOR_VERSION[version]}.*"],
+        wanted,
         gateway=rattler.Gateway(cache_dir=scratch, client=client),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
@@ -49,7 +47,8 @@ async def _download(version: str, prefix: Path) -> None:
         progress = _Progress(bar)  # type: ignore[abstract]  # the other callbacks are optional
         await rattler.install(packages, prefix, cache_dir=scratch, client=client, reporter=progress)
     shutil.rmtree(scratch)
-    (prefix / "libexec/opensearch/plugins").mkdir(exist_ok=True)
+    for home in prefix.glob("libexec/opensearch"):
+        (home / "plugins").mkdir(exist_ok=True)  # the engine needs it, and its package lacks it
 
 
 def _end_with_parent() -> None:
@@ -61,7 +60,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        asyncio.run(_download(sys.argv[1], Path(sys.argv[2])))
+        asyncio.run(_download(Path(sys.argv[1]), sys.argv[2:]))
     except Exception as error:  # the installer's errors share no base class
         print(error, flush=True)
         os._exit(1)

@@ -15,7 +15,7 @@ import psutil
 from indexer.basics import atomic
 from indexer.errors import EvenrankError
 from reranker.launcher import places
-from reranker.launcher.node import HEAP, HOST, SETTINGS, STOP_SECONDS, Running
+from reranker.launcher.node import HEAP, HOST, JAVA_FOR_VERSION, SETTINGS, STOP_SECONDS, Running
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +55,7 @@ class NativeNode:
     def __init__(self, folder: Path, cache: Path) -> None:
         self.folder = folder
         self.cache = cache
+        self.settings: dict[str, str] = {}  # these win over the usual ones
         self._record = folder / "process.json"
         self._output = folder / "engine.log"
         self._work = folder / "work"
@@ -62,16 +63,8 @@ class NativeNode:
         self._child: subprocess.Popen[bytes] | None = None
 
     def install(self, version: str) -> None:
-        places.claim(self.cache)
-        prefix = self._prefix(version)
-        finished = prefix / "installed"
-        with places.locked(self.cache / f"{prefix.name}.lock", "installing OpenSearch"):
-            if finished.exists():
-                return
-            logger.info("Downloading OpenSearch %s and Java (350 MB) to %s", version, self.cache)
-            shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted install left
-            _download(version, prefix)
-            finished.touch()
+        packages = [f"opensearch =={version}", f"openjdk {JAVA_FOR_VERSION[version]}.*"]
+        install(self._prefix(version), packages, f"OpenSearch {version} and Java (350 MB)")
 
     def start(self, version: str, port: int, *, quick: bool) -> None:
         home = self._prefix(version) / "libexec/opensearch"
@@ -86,6 +79,7 @@ class NativeNode:
             "path.data": data,
             "path.logs": self._work,
         }
+        settings |= self.settings
         agent = home / "agent/opensearch-agent.jar"  # OpenSearch 3's sandbox
         command = [
             str(self._prefix(version) / "lib/jvm/bin/java"),
@@ -142,6 +136,11 @@ class NativeNode:
             self._child.wait()
         self._record.unlink(missing_ok=True)
 
+    def send_signal(self, number: int) -> None:
+        process = self._process()
+        if process:
+            process.send_signal(number)
+
     def remove(self) -> None:
         self.stop(kill=True)
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -172,20 +171,35 @@ class NativeNode:
             return None
 
 
-def _download(version: str, prefix: Path) -> None:
-    command = [sys.executable, "-P", "-m", "reranker.launcher.download", version, str(prefix)]
+def install(prefix: Path, packages: list[str], what: str) -> None:
+    """Fetch conda-forge's `packages` into the folder `prefix`, unless they are there already."""
+    cache = places.claim(prefix.parent)
+    finished = prefix / "installed"
+    with places.locked(cache / f"{prefix.name}.lock", f"installing {what}"):
+        if finished.exists():
+            return
+        logger.info("Downloading %s to %s", what, cache)
+        shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted install left
+        failure = _download(packages, prefix)
+        if failure:
+            raise EvenrankError(
+                f"Cannot download {what} from conda-forge: {failure}\n"
+                "Check the network (HTTPS_PROXY is honoured) and the free disk space, "
+                "or use a server that you already have."
+            )
+        finished.touch()
+
+
+def _download(packages: list[str], prefix: Path) -> str | None:
+    """Return the reason if it fails."""
+    command = [sys.executable, "-P", "-m", "reranker.launcher.download", str(prefix), *packages]
     # The child ends when its input closes; the umask lets the engine's account read the files.
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, umask=0o022
     ) as child:
         assert child.stdout
-        reason = child.stdout.read().strip() or "the installer was interrupted"
-        if child.wait():
-            raise EvenrankError(
-                f"Cannot download OpenSearch {version} from conda-forge: {reason}\n"
-                "Check the network (HTTPS_PROXY is honoured) and the free disk space, "
-                "or use a cluster that you already have."
-            )
+        reason: str = child.stdout.read().strip() or "the installer was interrupted"
+        return reason if child.wait() else None
 
 
 def _wait_for_end(process: psutil.Process) -> None:

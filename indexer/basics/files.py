@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import IO, Any, Literal, NoReturn
 
 from indexer.errors import EvenrankError
 
@@ -15,9 +15,19 @@ from indexer.errors import EvenrankError
 Reject = Callable[[int, str], None]
 
 MAX_RECORD_CHARACTERS = 2**24
+
+Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "run", "workbook"]
+FORMATS: dict[str, Format] = {
+    ".csv": "csv",
+    ".json": "json",
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".bulk"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".run", ".trec"), "run"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods", ".numbers"), "workbook"),
+}
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".bulk")
 PARQUET_SUFFIXES = (".parquet", ".pq")
-_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 
 
 def is_gzipped(path: Path) -> bool:
@@ -29,12 +39,27 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def named_format(path: Path) -> Format | None:
+    """The format that a file's extension names, if it names one."""
+    return FORMATS.get(suffix(path))
+
+
+def stored_as(path: Path) -> Literal["parquet", "json", "text"]:
+    """Which reader a file needs, by its extension or else by how it starts."""
+    if named_format(path) == "parquet":
+        return "parquet"
+    if named_format(path) in ("json", "jsonl"):
+        return "json"
+    with open_text(path) as text:
+        return "json" if re.match(r'[\s\[]*\{\s*"', text.read(1000)) else "text"
+
+
 def check_readable(path: Path) -> None:
     if not path.exists():
         raise EvenrankError(f"{path} does not exist. Check the path.")
     if not path.is_file():
         raise EvenrankError(f"{path} is not a regular file. Give the name of a saved file.")
-    if suffix(path) in _WORKBOOK_SUFFIXES:
+    if named_format(path) == "workbook":
         raise EvenrankError(f'{path} is a workbook. Save the sheet as "CSV UTF-8" and give that.')
 
 
@@ -74,10 +99,7 @@ def read_lines(text: IO[str], path: Path) -> Iterator[str]:
 
 
 def holds_json(path: Path) -> bool:
-    if suffix(path) in JSON_SUFFIXES:
-        return True
-    with open_text(path) as text:
-        return bool(re.match(r'[\s\[]*\{\s*"', text.read(1000)))
+    return stored_as(path) == "json"
 
 
 def refuse(path: Path) -> Reject:

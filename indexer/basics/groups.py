@@ -7,6 +7,7 @@ from itertools import islice
 
 from indexer.errors import EvenrankError
 
+SEVERAL = "|"  # between the groups of one document
 # A dataframe saves the code 1 as 1.0 once its column has a blank.
 _WHOLE_DECIMAL = re.compile(r"-?\d+\.0")
 _NUMBER = re.compile(r"[-+]?(\d+|\d*[.,]\d+)(e-\d+)?", re.IGNORECASE)
@@ -40,8 +41,13 @@ def group_names(value: object) -> list[str]:
     """Every group that a value names: a list holds several, and so does text joined by "|"."""
     if isinstance(value, list | tuple):
         return [name for item in value for name in group_names(item)]
-    parts = value.split("|") if isinstance(value, str) else [value]
+    parts = value.split(SEVERAL) if isinstance(value, str) else [value]
     return [name for part in parts if (name := group_name(part))]
+
+
+def group_cell(value: object) -> str:
+    """The text that `group_names` reads back: what a table's cell holds. Unknown is empty."""
+    return SEVERAL.join(group_names(value))
 
 
 def check_categories(values: Iterable[object], where: str) -> None:

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from indexer.basics.fields import name_key
-from indexer.basics.files import MAX_RECORD_CHARACTERS, Reject, open_text, read_lines, suffix
+from indexer.basics.files import MAX_RECORD_CHARACTERS, Reject, named_format, open_text, read_lines
 from indexer.errors import EvenrankError
 from indexer.formats.numbers import decimal_mark
 
@@ -17,7 +17,9 @@ SAMPLE_LINES = 50
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class Dialect:
+    """How one file is written."""
+
     separator: str
     names: list[str]  # "" for a column with no name
     header_end: int  # the line on which the header ends
@@ -25,12 +27,12 @@ class Layout:
     decimal_mark: str | None  # if the first rows show it
 
 
-def sniff(path: Path, expected: Collection[str] = ()) -> Layout:
+def sniff(path: Path, expected: Collection[str] = ()) -> Dialect:
     """Find the header: the row with most `expected` names, else the first as wide as the table."""
     with open_text(path, newline="") as text:
         sample = list(islice(read_lines(text, path), SAMPLE_LINES))
     keys = {name_key(name) for name in expected}
-    usual = "\t" if suffix(path) in (".tsv", ".tab") else ","
+    usual = "\t" if named_format(path) == "tsv" else ","
     candidates = []
     for separator in SEPARATORS:
         rows = [row for row in _split(sample, separator, spaced=True) if _filled(row[2])]
@@ -39,34 +41,36 @@ def sniff(path: Path, expected: Collection[str] = ()) -> Layout:
         for start, end, cells in rows:
             known = len(keys.intersection(map(name_key, cells)))
             wide = _filled(cells) > max(1, fullest // 2)
-            merit = (known, wide, wide * widths[len(cells)], -start, separator == usual)
+            rows_as_wide = widths[len(cells)] if wide else 0
+            merit = (known, wide, rows_as_wide, -start, separator == usual)
             candidates.append((merit, separator, end, cells))
     if not candidates:
         raise EvenrankError(f"{path} is empty. It needs a header line and rows under it.")
     _, separator, end, cells = max(candidates)
     names = [cell.strip() for cell in cells]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+    repeated = [name for name, count in Counter(names).items() if name and count > 1]
+    if repeated:
         raise EvenrankError(
             f"{path}, line {end}: the header has {repeated[0]!r} twice. "
             "The file needs a header line that gives each column its own name."
         )
     mark = decimal_mark(cell for row in _split(sample[end:], separator, True) for cell in row[2])
-    return Layout(separator, names, end, f"{separator} " in sample[end - 1], mark)
+    return Dialect(separator, names, end, f"{separator} " in sample[end - 1], mark)
 
 
-def read_rows(path: Path, layout: Layout, reject: Reject) -> Iterator[tuple[int, list[str]]]:
+def read_rows(path: Path, dialect: Dialect, reject: Reject) -> Iterator[tuple[int, list[str]]]:
     """Yield (line, one cell per name) for the rows under the header, skipping empty lines."""
-    width = len(layout.names)
+    width = len(dialect.names)
     with open_text(path, newline="") as text:
-        for line, _, cells in _split(read_lines(text, path), layout.separator, layout.spaced):
-            if line <= layout.header_end or cells == [""]:
+        for line, _, cells in _split(read_lines(text, path), dialect.separator, dialect.spaced):
+            if line <= dialect.header_end or cells == [""]:
                 continue
             if len(cells) != width:
                 if _filled(cells[width:]):
                     reject(
                         line,
                         f"{len(cells)} cells under a header of {width}. "
-                        f"Put quotes around cells that contain {layout.separator!r}.",
+                        f"Put quotes around cells that contain {dialect.separator!r}.",
                     )
                     continue
                 cells = (cells + [""] * width)[:width]  # editors leave out trailing blanks

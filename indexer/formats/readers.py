@@ -41,9 +41,10 @@ def read_records(
 
 def read_documents(path: Path, reject: Reject, expected: Collection[str] = ()) -> Iterator[Record]:
     """In a spreadsheet, `expected` names help to find the header, and set its letter case."""
-    if files.suffix(path) in files.PARQUET_SUFFIXES:
+    stored_as = files.stored_as(path)
+    if stored_as == "parquet":
         return _parquet(path)
-    if files.holds_json(path):
+    if stored_as == "json":
         return _json(path, reject)
     return _spreadsheet(path, reject, expected)
 
@@ -61,13 +62,13 @@ def _record(line: int, document: dict[str, Any], text: str | None) -> Record:
 
 
 def _spreadsheet(path: Path, reject: Reject, expected: Collection[str]) -> Iterator[Record]:
-    layout = sniff(path, [*expected, *ID_NAMES])
-    asked = {name_key(name): name for name in expected if name not in layout.names}
-    names = [n if n in expected else asked.pop(name_key(n), n) for n in layout.names]
+    dialect = sniff(path, [*expected, *ID_NAMES])
+    asked = {name_key(name): name for name in expected if name not in dialect.names}
+    names = [n if n in expected else asked.pop(name_key(n), n) for n in dialect.names]
     names = ["" if is_row_number(name) else name for name in names]
-    for line, cells in read_rows(path, layout, reject):
+    for line, cells in read_rows(path, dialect, reject):
         document = {n: cell for n, cell in zip(names, cells, strict=True) if n and cell.strip()}
-        if document and cells != layout.names:  # files joined end to end repeat their header
+        if document and cells != dialect.names:  # files joined end to end repeat their header
             yield _record(line, document, None)
 
 
@@ -86,7 +87,8 @@ def _parquet(path: Path) -> Iterator[Record]:
 
 def _json(path: Path, reject: Reject) -> Iterator[Record]:
     objects = read_json(path, reject)
-    if (first := next(objects, None)) is None:
+    first = next(objects, None)
+    if first is None:
         return
     if _action(first[1]):
         yield from _bulk(chain([first], objects), reject)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from indexer.basics.groups import group_key, group_names
+from indexer.basics.groups import group_cell, group_key, group_names
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class GroupCounts:
         self._first: dict[str | None, str] = {}
 
     def add(self, values: Iterable[Any]) -> None:
-        cells = Counter(v if type(v) is str else "|".join(group_names(v)) for v in values)
+        cells = Counter(v if type(v) is str else group_cell(v) for v in values)
         for cell, count in cells.items():
             for name in dict.fromkeys(map(self._spelling, group_names(cell))) or [None]:
                 if name in self.counts or name is None or len(self.counts) < MAX_GROUPS_COUNTED:

@@ -1,8 +1,7 @@
 """Tables with one row per query and document: reading, writing, and their standard columns."""
 
 from reranker.tables.grouping import group_columns, group_frame, group_values
-from reranker.tables.joins import join_groups, join_labels, zero_unlisted
-from reranker.tables.queries import by_query, check_unique
+from reranker.tables.joins import by_query, check_unique, join_groups, join_labels, zero_unlisted
 from reranker.tables.reading import has_column, read_batches, read_table
 from reranker.tables.standard import AnyFrame, as_pandas, feature_names, is_frame, standardize
 from reranker.tables.writing import check_writable, write_table

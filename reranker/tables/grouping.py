@@ -1,4 +1,8 @@
-"""Move groups between a table's text columns and arrays of values."""
+"""How a table holds groups.
+
+A lone attribute is the column `group`. Several are `group.gender`, `group.age` and so on, with
+their intersection in `group`. A cell is blank for unknown, and joins several groups by "|".
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import product
@@ -8,6 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from indexer.basics.groups import SEVERAL
 from reranker.core.candidates import GroupValue
 from reranker.core.groups import JOINER, Spellings
 from reranker.tables.names import ATTRIBUTE
@@ -38,7 +43,7 @@ def group_frame(groups: Mapping[str, Sequence[GroupValue]]) -> dict[str, Any]:
         for attribute, values in groups.items()
     }
     if len(columns) < 2:
-        return dict(zip(["group"], columns.values(), strict=False))
+        return {"group": column for column in columns.values()}
     return {"group": intersection(list(columns.values())), **columns}
 
 
@@ -47,7 +52,7 @@ def group_text(column: "pd.Series[Any]", spellings: Spellings) -> Any:
 
     def text(cell: object) -> str | None:
         value = spellings[cell]
-        return "|".join(value) if isinstance(value, tuple) else value
+        return SEVERAL.join(value) if isinstance(value, tuple) else value
 
     return _spread(text, *_factorize(column))
 
@@ -61,8 +66,8 @@ def intersection(attributes: Sequence[Any]) -> Any:
 
 
 def _cross(pair: str) -> str:
-    sides = (side.split("|") for side in pair.split("\n"))
-    return "|".join(map(JOINER.join, product(*sides)))
+    sides = (side.split(SEVERAL) for side in pair.split("\n"))
+    return SEVERAL.join(map(JOINER.join, product(*sides)))
 
 
 def _spread(text: Callable[[Any], str | None], codes: NDArray[np.intp], cells: list[Any]) -> Any:

@@ -1,10 +1,12 @@
-"""Bring groups or labels into a table from elsewhere."""
+"""Match rows by their ids: each query's rows, and groups or labels from another table."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
 from reranker.tables.names import Naming, is_group
@@ -12,6 +14,31 @@ from reranker.tables.reading import standard_batches
 from reranker.tables.standard import AnyFrame, as_pandas, standardize
 
 log = logging.getLogger(__name__)
+
+
+def by_query(frame: pd.DataFrame) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return (order, offsets): rows `order[offsets[i]:offsets[i + 1]]` are query i.
+
+    Queries come in order of first appearance, and each one's rows keep their order.
+    """
+    codes, _ = pd.factorize(frame["qid"], use_na_sentinel=False)
+    offsets = np.concatenate([[0], np.cumsum(np.bincount(codes))])
+    return np.argsort(codes, kind="stable").astype(np.int64, copy=False), offsets.astype(np.int64)
+
+
+def check_unique(frame: pd.DataFrame, source: str = "The table") -> None:
+    """Refuse a table that lists a document twice for one query."""
+    queries, _ = pd.factorize(frame["qid"], use_na_sentinel=False)
+    documents, distinct = pd.factorize(frame["docno"], use_na_sentinel=False)
+    pairs = queries * len(distinct) + documents
+    if np.diff(np.sort(pairs)).all():
+        return
+    repeats = np.flatnonzero(pd.Series(pairs).duplicated())
+    qid, docno = frame["qid"].iloc[repeats[0]], frame["docno"].iloc[repeats[0]]
+    raise EvenrankError(
+        f"{source} lists document {docno!r} more than once for query {qid!r} "
+        f"(repeated rows in all: {len(repeats):,}). Keep one row per query and document."
+    )
 
 
 def join_groups(
@@ -43,12 +70,14 @@ def join_groups(
             f"{known['docno'].head(3).tolist()}, and the table's like "
             f"{frame['docno'].head(3).tolist()}."
         )
-    if (repeated := used["docno"].duplicated()).any():
+    repeated = used["docno"].duplicated()
+    if repeated.any():
         raise EvenrankError(
             f"Document {used['docno'][repeated].iloc[0]!r} has different groups in {source}. "
             'Keep one row for it; join its groups with "|" if it has several.'
         )
-    if absent := frame["docno"].nunique() - len(used):
+    absent = frame["docno"].nunique() - len(used)
+    if absent:
         log.info("No group was found for %s documents, so they count as unknown.", f"{absent:,}")
     kept = [name for name in frame.columns if not is_group(str(name))]
     return frame[kept].join(used.set_index("docno"), on="docno")
@@ -64,7 +93,8 @@ def join_labels(frame: AnyFrame, qrels: AnyFrame) -> pd.DataFrame:
     if all("query" in t for t in tables) and any(t["qid"].equals(t["query"]) for t in tables):
         keys[0] = "query"
     judged = judged[[*keys, "label"]].dropna().drop_duplicates()
-    if (repeated := judged.duplicated(keys)).any():
+    repeated = judged.duplicated(keys)
+    if repeated.any():
         query, docno, _ = judged[repeated].iloc[0]
         raise EvenrankError(
             f"The judgments give document {docno!r} different labels for query {query!r}. "

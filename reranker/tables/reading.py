@@ -16,7 +16,7 @@ from indexer.errors import EvenrankError
 from indexer.formats.delimited import sniff
 from indexer.formats.json_files import read_json
 from indexer.formats.parquet import parquet_batches
-from reranker.tables import cells, spreadsheet, svmlight, trec
+from reranker.tables import cells, headerless, spreadsheet
 from reranker.tables.names import Naming, may_be_feature
 from reranker.tables.spreadsheet import BATCH_ROWS
 from reranker.tables.standard import Standardizer
@@ -93,9 +93,10 @@ class _Raw:
 
 
 def _open(path: Path, naming: Naming) -> _Raw:
-    if path.is_dir() or files.suffix(path) in files.PARQUET_SUFFIXES:
+    stored_as = "parquet" if path.is_dir() else files.stored_as(path)
+    if stored_as == "parquet":
         return _Raw(_parquet_frames(path), "row {}".format)
-    if files.holds_json(path):
+    if stored_as == "json":
         return _Raw(_json_frames(path))
     with files.open_text(path) as text:
         rows = map(str.strip, files.read_lines(text, path))
@@ -104,19 +105,19 @@ def _open(path: Path, naming: Naming) -> _Raw:
     def mostly(pattern: str) -> bool:
         return sum(bool(re.fullmatch(pattern, row[:1000])) for row in sample) > len(sample) / 2
 
-    if mostly(svmlight.SVMLIGHT_START):
-        return _Raw([svmlight.read_svmlight(path, naming.features)])
+    if mostly(headerless.SVMLIGHT_START):
+        return _Raw([headerless.read_svmlight(path, naming.features)])
     # A table with a header can have rows of the same shape as TREC's.
     if sample and re.search(r"\s[-+.]?\d", sample[0]):
-        if mostly(trec.QRELS_LINE):
-            return _Raw([trec.read_qrels(path)])
-        if mostly(trec.RUN_LINE):
-            return _Raw([trec.read_run(path)])
-    layout = sniff(path, naming.expected())
+        if mostly(headerless.QRELS_LINE):
+            return _Raw([headerless.read_qrels(path)])
+        if mostly(headerless.RUN_LINE):
+            return _Raw([headerless.read_run(path)])
+    dialect = sniff(path, naming.expected())
     return _Raw(
-        spreadsheet.spreadsheet_batches(path, layout),
-        lambda row: f"line {spreadsheet.line_of(path, layout, row)}",
-        layout.decimal_mark,
+        spreadsheet.spreadsheet_batches(path, dialect),
+        lambda row: f"line {spreadsheet.line_of(path, dialect, row)}",
+        dialect.decimal_mark,
     )
 
 
@@ -151,7 +152,7 @@ def _parquet_parts(folder: Path) -> list[Path]:
     parts = [
         part
         for part in folder.rglob("*")
-        if files.suffix(part) in files.PARQUET_SUFFIXES
+        if files.named_format(part) == "parquet"
         and part.is_file()
         and not any(name[0] in "._" for name in part.relative_to(folder).parts)
     ]

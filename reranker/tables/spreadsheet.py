@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from indexer.basics.files import is_gzipped, refuse
-from indexer.formats.delimited import Layout, read_rows
+from indexer.formats.delimited import Dialect, read_rows
 from reranker.tables.cells import from_arrow
 
 BLOCK_BYTES = 2**20  # Arrow reads dozens of blocks ahead
@@ -21,12 +21,13 @@ BATCH_ROWS = 50_000
 FORMULA = r"'*(=|[-+@].*[(|!])"
 
 
-def spreadsheet_batches(path: Path, layout: Layout) -> Iterator[pd.DataFrame]:
+def spreadsheet_batches(path: Path, dialect: Dialect) -> Iterator[pd.DataFrame]:
     """Each frame's index counts rows from the header; `line_of` turns that into a line."""
     done = 0
-    for columns in _text_columns(path, layout):
-        named = {n: _unescaped(c) for n, c in zip(layout.names, columns, strict=True) if n}
-        index = pd.RangeIndex(done, done := done + len(columns[0]))
+    for columns in _text_columns(path, dialect):
+        named = {n: _unescaped(c) for n, c in zip(dialect.names, columns, strict=True) if n}
+        index = pd.RangeIndex(done, done + len(columns[0]))
+        done += len(index)
         frame = pd.DataFrame({n: from_arrow(c, index) for n, c in named.items()}, copy=False)
         # Files joined end to end repeat their header.
         if any(pc.equal(named[name], name).true_count for name in islice(named, 1)):
@@ -34,42 +35,42 @@ def spreadsheet_batches(path: Path, layout: Layout) -> Iterator[pd.DataFrame]:
         yield frame
 
 
-def line_of(path: Path, layout: Layout, row: int) -> int:
-    return next(islice(read_rows(path, layout, refuse(path)), row, None))[0]
+def line_of(path: Path, dialect: Dialect, row: int) -> int:
+    return next(islice(read_rows(path, dialect, refuse(path)), row, None))[0]
 
 
-def _text_columns(path: Path, layout: Layout) -> Iterator[list[Any]]:
+def _text_columns(path: Path, dialect: Dialect) -> Iterator[list[Any]]:
     done = 0
     try:
-        for batch in _regular_batches(path, layout):
+        for batch in _regular_batches(path, dialect):
             done += len(batch)
             yield batch.columns
         if done:
             return
     except (pa.ArrowInvalid, OSError):
         pass  # the careful reader goes on from here, or says what is wrong and where
-    rows = (cells for _, cells in islice(read_rows(path, layout, refuse(path)), done, None))
+    rows = (cells for _, cells in islice(read_rows(path, dialect, refuse(path)), done, None))
     while (batch := list(islice(rows, BATCH_ROWS))) or not done:
         done += BATCH_ROWS
-        columns = zip(*batch, strict=True) if batch else [()] * len(layout.names)
+        columns = zip(*batch, strict=True) if batch else [()] * len(dialect.names)
         arrays = [pa.array(column, pa.large_string()) for column in columns]
         yield [pc.if_else(pc.equal(array, ""), None, array) for array in arrays]
 
 
-def _regular_batches(path: Path, layout: Layout) -> Iterator[Any]:
+def _regular_batches(path: Path, dialect: Dialect) -> Iterator[Any]:
     """Raises ArrowInvalid at the first batch that Arrow cannot read, or might misread."""
-    if layout.spaced or len(layout.names) == 1:
+    if dialect.spaced or len(dialect.names) == 1:
         return
-    tabs = layout.separator == "\t"
-    numbered = [str(number) for number in range(len(layout.names))]
+    tabs = dialect.separator == "\t"
+    numbered = [str(number) for number in range(len(dialect.names))]
     with pa.input_stream(path, compression="gzip" if is_gzipped(path) else None) as stream:
         for batch in csv.open_csv(
             stream,
             csv.ReadOptions(
-                column_names=numbered, skip_rows=layout.header_end, block_size=BLOCK_BYTES
+                column_names=numbered, skip_rows=dialect.header_end, block_size=BLOCK_BYTES
             ),
             csv.ParseOptions(
-                delimiter=layout.separator,
+                delimiter=dialect.separator,
                 quote_char=False if tabs else '"',
                 newlines_in_values=not tabs,
             ),

@@ -11,40 +11,38 @@ import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
 from indexer.basics.atomic import atomic_path
-from indexer.basics.files import PARQUET_SUFFIXES, is_gzipped, suffix
+from indexer.basics.files import is_gzipped, named_format, suffix
 from indexer.errors import EvenrankError
 from indexer.formats.json_files import to_json
+from reranker.tables.headerless import run_columns
 from reranker.tables.spreadsheet import BATCH_ROWS, FORMULA, has_byte
-from reranker.tables.trec import RUN_SUFFIXES, run_columns
 
-_SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_JSON_SUFFIXES = (".jsonl", ".ndjson")
+_WRITABLE = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq", ".run", ".trec")
 
 
 def check_writable(path: str | Path) -> None:
     """Refuse a name that `write_table` would refuse, before any long work is done."""
-    known = [*_SEPARATORS, *_JSON_SUFFIXES, *PARQUET_SUFFIXES, *RUN_SUFFIXES]
-    if suffix(Path(path)) not in known:
-        raise EvenrankError(f"Cannot write {path}: end its name in one of {', '.join(known)}.")
+    if suffix(Path(path)) not in _WRITABLE:
+        raise EvenrankError(f"Cannot write {path}: end its name in one of {', '.join(_WRITABLE)}.")
 
 
 def write_table(frame: pd.DataFrame, path: str | Path) -> None:
     """Write CSV, TSV, JSON Lines, Parquet or a TREC run, gzipped if the name ends in .gz."""
     path = Path(path)
     check_writable(path)
-    kind = suffix(path)
-    table = _arrow_table(run_columns(frame, path) if kind in RUN_SUFFIXES else frame)
+    kind = named_format(path)
+    table = _arrow_table(run_columns(frame, path) if kind == "run" else frame)
     with _output(path) as stream:
-        if kind in PARQUET_SUFFIXES:
+        if kind == "parquet":
             parquet.write_table(table, stream)
-        elif kind in RUN_SUFFIXES:
+        elif kind == "run":
             options = csv.WriteOptions(include_header=False, delimiter=" ", quoting_style="none")
             csv.write_csv(table, stream, options)
-        elif kind in _JSON_SUFFIXES:
+        elif kind == "jsonl":
             for batch in table.to_batches(BATCH_ROWS):
                 stream.write(b"".join([to_json(row) + b"\n" for row in batch.to_pylist()]))
         else:
-            _write_delimited(table, stream, _SEPARATORS[kind])
+            _write_delimited(table, stream, "\t" if kind == "tsv" else ",")
 
 
 @contextmanager

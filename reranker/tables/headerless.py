@@ -1,20 +1,24 @@
-"""RankLib and SVMlight files, and LightGBM's variant with query sizes in a side file."""
+"""The field's formats that have no header: TREC qrels and runs, and RankLib or SVMlight files."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from indexer.basics.files import is_gzipped
+from indexer.basics.files import is_gzipped, open_text
 from indexer.errors import EvenrankError
 from indexer.formats.numbers import PLAIN
-from reranker.tables.lines import Lines, read_blocks
 
+BLOCK_CHARACTERS = 2**22
+QRELS_LINE = rf"(?P<qid>\S+)\s+(?:[Qq]0|\d|\d\.\d)\s+(?P<docno>\S+)\s+(?P<label>{PLAIN})"
+RUN_LINE = rf"(?P<qid>\S+)\s+(?:[Qq]0|\d+)\s+(?P<docno>\S+)\s+\d+\s+(?P<score>{PLAIN})\s+\S+"
 SVMLIGHT_START = rf"{PLAIN}\s+(?i:qid|\d+):\S.*"
 MAX_FEATURES = 5_000
 
@@ -26,6 +30,80 @@ _KEYWORDS = re.compile(r"#\s*qid:\s*([^\s:]+):\s*(.*?)(?:\*[\d.]+)?", re.IGNOREC
 _COMMENT = r"^\s*(?:(?i:doc_?id|docno)\s*[=:]\s*)?(?P<docno>\S*)\s*(?P<rest>.*)$"
 
 
+@dataclass(frozen=True)
+class Lines:
+    """A block of a file's lines that are neither blank nor comments, trimmed."""
+
+    path: Path
+    text: Any
+    numbers: NDArray[np.int64]
+    comments: list[str]
+
+    def fields(self, pattern: str, form: str) -> dict[str, Any]:
+        """The pattern's named groups. A line that does not match is refused, citing `form`."""
+        found = pc.extract_regex(self.text, f"^{pattern}$")
+        if found.null_count:
+            self.refuse(pc.index(found.is_null(), True).as_py(), f"expected {form}")
+        return {field.name: found.field(field.name) for field in found.type}
+
+    def refuse(self, row: int, problem: str) -> NoReturn:
+        raise EvenrankError(
+            f"{self.path}, line {self.numbers[row]}: {problem}, "
+            f"but the line reads {self.text[row].as_py()[:80]!r}."
+        )
+
+
+def read_blocks(path: Path) -> Iterator[Lines]:
+    done = 0
+    with open_text(path) as file:
+        while block := file.readlines(BLOCK_CHARACTERS):
+            text = pc.utf8_trim_whitespace(pa.array(block, pa.large_string()))
+            comments = pc.starts_with(text, "#")
+            rows = np.flatnonzero(pc.and_not(pc.not_equal(text, ""), comments))
+            yield Lines(path, text.take(rows), rows + done + 1, text.filter(comments).to_pylist())
+            done += len(block)
+
+
+def read_qrels(path: Path) -> pd.DataFrame:
+    return _read_trec(path, QRELS_LINE, "`query 0 document grade`")
+
+
+def read_run(path: Path) -> pd.DataFrame:
+    """As in trec_eval, ranks come from the scores, and ties go to the later document id."""
+    run = _read_trec(path, RUN_LINE, "`query Q0 document rank score name`")
+    run["score"] = run["score"].astype("float64")
+    ranked = run.sort_values(["score", "docno"], ascending=False)
+    return run.assign(rank=ranked.groupby("qid", sort=False).cumcount())
+
+
+def run_columns(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """The six columns of a run, with ranks from 1."""
+    for name in ("qid", "docno", "score"):
+        if name not in frame or frame[name].hasnans:
+            raise EvenrankError(f"Cannot write {path}: a TREC run needs a {name} in every row.")
+    ids = frame[["qid", "docno"]].astype("str").reset_index(drop=True)
+    for name in ("qid", "docno"):
+        spaced = ids[name][ids[name].str.contains(r'[\s"]')]
+        if len(spaced):
+            raise EvenrankError(
+                f"Cannot write {path}: a TREC run cannot hold the {name} {spaced.iloc[0]!r}. "
+                "Use ids without spaces or quotes, or write a .csv file."
+            )
+    scores = pd.Series(frame["score"].to_numpy(np.float64))
+    ranks = scores.groupby(ids["qid"]).rank(method="first", ascending=False).astype(np.int64)
+    run = ids.assign(iteration="Q0", rank=ranks, score=scores, name="evenrank")
+    return run[["qid", "iteration", "docno", "rank", "score", "name"]]
+
+
+def _read_trec(path: Path, pattern: str, form: str) -> pd.DataFrame:
+    blocks = [
+        pa.table(lines.fields(pattern, form)).to_pandas().set_axis(lines.numbers)
+        for lines in read_blocks(path)
+    ]
+    frame: pd.DataFrame = pd.concat(blocks)
+    return frame
+
+
 def read_svmlight(path: Path, features: Sequence[str]) -> pd.DataFrame:
     """Feature 3 becomes the column `f3`. An absent value is 0, in all of `features` too."""
     heads, blocks = [], []
@@ -33,7 +111,7 @@ def read_svmlight(path: Path, features: Sequence[str]) -> pd.DataFrame:
     for lines in read_blocks(path):
         keywords |= {m[1]: m[2] for m in map(_KEYWORDS.fullmatch, lines.comments) if m}
         if len(lines.numbers):
-            head, block = _parse(lines)
+            head, block = _svmlight_block(lines)
             heads.append(head)
             blocks.append(block)
     frame = pd.concat(heads)
@@ -54,7 +132,7 @@ def read_svmlight(path: Path, features: Sequence[str]) -> pd.DataFrame:
     return pd.concat([frame, values.add_prefix("f")], axis=1)
 
 
-def _parse(lines: Lines) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _svmlight_block(lines: Lines) -> tuple[pd.DataFrame, pd.DataFrame]:
     """One block's ids and labels, and its features by number."""
     halves = pc.split_pattern(
         pc.binary_join_element_wise(lines.text, *_large("", "#")), "#", max_splits=1
@@ -77,7 +155,8 @@ def _parse(lines: Lines) -> tuple[pd.DataFrame, pd.DataFrame]:
     _check_width(len(numbers), lines.path)
     values = np.zeros((len(frame), len(numbers)))
     places = rows[is_pair] * len(numbers) + columns
-    if len(places) and (counts := np.bincount(places)).max() > 1:
+    counts = np.bincount(places, minlength=1)
+    if counts.max() > 1:
         lines.refuse(int(counts.argmax()) // len(numbers), "each feature may be given once")
     values.ravel()[places] = pc.list_element(pairs, 1).cast(pa.float64()).to_numpy()
     return frame, pd.DataFrame(values, index=lines.numbers, columns=numbers, copy=False)

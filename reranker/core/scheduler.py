@@ -16,7 +16,7 @@ def connected(address: str) -> Iterator[Any]:
         from distributed import Client
     except ImportError as error:
         raise EvenrankError(
-            "--scheduler needs Dask. Install it with: pip install 'evenrank[dask]'"
+            "--scheduler needs Dask. In a clone of evenrank, run: pip install '.[dask]'"
         ) from error
     try:
         client = Client(address, timeout=CONNECT_SECONDS)

@@ -1,7 +1,8 @@
-"""How a document's group enters a model."""
+"""How a document's groups and categories become numbers that a model reads."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -48,3 +49,46 @@ class GroupInputs(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=
             return inputs.tobytes()
 
         return packed
+
+
+class CategoryInput(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One input: 1 where a categorical feature has one of `values`, and otherwise 0.
+
+    A missing value, and one that training never saw, are in no such set.
+    """
+
+    feature: str
+    values: tuple[str, ...]  # as `category_name` spells them
+
+    @property
+    def name(self) -> str:
+        return f"{self.feature}={'|'.join(self.values)}"
+
+
+def category_name(value: object) -> str | None:
+    """One spelling for a value, whether it comes from a table, an engine or a caller.
+
+    The numbers 3 and 3.0 are both "3", true and false are "1" and "0", and a blank is None.
+    """
+    if isinstance(value, float | np.floating):
+        if np.isnan(value):
+            return None
+        value = int(value) if float(value).is_integer() else value
+    text = "" if value is None else str(value).strip()
+    return {"true": "1", "false": "0"}.get(text.lower(), text) or None
+
+
+class CategoryEncoder:
+    """Computes all the inputs of one categorical feature, with one look-up for each document."""
+
+    def __init__(self, inputs: Sequence[CategoryInput]) -> None:
+        values = dict.fromkeys(value for one in inputs for value in one.values)
+        codes: dict[str | None, int] = {value: code for code, value in enumerate(values, 1)}
+        self._by_code = np.zeros((len(inputs), len(codes) + 1), np.bool_)  # 0 is any other value
+        for row, one in zip(self._by_code, inputs, strict=True):
+            row[[codes[value] for value in one.values]] = True
+        self._code = lru_cache(maxsize=4096)(lambda value: codes.get(category_name(value), 0))
+
+    def encode(self, values: Any) -> NDArray[np.bool_]:
+        """The inputs, shape (inputs, documents)."""
+        return self._by_code.take(np.fromiter(map(self._code, values), np.intp), axis=1)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 import numpy as np
@@ -13,23 +13,34 @@ from numpy.typing import ArrayLike, NDArray
 from indexer.basics.atomic import write_text
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.candidates import GroupValue
-from reranker.features import Provenance, parse_feature
+from reranker.features import ENGINE_SCORE, Provenance, parse_feature
 from reranker.models.calibration import Calibration
-from reranker.models.inputs import GroupInputs
+from reranker.models.foreign import USE_ITS_SCORES, kind_of_model
+from reranker.models.inputs import CategoryEncoder, CategoryInput, GroupInputs
 from reranker.models.linear import Linear
 from reranker.models.trees import Forest, Tree
 
-FORMAT = 1
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = 2
+# A model that uses none of these is written as format 1, which every release reads.
+_ADDED_IN_FORMAT_2 = ("category_inputs", "zero_is_missing", "link")
 MAX_BYTES = 256 * 2**20
+_CELLS_AT_ONCE = 2**22
+
+Features = Mapping[str, NDArray[Any]]
+Groups = Mapping[str, Sequence[GroupValue]]
 
 
 class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown_fields=True):
-    """The score is a linear part plus the sum of some trees; either may be absent.
+    """A trained ranking model. Its score is a linear part plus some trees; either may be absent.
 
-    Both read the same inputs: the features in order, then the group inputs.
+    Both read the same inputs: the numeric features in order, the category inputs, then the group
+    inputs. Get one from an estimator's `model_`, or from `load_model`.
     """
 
-    format: int = FORMAT
+    format: int = FORMAT  # becomes the oldest format that can hold this model
     training: dict[str, Any] = {}  # method, settings and held-out figures, for people to read
     feature_names: tuple[str, ...]
     group_inputs: tuple[GroupInputs, ...] = ()
@@ -37,9 +48,17 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
     linear: Linear | None = None
     calibration: Calibration
     trees: tuple[Tree, ...] = ()
+    category_inputs: tuple[CategoryInput, ...] = ()
+    # An imported booster may need these two.
+    zero_is_missing: bool = False
+    link: Literal["logistic", "exp"] | None = None  # applied to the sum
 
     def __post_init__(self) -> None:
+        needs_format_2 = any(getattr(self, name) for name in _ADDED_IN_FORMAT_2)
+        msgspec.structs.force_setattr(self, "format", 2 if needs_format_2 else 1)
         inputs = len(self.input_names)
+        if not self.categorical_features <= set(self.feature_names):
+            raise ValueError("a category input reads a feature that the model does not list")
         if not self.feature_names or len(set(self.feature_names)) < len(self.feature_names):
             raise ValueError("a model needs one or more features, each with its own name")
         if self.linear is None and not self.trees:
@@ -54,11 +73,27 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
             parse_feature(name, definition)
 
     def __repr__(self) -> str:
-        return f"<Model {self.version}: {', '.join(self.input_names)}; {len(self.trees)} trees>"
+        names = [*self.feature_names, *(name for one in self.group_inputs for name in one.names)]
+        return f"<Model {self.version}: {', '.join(names)}; {len(self.trees)} trees>"
 
-    @property
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Travel between processes as the file's content, without the compiled look-ups."""
+        return _decode, (self._encoded(),)
+
+    @cached_property
+    def categorical_features(self) -> frozenset[str]:
+        """The features whose values are names, such as a city. The others are numbers."""
+        return frozenset(one.feature for one in self.category_inputs)
+
+    @cached_property
+    def numeric_features(self) -> list[str]:
+        return [name for name in self.feature_names if name not in self.categorical_features]
+
+    @cached_property
     def input_names(self) -> list[str]:
-        return [*self.feature_names, *(name for one in self.group_inputs for name in one.names)]
+        categories = [one.name for one in self.category_inputs]
+        groups = [name for one in self.group_inputs for name in one.names]
+        return [*self.numeric_features, *categories, *groups]
 
     @property
     def reads_groups(self) -> bool:
@@ -67,57 +102,103 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
     @cached_property
     def version(self) -> str:
         """A short hash of the content."""
-        return hashlib.sha256(msgspec.json.encode(self)).hexdigest()[:12]
+        return hashlib.sha256(self._encoded()).hexdigest()[:12]
 
-    def predict(
-        self,
-        features: Mapping[str, NDArray[np.float64]],
-        groups: Mapping[str, Sequence[GroupValue]] | None = None,
-    ) -> NDArray[np.float64]:
-        """Score documents. Features are bound by name; NaN and infinities count as missing."""
-        inputs = self._inputs(features, groups or {})
-        if self.linear is None:
-            return self._forest.scores(inputs)
-        scores = self.linear.scores(inputs)
-        return scores + self._forest.scores(inputs) if self.trees else scores
+    def predict(self, features: Features, groups: Groups | None = None) -> NDArray[np.float64]:
+        """Score documents.
+
+        Args:
+            features: for each name in `feature_names`, one value per document. NaN and infinities
+                count as missing, and so does None for a categorical feature.
+            groups: for each attribute that the model reads, one group per document.
+
+        Returns:
+            One score per document. Higher is better.
+        """
+        groups = groups or {}
+        try:
+            count = len(features[self.feature_names[0]])
+            step = max(256, _CELLS_AT_ONCE // len(self.input_names))
+            if count <= step:
+                return self._scores(self._inputs(features, groups))
+            # In pieces, so that a large table is never copied whole.
+            pieces = [slice(start, start + step) for start in range(0, count, step)]
+            inputs = (self._inputs(_sliced(features, at), _sliced(groups, at)) for at in pieces)
+            return np.concatenate([self._scores(piece) for piece in inputs])
+        except KeyError as error:
+            raise _no_feature(error.args[0], list(features), "Features given") from None
+
+    def features_of(self, table: "pd.DataFrame") -> dict[str, NDArray[Any]]:
+        """A table's columns as `predict` takes them. `score` stands in for `engine_score`."""
+        features: dict[str, NDArray[Any]] = {}
+        for name in self.feature_names:
+            column = "score" if name == ENGINE_SCORE and name not in table else name
+            if column not in table:
+                raise _no_feature(name, list(table.columns), "Columns")
+            if name in self.categorical_features:
+                features[name] = table[column].astype(object).to_numpy(object, na_value=None)
+                continue
+            try:
+                features[name] = table[column].to_numpy(np.float64, na_value=np.nan)
+            except (TypeError, ValueError) as error:
+                raise EvenrankError(f"The model needs numbers in {column!r}: {error}.") from error
+        return features
 
     def relevance(self, scores: ArrayLike) -> NDArray[np.float64]:
-        """The expected label at each score: positive and strictly increasing."""
+        """The expected label at each of the model's `scores`: positive and strictly increasing."""
         return self.calibration(scores)
 
     def save(self, path: str | Path) -> None:
-        text = msgspec.json.encode(self).decode()
+        """Write the model to `path` as JSON, atomically."""
+        text = self._encoded().decode()
         write_text(path, (text if self.trees else msgspec.json.format(text)) + "\n")
+
+    def _encoded(self) -> bytes:
+        content = msgspec.structs.asdict(self)
+        if self.format == 1:
+            content = {key: content[key] for key in content if key not in _ADDED_IN_FORMAT_2}
+        return msgspec.json.encode(content)
 
     @cached_property
     def _forest(self) -> Forest:
         return Forest(self.trees)
 
-    def _inputs(
-        self,
-        features: Mapping[str, NDArray[np.float64]],
-        groups: Mapping[str, Sequence[GroupValue]],
-    ) -> NDArray[np.float64]:
+    @cached_property
+    def _encoders(self) -> list[tuple[str, list[int], CategoryEncoder]]:
+        """Each categorical feature, where its inputs lie among the category inputs, and how."""
+        encoders = []
+        for feature in self.categorical_features:
+            own = {at: one for at, one in enumerate(self.category_inputs) if one.feature == feature}
+            encoders.append((feature, list(own), CategoryEncoder(list(own.values()))))
+        return encoders
+
+    def _scores(self, inputs: NDArray[np.float64]) -> NDArray[np.float64]:
+        scores = self.linear.scores(inputs) if self.linear else np.zeros(inputs.shape[1])
+        if self.trees:
+            scores += self._forest.scores(inputs)
+        if self.link == "logistic":
+            return np.exp(-np.logaddexp(0, -scores))
+        return np.exp(scores.clip(max=700)) if self.link == "exp" else scores
+
+    def _inputs(self, features: Features, groups: Groups) -> NDArray[np.float64]:
+        count = len(features[self.feature_names[0]])
+        numbers = [features[name] for name in self.numeric_features]
+        members = [one.encode(self._values_of(one.attribute, groups)) for one in self.group_inputs]
         try:
-            columns = [features[name] for name in self.feature_names]
-        except KeyError as error:
-            name = error.args[0]
-            raise EvenrankError(
-                f"The model needs the feature {name!r}.{did_you_mean(name, features)} "
-                f"Features given: {', '.join(features) or '(none)'}."
-            ) from None
-        for inputs in self.group_inputs:
-            columns.extend(inputs.encode(self._values_of(inputs.attribute, groups)))
-        try:
-            return np.array(columns, dtype=np.float64).reshape(len(columns), len(columns[0]))
+            parts = [np.array(numbers, dtype=np.float64).reshape(len(numbers), count)]
+            if self.zero_is_missing:
+                parts[0][parts[0] == 0] = np.nan
+            if self.category_inputs:
+                parts.append(np.empty((len(self.category_inputs), count), np.bool_))
+                for feature, rows, encoder in self._encoders:
+                    parts[1][rows] = encoder.encode(features[feature])
+            return np.concatenate(parts + members) if len(parts + members) > 1 else parts[0]
         except (TypeError, ValueError) as error:
             raise EvenrankError(
                 f"Give one number per document for each feature, and one group: {error}"
             ) from error
 
-    def _values_of(
-        self, attribute: str, groups: Mapping[str, Sequence[GroupValue]]
-    ) -> Sequence[GroupValue]:
+    def _values_of(self, attribute: str, groups: Groups) -> Sequence[GroupValue]:
         if attribute in groups:
             return groups[attribute]
         # A table calls its lone attribute "group", and an index calls it by its field.
@@ -129,12 +210,26 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
         )
 
 
+def _sliced(columns: Mapping[str, Any], rows: slice) -> dict[str, Any]:
+    return {name: values[rows] for name, values in columns.items()}
+
+
+def _no_feature(name: str, present: list[str], title: str) -> EvenrankError:
+    return EvenrankError(
+        f"The model needs the feature {name!r}.{did_you_mean(name, present)} "
+        f"{title}: {', '.join(present) or '(none)'}."
+    )
+
+
+def _decode(text: str | bytes) -> Model:
+    return msgspec.json.decode(text, type=Model)
+
+
 class _Header(msgspec.Struct):
     format: int
 
 
-def load_model(path: str | Path) -> Model:
-    """Read and check a model file. The model is compiled and ready to serve on return."""
+def read_model_file(path: str | Path) -> bytes:
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -142,18 +237,35 @@ def load_model(path: str | Path) -> Model:
         raise EvenrankError(f"Cannot read the model {path}: {error.strerror}.") from error
     if len(content) > MAX_BYTES:
         raise EvenrankError(f"{path} is not a model: it is over {MAX_BYTES // 2**20} MB.")
+    return content
+
+
+def load_model(path: str | Path) -> Model:
+    """Read and check a model file.
+
+    Args:
+        path: a file from `evenrank train` or `Model.save`.
+
+    Returns:
+        The model, compiled and ready to serve.
+    """
+    content = read_model_file(path)
     try:
         text = content.decode("utf-8-sig")
         found = msgspec.json.decode(text, type=_Header).format
-        model = msgspec.json.decode(text, type=Model) if found == FORMAT else None
+        model = _decode(text) if 1 <= found <= FORMAT else None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        if kind := kind_of_model(content):
+            raise EvenrankError(
+                f"{path} is not an evenrank model: it is {kind}. {USE_ITS_SCORES}"
+            ) from error
         raise EvenrankError(
             f"{path} is damaged, or is not an evenrank model ({error}). "
-            "Write it again with `evenrank train`."
+            f"Write it again with `evenrank train`. {USE_ITS_SCORES}"
         ) from error
     if model is None:
         raise EvenrankError(
-            f"{path} has model format {found}, and this evenrank reads format {FORMAT}. "
+            f"{path} has model format {found}, and this evenrank reads up to {FORMAT}. "
             "Upgrade evenrank, or train the model again."
         )
     model.predict(

@@ -84,4 +84,4 @@ def test_a_missing_extra_gives_the_line_that_installs_it(evenrank, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     done = evenrank("train", "parts", "--out", "model.json", "--scheduler", "tcp://127.0.0.1:1")
     assert done.code == 1
-    assert "pip install 'evenrank[dask]'" in done.err
+    assert "pip install '.[dask]'" in done.err

@@ -55,7 +55,7 @@ def test_missing_inputs_are_named(features, groups, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format":1', '"format":2,"novel":0', "format 2.*Upgrade"),
+        ('"format":1', '"format":3,"novel":0', "format 3.*Upgrade"),
         ('"format":1,', "", "not an evenrank model"),
         ("]}]}", "", "truncated"),
         ("4.0", "NaN", "damaged"),

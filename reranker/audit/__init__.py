@@ -2,6 +2,6 @@
 
 from reranker.audit.comparison import compare
 from reranker.audit.logs import audit_log
-from reranker.audit.outputs import Audit
+from reranker.audit.report.outputs import Audit
 
 __all__ = ["Audit", "audit_log", "compare"]

@@ -9,17 +9,16 @@ import numpy as np
 import pandas as pd
 
 from indexer.errors import EvenrankError
-from reranker.audit.attention import Attention, rank_weights
-from reranker.audit.batch import Batch, Stage, memberships
-from reranker.audit.estimates import estimate
-from reranker.audit.notes import common_notes
-from reranker.audit.outputs import Audit
-from reranker.audit.planned_stage import planned
-from reranker.audit.repeated_ids import may_repeat
-from reranker.audit.runs import Part, Run
-from reranker.audit.tally import BLOCKS, Tally
-from reranker.audit.worst_queries import query_columns
+from reranker.audit.inputs.plans import planned
+from reranker.audit.inputs.runs import Part, Run
+from reranker.audit.measures.batch import MAX_DEPTH, Batch, Stage, memberships
+from reranker.audit.measures.estimates import estimate
+from reranker.audit.measures.tally import BLOCKS, Tally
+from reranker.audit.measures.worst_queries import query_columns
+from reranker.audit.report.findings import common_notes
+from reranker.audit.report.outputs import Audit
 from reranker.core.measures import Ints, gains
+from reranker.core.policy import Attention, position_weights
 from reranker.tables import check_unique, standardize
 
 if TYPE_CHECKING:
@@ -48,7 +47,9 @@ def compare(
     `k` is the number of ranks that count as seen (None: all). Any of `expected_groups` that has no
     result is reported as undefined. Groups with under `min_count` results are not compared.
     """
-    rank_weights(attention, 1, k)  # refuse bad options before the slow part
+    if k is not None and not (isinstance(k, int | np.integer) and 1 <= k <= MAX_DEPTH):
+        raise EvenrankError(f"k must be a whole number from 1 to {MAX_DEPTH:,}; got {k!r}.")
+    position_weights(attention, 1, k)  # refuse bad options before the slow part
     stages = {name: r if r.model or r.policy else None for name, r in (rerankers or {}).items()}
     features = [name for r in stages.values() if r and r.model for name in r.model.feature_names]
     run = standardize(run, require=("qid", "docno", "group"), features=features, source=source)
@@ -63,8 +64,7 @@ def compare(
     blocks = _blocks(table)
 
     def measure(part: Part) -> tuple[Tally, dict[str, pd.DataFrame]]:
-        if may_repeat(table.frame["docno"].iloc[part.rows], part.offsets):
-            check_unique(table.frame.iloc[part.rows], source)
+        check_unique(table.frame.iloc[part.rows], source)
         return _measure(table, part, blocks[part.lists], stages, k, attention)
 
     # Planning runs Python for each query, so it would gain nothing from threads.
@@ -142,7 +142,7 @@ def _measure(
         merit = np.where((ideal > 0).repeat(sizes), gains(labels), np.nan)
 
     last_rank = max(int(stage.ranks.max(initial=0)) for stage in shown.values())
-    weights = rank_weights(attention, max(int(sizes.max()), last_rank + 1), k)
+    weights = position_weights(attention, max(int(sizes.max()), last_rank + 1), k)
     tally = Tally(k)
     details = tally.add(
         Batch(part.offsets, blocks, attributes, shown, labels, ideal, merit), weights

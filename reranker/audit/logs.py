@@ -12,17 +12,17 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
-from reranker.audit.attention import Attention, rank_weights
-from reranker.audit.batch import Batch, Stage, memberships
-from reranker.audit.estimates import estimate
-from reranker.audit.notes import common_notes
-from reranker.audit.outputs import Audit
-from reranker.audit.searches import Search, Selection
-from reranker.audit.tally import BLOCKS, Tally
-from reranker.audit.timeline import Timeline
-from reranker.audit.worst_queries import QueryLedger
+from reranker.audit.inputs.searches import Search, Selection
+from reranker.audit.measures.batch import Batch, Stage, memberships
+from reranker.audit.measures.estimates import estimate
+from reranker.audit.measures.tally import BLOCKS, Tally
+from reranker.audit.measures.timeline import Timeline
+from reranker.audit.measures.worst_queries import QueryLedger
+from reranker.audit.report.findings import common_notes
+from reranker.audit.report.outputs import Audit
 from reranker.core.groups import Spellings
 from reranker.core.measures import Floats, Ints, rank_order, top_rows
+from reranker.core.policy import Attention, position_weights
 from reranker.tables import group_frame
 
 
@@ -46,7 +46,7 @@ def audit_log(
     for searches in selection.batches():
         batch, promised, delivered = _batch(searches, spellings, k)
         size = int(np.diff(batch.offsets).max())
-        details = tally.add(batch, rank_weights(attention, size, k))
+        details = tally.add(batch, position_weights(attention, size, k))
         ledger.add([search.text for search in searches], details["served"])
         timeline.add(batch, np.array([search.seconds for search in searches]), promised, delivered)
     if not selection.measured:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from indexer.basics.groups import group_key
 from indexer.errors import EvenrankError
-from reranker.audit.estimates import NEARLY_EQUAL, RATIOS
+from reranker.audit.measures.estimates import NEARLY_EQUAL, RATIOS
 from reranker.audit.wording import counted, quoted, ratio_text
 
 

@@ -3,7 +3,7 @@
 import re
 from math import floor, isnan
 
-from reranker.audit.estimates import FOUR_FIFTHS
+from reranker.audit.measures.estimates import FOUR_FIFTHS
 
 UNDEFINED = "n/a"
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # of terminals, direction

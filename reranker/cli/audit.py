@@ -78,12 +78,15 @@ def run(arguments: argparse.Namespace) -> int | None:
 def _check(arguments: argparse.Namespace) -> None:
     if arguments.fail_under is not None and not 0 < arguments.fail_under <= 1:
         raise EvenrankError("--fail-under takes a ratio above 0 and at most 1, such as 0.8.")
+    if isinstance(arguments.depth, int) and arguments.depth < 1:
+        raise EvenrankError(f"-k must be a whole number from 1, not {arguments.depth}.")
     sources = [*arguments.inputs, arguments.qrels, arguments.model, arguments.groups_from]
     options.check_apart([arguments.out, arguments.json], sources)
 
 
 def _audit(arguments: argparse.Namespace) -> "Audit":
-    from reranker.audit import audit_log, compare, inputs
+    from reranker.audit import audit_log, compare
+    from reranker.audit.inputs import files
 
     policy = options.policy(arguments).options
     expected = [*(policy["protected"] or ()), *(policy["shares"] or ())]
@@ -92,7 +95,7 @@ def _audit(arguments: argparse.Namespace) -> "Audit":
         "attention": policy["attention"],
         "min_count": arguments.min_count,
     }
-    if any(map(inputs.is_log, arguments.inputs)):
+    if any(map(files.is_log, arguments.inputs)):
         for name in ("model", "constraint", "qrels", "url", "group", "groups_from"):
             if getattr(arguments, name):
                 raise EvenrankError(
@@ -113,13 +116,13 @@ def _audit(arguments: argparse.Namespace) -> "Audit":
     model = rerankers["model"].model if "model" in rerankers else None
     qrels = options.read_qrels(arguments)
     if arguments.index or arguments.url:
-        topics = inputs.read_topics(path, dict(arguments.column))
+        topics = files.read_topics(path, dict(arguments.column))
         if qrels is None and {"docno", "label"} <= set(topics.columns):
             qrels = topics
         table = _retrieve(topics, model, arguments)
     else:
         has_groups = arguments.groups_from or arguments.groups_from_index
-        if inputs.is_run(path) and not has_groups:
+        if files.is_run(path) and not has_groups:
             raise EvenrankError(
                 f"{path} is a TREC run, which names no groups. Give them with --groups-from FILE "
                 "or --groups-from-index NAME."
@@ -127,7 +130,7 @@ def _audit(arguments: argparse.Namespace) -> "Audit":
         features = model.feature_names if model else ()
         table = options.read_input(path, arguments, ("qid", "docno", "group"), features)
         if arguments.groups_from:
-            expected += inputs.groups_in(arguments.groups_from, arguments.group)
+            expected += files.groups_in(arguments.groups_from, arguments.group)
     return compare(table, qrels, rerankers, expected_groups=expected, source=path.name, **shared)
 
 

@@ -12,7 +12,6 @@ from scipy.stats import entropy
 
 from reranker import EvenrankError, FairExposure, Reranker
 from reranker.audit import compare
-from reranker.audit.repeated_ids import may_repeat
 from tests.audit.data import biased, lists
 
 LOG = 1 / np.log2(np.arange(2, 200))
@@ -226,19 +225,11 @@ def test_repeated_searches_are_separate_lists_and_repeated_rows_are_refused():
         compare(table.drop(columns="search_id"))
 
 
-@given(st.lists(st.text("aé", min_size=1, max_size=12), min_size=1, max_size=6), st.integers(0, 6))
-def test_the_quick_check_never_misses_a_repeat(ids, cut):
-    cut = min(cut, len(ids))
-    column = pd.Series(["before", *ids, "after"], dtype="str").iloc[1:-1]
-    repeats = any(len(set(part)) < len(part) for part in (ids[:cut], ids[cut:]))
-    assert may_repeat(column, np.array([0, cut, len(ids)])) >= repeats
-
-
 def test_cutting_a_table_into_parts_changes_nothing(monkeypatch):
     table = biased(queries=12, size=9, groups=["A", "B", "A|C", None, "D"])
     table = table.sample(frac=0.8, random_state=0)
     whole = compare(table, table, k=3)
-    monkeypatch.setattr("reranker.audit.runs.BATCH_ROWS", 5)
+    monkeypatch.setattr("reranker.audit.inputs.runs.BATCH_ROWS", 5)
     parts = compare(table, table, k=3)
     for name in ("overall", "by_group", "unknown"):
         pd.testing.assert_frame_equal(getattr(parts, name), getattr(whole, name))

@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 
 from reranker import EvenrankError
-from reranker.audit import audit_log, compare, searches, worst_queries
+from reranker.audit import audit_log, compare
+from reranker.audit.inputs import searches
+from reranker.audit.measures import worst_queries
 from reranker.impressions import Impression, Served
 from tests.audit.data import START, biased, impressions, lists, write_log
 
@@ -99,7 +101,7 @@ def test_batches_change_nothing_and_memory_does_not_grow(tmp_path, monkeypatch):
         assert_frame_equal(getattr(parts, name), getattr(whole, name))
 
     monkeypatch.setattr(worst_queries, "MAX_PAIRS", 10)
-    monkeypatch.setattr("reranker.audit.estimates.RESAMPLES", 2)
+    monkeypatch.setattr("reranker.audit.measures.estimates.RESAMPLES", 2)
     peaks = []
     for path in (log(10), log(40)):
         tracemalloc.start()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from reranker.audit.batch import Membership, Stage
+from reranker.audit.measures.batch import Membership, Stage
 from reranker.core.measures import Floats, Ints, top_rows
 
 if TYPE_CHECKING:

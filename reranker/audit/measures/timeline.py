@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from reranker.audit.batch import Batch, Membership, sums
+from reranker.audit.measures.batch import Batch, Membership, sums
 from reranker.core.measures import Floats, Ints
 
 # In seconds, from a minute to about a year. Each divides the next, so periods merge exactly.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from reranker.audit import query_measures
-from reranker.audit.batch import Batch, Membership, Stage, check_group_count, sums
+from reranker.audit.measures import per_query
+from reranker.audit.measures.batch import Batch, Membership, Stage, check_group_count, sums
 from reranker.core.groups import JOINER
 from reranker.core.measures import Floats, Ints, ratio
 
@@ -125,14 +125,14 @@ class Tally:
         members = batch.attributes[last]
         shares = _window_shares(batch, cells[last])
         if batch.labels is not None:
-            target = query_measures.target_exposure(batch, batch.labels, attention)
+            target = per_query.target_exposure(batch, batch.labels, attention)
 
         details = {}
         for name, stage in batch.stages.items():
             exposure = stage.expected(attention, size)
             selected = stage.expected(np.ones_like(attention), size)
-            measures = query_measures.relevance(batch, stage, selected, self.k)
-            measures["ndkl"] = query_measures.ndkl(batch, stage, members, shares)
+            measures = per_query.relevance(batch, stage, selected, self.k)
+            measures["ndkl"] = per_query.ndkl(batch, stage, members, shares)
             if batch.labels is not None:
                 measures["expected_exposure_loss"] = batch.per_query((exposure - target) ** 2)
             if stage.cost is not None and stage.best_utility is not None:

@@ -10,10 +10,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from indexer.errors import EvenrankError, did_you_mean
-from reranker.audit.attention import Attention, rank_weights
-from reranker.audit.batch import BATCH_ROWS
+from reranker.audit.measures.batch import BATCH_ROWS
 from reranker.audit.wording import counted, quoted
 from reranker.core.measures import Floats
+from reranker.core.policy import Attention, position_weights
 from reranker.impressions import Impression, Window, read_impressions
 
 MAX_STATUSES = 50  # reasons may hold free text
@@ -165,4 +165,4 @@ class Selection:
 
 @lru_cache(maxsize=1024)
 def _weights(attention: Attention, size: int, depth: int | None) -> Floats:
-    return rank_weights(attention, size, depth)
+    return position_weights(attention, size, depth)

@@ -7,9 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from reranker.audit.estimates import FOUR_FIFTHS, NEARLY_EQUAL
+from reranker.audit.measures.estimates import FOUR_FIFTHS, MIN_QUERIES, NEARLY_EQUAL, Estimates
+from reranker.audit.measures.tally import Tally
+from reranker.audit.measures.timeline import overall_shares
 from reranker.audit.result import Result
-from reranker.audit.timeline import overall_shares
 from reranker.audit.wording import (
     counted,
     interval,
@@ -21,6 +22,8 @@ from reranker.audit.wording import (
 )
 
 FEW_RESULTS = 30
+MANY_UNKNOWN = 0.2
+FEW_JUDGED = 0.8
 
 
 @dataclass(frozen=True)
@@ -254,3 +257,27 @@ def _why_undefined(result: Result) -> str:
     only = f"only {quoted(present.index[0])} has" if len(present) else "none has"
     enough = f"at least {result.min_count:,} results" if result.min_count > 1 else "any result"
     return f"A ratio needs two groups, and {only} {enough}."
+
+
+def common_notes(tally: Tally, estimates: Estimates, min_count: int) -> Iterator[str]:
+    if (tally.queries > 0).sum() < MIN_QUERIES:
+        yield f"There are no intervals: they need at least {MIN_QUERIES} distinct queries."
+    unknown = estimates.unknown.set_index("attribute")["count"].loc[[tally.primary]].iloc[0]
+    if unknown > MANY_UNKNOWN * tally.rows:
+        yield (
+            f"{percent(unknown / tally.rows)} of the results have no known group. They keep their "
+            "ranks and are in no ratio, so the finding covers only the rest."
+        )
+    if (estimates.by_group["count"].between(1, min_count - 1)).any():
+        yield f"Groups with fewer than {min_count:,} results are listed but not compared."
+    judged = estimates.overall["judged_share"].min()
+    if judged < FEW_JUDGED:
+        yield (
+            f"As little as {percent(judged)} of the top results are judged. "
+            "The others count as not relevant."
+        )
+    unrated = tally.queries.sum() - estimates.overall["judged_queries"].iloc[0]
+    if unrated and estimates.overall["judged_share"].notna().any():
+        yield (
+            f"Relevance leaves out {counted(unrated, 'query', 'queries')} with nothing relevant."
+        )

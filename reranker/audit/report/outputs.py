@@ -11,8 +11,8 @@ import msgspec
 import pandas as pd
 
 from indexer.basics.atomic import write_text
-from reranker.audit.findings import Finding, finding
-from reranker.audit.html_report import render
+from reranker.audit.report.findings import Finding, finding
+from reranker.audit.report.page import render
 from reranker.audit.result import Result
 from reranker.audit.wording import number, percent, ratio_text, shortened
 

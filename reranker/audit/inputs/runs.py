@@ -9,8 +9,7 @@ import pandas as pd
 
 from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
-from reranker.audit.attention import MAX_DEPTH
-from reranker.audit.batch import BATCH_ROWS, Stage
+from reranker.audit.measures.batch import BATCH_ROWS, MAX_DEPTH, Stage
 from reranker.audit.wording import counted
 from reranker.core.measures import Floats, Ints, ideal_dcg, rank_order, top_rows
 from reranker.features import ENGINE_SCORE

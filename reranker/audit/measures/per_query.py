@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reranker.audit.batch import Batch, Membership, Stage, sums
+from reranker.audit.measures.batch import Batch, Membership, Stage, sums
 from reranker.core.measures import Floats, Ints, discounts, gains, rank_order, ratio, top_rows
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from reranker.audit.batch import sums
-from reranker.audit.tally import Detail
+from reranker.audit.measures.batch import sums
+from reranker.audit.measures.tally import Detail
 from reranker.core.measures import Floats, Ints, ratio
 
 # A log may hold any number of queries, so only the most searched are followed.

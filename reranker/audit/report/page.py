@@ -5,9 +5,10 @@ from math import isnan
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from reranker.audit import charts, wording
-from reranker.audit.estimates import FOUR_FIFTHS
-from reranker.audit.findings import FEW_RESULTS, Finding
+from reranker.audit import wording
+from reranker.audit.measures.estimates import FOUR_FIFTHS
+from reranker.audit.report import charts
+from reranker.audit.report.findings import FEW_RESULTS, Finding
 from reranker.audit.result import Result
 
 
@@ -22,7 +23,7 @@ def render(result: Result, finding: Finding) -> str:
 @cache
 def _environment() -> Environment:
     environment = Environment(
-        loader=PackageLoader("reranker.audit"),
+        loader=PackageLoader("reranker.audit.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

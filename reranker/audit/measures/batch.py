@@ -14,6 +14,7 @@ from reranker.core.measures import Floats, Ints, top_rows
 from reranker.tables import group_columns
 
 MAX_GROUPS = 1000
+MAX_DEPTH = 1_000_000  # a wild rank must not size an array
 BATCH_ROWS = 2**17  # few enough that the arrays stay in the processor's cache
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from reranker.audit.measures.timeline import overall_shares
 from reranker.audit.result import Result
-from reranker.audit.timeline import overall_shares
 
 MAX_GROUPS_CHARTED = 24
 # In percent of the scatter plot.

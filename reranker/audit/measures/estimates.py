@@ -13,7 +13,7 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from indexer.basics.groups import group_key, group_name
-from reranker.audit.tally import BLOCKS, GroupSums, Tally
+from reranker.audit.measures.tally import BLOCKS, GroupSums, Tally
 from reranker.core.measures import Floats, ratio
 
 RESAMPLES = 1000

@@ -1,0 +1,1 @@
+"""Turn tables, logs and rerankers into batches of rankings."""

@@ -1,0 +1,1 @@
+"""Fold batches of rankings into sums, and sums into ratios with intervals."""

@@ -14,10 +14,18 @@ from indexer.basics.files import Reject
 from indexer.errors import EvenrankError
 from indexer.formats.delimited import read_rows, sniff
 from indexer.formats.json_files import JsonRecord, read_json, to_json
+from indexer.formats.numbers import NO_NUMBER
 from indexer.formats.parquet import parquet_batches
 
 _ACTIONS = ("index", "create", "update", "delete")
 _ACTION_KEY = re.compile(r"_.*|routing|pipeline|version.*|if_.*|retry_on_conflict|require_alias")
+
+_NO_DOCUMENT = re.compile(
+    r"\s*(```|~~~|\(?\d+ (rows?|records?)\)?\s*$"
+    r"|((grand|sub)[ -]?)?(totals?|sum|average|mean|count|gesamt|summe)\s*([:(].*)?$)",
+    re.IGNORECASE,
+)
+_FIGURE = re.compile(r"[-+(]?[$€£¥]?[\d\s.,']+[$€£¥%)]?")
 
 
 class Record(msgspec.Struct, gc=False):
@@ -68,8 +76,25 @@ def _spreadsheet(path: Path, reject: Reject, expected: Collection[str]) -> Itera
     names = ["" if is_row_number(name) else name for name in names]
     for line, cells in read_rows(path, dialect, reject):
         document = {n: cell for n, cell in zip(names, cells, strict=True) if n and cell.strip()}
-        if document and cells != dialect.names:  # files joined end to end repeat their header
+        if not document or cells == dialect.names:  # files joined end to end repeat their header
+            continue
+        first = next(iter(document.values()))
+        what = _NO_DOCUMENT.match(first) and _other_kind_of_row(first.strip(), cells)
+        if what:
+            reject(line, f"{first.strip()[:40]!r} starts {what}, not a document. Remove the row.")
+        else:
             yield _record(line, document, None)
+
+
+def _other_kind_of_row(first: str, cells: list[str]) -> str | None:
+    """What a row is that starts like `_NO_DOCUMENT`. A firm called Total is still a document."""
+    others = [cell.strip().lower() for cell in cells if cell.strip() != first]
+    if first.startswith(("```", "~~~")):
+        return None if any(others) else "a Markdown fence"
+    figures = [cell for cell in others if cell not in (*NO_NUMBER, "all")]
+    if len(figures) < len(others) and all(map(_FIGURE.fullmatch, figures)):
+        return "a summary of other rows"
+    return None
 
 
 def _parquet(path: Path) -> Iterator[Record]:

@@ -3,9 +3,11 @@
 import logging
 import re
 import secrets
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from opensearchpy import OpenSearch, exceptions
@@ -15,6 +17,10 @@ from indexer.errors import EvenrankError
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+SEARCHABLE_SECONDS = 300
+POLL_SECONDS = 1.0
+# How managed services answer a call or a setting that they do not offer.
+_REFUSED = (400, 403, 404, 405, 410, 501)
 _NAME = re.compile(r'(?![-_+.])[^\sA-Z\\/*?"<>|,#:]{1,200}')
 
 
@@ -53,23 +59,64 @@ def check_replaceable(name: str, current: dict[str, Any]) -> None:
 
 @contextmanager
 def replacement(
-    client: OpenSearch, alias: str, settings: dict[str, Any], mappings: dict[str, Any]
+    client: OpenSearch, alias: str, settings: list[dict[str, Any]], mappings: dict[str, Any]
 ) -> Iterator[str]:
-    """Yield a new index's name. It takes over `alias` if the block ends well, and else is gone."""
+    """Yield a new index's name. It takes over `alias` if the block ends well, and else is gone.
+
+    The index gets the first of `settings` that the cluster accepts.
+    """
     index = f"{alias}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
     mappings["_meta"]["evenrank"] |= {"index": index, "alias": alias}
     _mention_leftovers(client, alias)
     try:
-        loading = settings | {"refresh_interval": -1}
-        client.indices.create(index=index, body={"settings": loading, "mappings": mappings})
+        for attempt, chosen in enumerate(settings, 1):
+            try:
+                client.indices.create(index=index, body={"settings": chosen, "mappings": mappings})
+                break
+            except exceptions.TransportError as error:
+                if error.status_code not in _REFUSED or attempt == len(settings):
+                    raise
         yield index
-        serving = {"refresh_interval": settings.get("refresh_interval")}
-        client.indices.refresh(index=index, request_timeout=600)
-        client.indices.put_settings(index=index, body=serving)
         _swap(client, alias, index)
     except BaseException:
         _discard(client, alias, index)
         raise
+
+
+@contextmanager
+def refresh_paused(client: OpenSearch, index: str, usual_interval: object) -> Iterator[None]:
+    """Loading is faster while nothing is made searchable. Not every service allows that."""
+    pause = partial(client.indices.put_settings, index=index, body={"refresh_interval": -1})
+    paused = _is_allowed(pause)
+    yield
+    if paused:
+        client.indices.put_settings(index=index, body={"refresh_interval": usual_interval})
+
+
+def make_searchable(client: OpenSearch, index: str, documents: int) -> None:
+    """Refresh. Where a service only does that by itself, wait until `documents` can be found."""
+    if _is_allowed(partial(client.indices.refresh, index=index, request_timeout=600)):
+        return
+    log.info("The cluster refreshes by itself. Waiting until the documents can be searched.")
+    deadline = time.monotonic() + SEARCHABLE_SECONDS
+    while client.count(index=index)["count"] < documents:
+        if time.monotonic() > deadline:
+            raise EvenrankError(
+                f"After {SEARCHABLE_SECONDS} s, searches still find fewer than the {documents:,} "
+                f"documents sent to {index}. Check the cluster's health, then run this again."
+            )
+        time.sleep(POLL_SECONDS)
+
+
+def _is_allowed(request: Callable[[], object]) -> bool:
+    """Send a request that we can do without."""
+    try:
+        request()
+    except exceptions.TransportError as error:
+        if error.status_code not in _REFUSED:
+            raise
+        return False
+    return True
 
 
 def _is_ours(alias: str, index: str, description: dict[str, Any]) -> bool:

@@ -91,12 +91,19 @@ def _post(client: OpenSearch, index: str, items: list[Item]) -> tuple[list[Item]
         if error.status_code != 429:
             raise
         return items, str(error.error)
+    if not response["errors"]:
+        return [], ""
     again, reason = [], ""
-    for item, outcome in zip(items, response["items"], strict=True) if response["errors"] else ():
+    for item, outcome in zip(items, response["items"], strict=True):
         status, problem = outcome["index"]["status"], outcome["index"].get("error")
         if status == 429:
             again.append(item)
             reason = describe(problem)
+        elif status == 400 and "Document ID is not supported" in describe(problem):
+            raise EvenrankError(
+                "This collection refuses document ids, as AWS's vector and time series collections "
+                "do. Index into a collection of the type Search."
+            )
         elif status == 400:
             item.error = describe(problem)
         elif problem:  # not the document's fault, so the others would fail too

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from indexer.basics.fields import ID_NAMES, name_key, value_at
 from indexer.basics.files import Reject
+from indexer.basics.groups import check_categories, group_names
 from indexer.errors import EvenrankError, did_you_mean
 from indexer.formats.json_files import to_json
 from indexer.formats.readers import Record, read_documents
@@ -20,6 +21,7 @@ from indexer.loading.mapping import TYPED, Json
 from indexer.loading.survey import Survey
 
 SURVEY_DOCUMENTS = 1000
+SAMPLED_GROUPS = 100  # enough values to tell measurements from categories
 MAX_ID_BYTES = 512  # a longer one makes the engine refuse the whole batch
 
 
@@ -41,6 +43,7 @@ class Corpus:
         self.has_given_ids = False
         self.ids_are_verbatim = True  # every `_id` is exactly the text of its id field
         self.size = 0
+        self._group_samples: dict[str, set[str]] = {group: set() for group in groups}
         survey = Survey(closed)
         self.fields = survey.fields
         with tqdm(desc="Reading", unit=" documents", disable=None, leave=False) as progress:
@@ -48,7 +51,11 @@ class Corpus:
                 for batch in self._batches(path, name):
                     survey.add([record.document for record in batch], cells=batch[0].text is None)
                     self._note_ids(batch)
+                    self._note_groups(batch)
                     progress.update(len(batch))
+        names = ", ".join(name for _, name in sources)
+        for group, sample in self._group_samples.items():
+            check_categories(sorted(sample), f"{names}: the group field {group!r}")
 
     def require(self, path: str, role: str) -> None:
         """Refuse a field that no document fills: it is far more often a slip than the truth."""
@@ -111,6 +118,14 @@ class Corpus:
             yield batch
         elif first_problem or len(self._sources) == 1:
             raise EvenrankError(f"{name} holds no documents.{first_problem.get(name, '')}")
+
+    def _note_groups(self, batch: list[Record]) -> None:
+        for group, sample in self._group_samples.items():
+            if len(sample) < SAMPLED_GROUPS:
+                values = [value_at(record.document, group) for record in batch]
+                texts = {value for value in values if type(value) is str}
+                others = [value for value in values if type(value) is not str]
+                sample.update(group_names([*texts, *others]))
 
     def _note_ids(self, batch: list[Record]) -> None:
         self.has_given_ids |= any(record.given_id is not None for record in batch)

@@ -28,7 +28,6 @@ _SETTINGS = {
     "analysis.char_filter.evenrank_spaces.replacement": " ",
     f"analysis.normalizer.{GROUP_NORMALIZER}.char_filter": ["evenrank_spaces"],
     f"analysis.normalizer.{GROUP_NORMALIZER}.filter": ["trim", "lowercase"],
-    "mapping.total_fields.limit": 4 * MAX_FIELDS,  # subfields count too
 }
 # An index reports these, but a new one cannot be given them.
 _REPORTED_SETTINGS = ("uuid", "creation_date", "provided_name", "version.")
@@ -53,10 +52,12 @@ def split_definition(definition: Mapping[str, Any] | None) -> tuple[Json, Json]:
     return {k: v for k, v in flat.items() if not k.startswith(_REPORTED_SETTINGS)}, mappings
 
 
-def index_settings(given: Json) -> Json:
+def settings_to_try(given: Json) -> list[Json]:
+    """The index's settings, then the same less those of ours that managed services refuse."""
     # One replica where there is a second node for it, so that a single node stays green.
     replicas = {} if "number_of_replicas" in given else {"auto_expand_replicas": "0-1"}
-    return _SETTINGS | replicas | given
+    width = {"mapping.total_fields.limit": 4 * MAX_FIELDS}  # subfields count too
+    return [_SETTINGS | optional | given for optional in (replicas | width, width, {})]
 
 
 def mapped_fields(mappings: Json, prefix: str = "") -> dict[str, Json]:

@@ -36,10 +36,20 @@ def index_files(
     analyzer: str | None = None,
     append: bool = False,
 ) -> Report:
-    """Load files into `index`. Rows that cannot go in are skipped and listed in the report.
+    """Load files into an index. Rows that cannot go in are skipped, and listed in the report.
 
-    `group` and `id_field` may be dotted paths. `mapping` is a create-index body or its mappings;
-    fields that it leaves out are inferred. `append` upserts by id instead of replacing the index.
+    Args:
+        client: From `indexer.connection.connect`, or any opensearch-py client.
+        paths: CSV, TSV, JSON, JSON Lines, `_bulk` or Parquet files.
+        index: The name that searches will use.
+        group: The group field, or several. A field may be a dotted path.
+        id_field: The default is `_id`, else `id`, `docno`, `doc_id` or `document_id`.
+        mapping: A create-index body, or its mappings. Fields that it leaves out are inferred.
+        analyzer: For text fields. The default is "english".
+        append: Add or replace documents by id, in place of replacing the whole index.
+
+    Returns:
+        The counts of documents by group, and the rejected rows.
     """
     files = [paths] if isinstance(paths, str | Path) else list(paths)
     run = _Run(client, index, group, id_field, mapping, analyzer, append)
@@ -57,7 +67,10 @@ def index_documents(
     analyzer: str | None = None,
     append: bool = False,
 ) -> Report:
-    """`index_files` for dictionaries. They pass through a temporary file, one on each line."""
+    """`index_files` for dictionaries, with the same options and result.
+
+    They pass through a temporary file, so a rejection's line is the document's number.
+    """
     run = _Run(client, index, group, id_field, mapping, analyzer, append)
     with tempfile.NamedTemporaryFile(suffix=".jsonl") as spool:
         for number, document in enumerate(documents, 1):
@@ -113,15 +126,17 @@ class _Run:
         meta = {"format": aliases.FORMAT, "groups": self.groups, "analyzer": analyzer}
         meta["key"] = _key(corpus, mappings)
         mappings["_meta"] = mappings.get("_meta", {}) | {"evenrank": meta}
-        settings = schema.index_settings(settings)
-        with aliases.replacement(self.client, self.index, settings, mappings) as fresh:
-            self._send(corpus, fresh, mappings)
+        choices = schema.settings_to_try(settings)
+        with aliases.replacement(self.client, self.index, choices, mappings) as fresh:
+            with aliases.refresh_paused(self.client, fresh, settings.get("refresh_interval")):
+                self._send(corpus, fresh, mappings)
             indexed, rejected = self.report.indexed, self.report.rejected
             if not indexed or (replacing and rejected > indexed):
                 raise EvenrankError(
                     f"{rejected:,} of {rejected + indexed:,} rows were rejected, so {self.index!r} "
                     f"is left as it was. The first: {self.report.rejections[0]}"
                 )
+            aliases.make_searchable(self.client, fresh, indexed)
 
     def _add(self, sources: list[tuple[Path, str]], current: Json) -> None:
         if self.definition or self.analyzer:
@@ -160,7 +175,7 @@ class _Run:
         if mappings != given:
             self.client.indices.put_mapping(index=index, body=mappings)
         self._send(corpus, self.index, mappings)
-        self.client.indices.refresh(index=self.index, request_timeout=600)
+        aliases.make_searchable(self.client, index, self.report.indexed)
 
     def _survey(
         self, sources: list[tuple[Path, str]], given: Json, id_field: str | None, new: list[str]

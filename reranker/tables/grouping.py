@@ -42,9 +42,10 @@ def group_frame(groups: Mapping[str, Sequence[GroupValue]]) -> dict[str, Any]:
         ATTRIBUTE + attribute: group_text(pd.Series(list(values), dtype=object), Spellings())
         for attribute, values in groups.items()
     }
-    if len(columns) < 2:
-        return {"group": column for column in columns.values()}
-    return {"group": intersection(list(columns.values())), **columns}
+    if not columns:
+        return {}
+    combined = {"group": intersection(list(columns.values()))}
+    return combined if len(columns) == 1 else combined | columns
 
 
 def group_text(column: "pd.Series[Any]", spellings: Spellings) -> Any:

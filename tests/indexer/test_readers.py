@@ -151,3 +151,25 @@ def test_other_columns_settle_a_doubtful_number_or_it_stays_text(cells, beside, 
         assert (field.kind, expected in field.doubt) == ("text", True)
     else:
         assert list(map(field.cell_reader(), cells)) == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "is_document"),
+    [
+        ("Total,,30", False),
+        (",GRAND TOTAL:,$1 200.50", False),
+        ("Total (2 firms),All,30", False),
+        ("Subtotal,-,30", False),
+        ("(2 rows)", False),
+        ("~~~", False),
+        ("Total,France,", True),
+        ("Total,1,30", True),
+        ("Total Recall,,30", True),
+        ("```,UK,3", True),
+    ],
+)
+def test_summaries_are_told_from_documents(tmp_path, row, is_document):
+    (tmp_path / "a.csv").write_text(f"name,country,pay\nAcme,UK,10\nZed,US,20\n{row}\n")
+    rejected = []
+    records = list(read_records(tmp_path / "a.csv", lambda line, _: rejected.append(line)))
+    assert (len(records), rejected) == ((3, []) if is_document else (2, [4]))

@@ -158,3 +158,18 @@ def test_appending_in_another_letter_case_adds_no_twin_fields(index):
     assert refused.code == 1 and "--group 'Seller Type'" in refused.err
     assert index.load(update, "--append", group="Seller Type").code == 0
     assert index.find() == {"1": {"SKU": "1", "Seller Type": "co-op", "Price": 7}}
+
+
+def test_totals_and_fences_are_reported_and_spoil_no_field(index):
+    result = index.load(f"```csv\n{GOOD}Total,,30\n```\n")
+    assert (result.code, sorted(index.find())) == (3, ["1", "2"])
+    assert "line 5: 'Total' starts a summary" in result.err
+    assert "line 6: '```' starts a Markdown fence" in result.err
+
+
+@pytest.mark.parametrize("values", [[0.04, 0.5, 1, 2.25], [f"2024-01-0{day}" for day in (1, 2, 3)]])
+def test_measurements_are_refused_as_groups(index, values):
+    rows = [{"id": number, "gender": value} for number, value in enumerate(values)]
+    for content in (rows, "id,gender\n" + "".join(f"{r['id']},{r['gender']}\n" for r in rows)):
+        result = index.load(content)
+        assert (result.code, "derived" in result.err, index.concrete()) == (1, True, [])

@@ -1,76 +1,133 @@
-"""Prometheus metrics. They name groups, so only the operator's port serves them."""
+"""What the proxy counts, and its text for Prometheus."""
 
-import os
-from collections.abc import Mapping
-from functools import cache
-from typing import Any
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any, cast
 
-import prometheus_client as prometheus
-from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
-from reranker.proxy.indices.ranker import Ranked
+from reranker.config import DEFAULT_POLICY
+from reranker.proxy.indices.fair_index import Ranked
+from reranker.proxy.telemetry.counters import Counters, SeriesName
 
-MOST_GROUPS = 200  # series per worker; further groups are summed as "(other)"
-SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
-SHARES = (0, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5)
+MOST_GROUPS = 200  # for each attribute of an index; further groups are summed as "(other)"
+LONGEST_LABEL = 100
+_BY_POLICY = ("index", "policy")
+_BY_GROUP = (*_BY_POLICY, "attribute", "group")
+COUNTERS = {
+    "searches": ("Searches", (*_BY_POLICY, "status", "reason")),
+    "shortfall": ("How far rankings fell short of the constraint, each from 0 to 1", _BY_POLICY),
+    "exposure": ("Expected exposure", _BY_GROUP),
+    "window_documents": ("Documents in windows", _BY_GROUP),
+    "missing_groups": ("Windows with no document of a group with a share", (*_BY_POLICY, "group")),
+    "impressions": ("Log records", ("result",)),
+    "reloads": ("Reloads, by each worker", ("result",)),
+    "refusals": ("Errors that the proxy gave", ("reason",)),
+}
+HISTOGRAMS = {
+    "stage_seconds": ("Time by stage", ("index", "stage")),
+    "cost_of_fairness": ("Share of the best utility given up", _BY_POLICY),
+}
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_SHARES = (0, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5)
+BOUNDS = {"stage_seconds": _SECONDS, "cost_of_fairness": _SHARES}
+_BUCKETS = {
+    name: [*map(floatToGoString, bounds), "+Inf"]  # type: ignore[no-untyped-call]
+    for name, bounds in BOUNDS.items()
+}
 
 
 class Metrics:
-    def __init__(self) -> None:
-        self._registry = prometheus.CollectorRegistry()
-        by_group = ("index", "attribute", "group")
-        self._searches = self._counter("searches", "Searches", "index", "status", "reason")
-        self._exposure = self._counter("exposure", "Expected exposure", *by_group)
-        self._documents = self._counter("window_documents", "Documents in windows", *by_group)
-        self.impressions = self._counter("impressions", "Log records", "result")
-        self.reloads = self._counter("reloads", "Reloads, by each worker", "result")
-        self.refusals = self._counter("refusals", "Errors that the proxy gave", "reason")
-        self._seconds = self._histogram("stage_seconds", "Time by stage", SECONDS, "index", "stage")
-        self._cost = self._histogram(
-            "cost_of_fairness", "Share of the best utility given up", SHARES, "index"
-        )
-        self._groups: set[tuple[str, str, str]] = set()
+    def __init__(self, counters: Counters | None = None) -> None:
+        self._counters = counters or Counters()
+        self._series = self._counters.series
+        self.impressions = partial(self._series, "impressions")
+        self.reloads = partial(self._series, "reloads")
+        self.refusals = partial(self._series, "refusals")
+        self._named_groups: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        for name, *labels in self._counters:
+            if name == "exposure":
+                index, _, attribute, group = labels
+                self._named_groups[index, attribute].add(group)
 
-    def render(self) -> bytes:
-        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-            return prometheus.generate_latest(self._registry)
-        every_worker = prometheus.CollectorRegistry()
-        MultiProcessCollector(every_worker)  # type: ignore[no-untyped-call]
-        return prometheus.generate_latest(every_worker)
-
-    def count(self, index: str, status: str, reason: str | None, policy: str = "default") -> None:
-        self._searches(index, status, reason or "").inc()
+    def count(
+        self, index: str, status: str, reason: str | None, policy: str = DEFAULT_POLICY
+    ) -> None:
+        self._series("searches", index, policy, status, reason or "").inc()
 
     def observe(
-        self, index: str, ranked: Ranked, seconds: Mapping[str, float], policy: str = "default"
+        self, index: str, ranked: Ranked, seconds: Mapping[str, float], policy: str = DEFAULT_POLICY
     ) -> None:
+        """Count what one ranking took, cost, and gave each group."""
         for stage, elapsed in seconds.items():
-            self._seconds(index, stage).observe(elapsed)
+            self._sample("stage_seconds", (index, stage), elapsed)
         plan = ranked.plan
         cost = plan.cost_of_fairness
-        self._cost(index).observe(cost and cost / (abs(plan.utility) + cost))
+        self._sample(
+            "cost_of_fairness", (index, policy), cost and cost / (abs(plan.utility) + cost)
+        )
+        self._series("shortfall", index, policy).inc(plan.shortfall)
+        for group in plan.missing_groups:
+            self._series("missing_groups", index, policy, self._label(index, "", group)).inc()
         exposure = plan.exposure.tolist()
         for attribute, values in ranked.candidates.groups.items():
-            totals = dict.fromkeys(values, 0.0)
+            documents = Counter(values)
+            received = dict.fromkeys(documents, 0.0)
             for value, attention in zip(values, exposure, strict=True):
-                totals[value] += attention
-            for value, total in totals.items():
+                received[value] += attention
+            for value, count in documents.items():
                 for group in value if isinstance(value, tuple) else (value or "(unknown)",):
-                    labels = self._bounded((index, attribute, group.casefold()))
-                    self._exposure(*labels).inc(total)
-                    self._documents(*labels).inc(values.count(value))
+                    labels = (index, policy, attribute, self._label(index, attribute, group))
+                    self._series("exposure", *labels).inc(received[value])
+                    self._series("window_documents", *labels).inc(count)
 
-    def _bounded(self, labels: tuple[str, str, str]) -> tuple[str, str, str]:
-        if len(self._groups) < MOST_GROUPS:
-            self._groups.add(labels)
-        return labels if labels in self._groups else (*labels[:2], "(other)")
+    def render(self, gauges: Iterable[Metric] = (), *, name_groups: bool = True) -> bytes:
+        """Every worker's counts, and `gauges`. Without `name_groups`, groups are summed."""
+        by_metric: dict[str, dict[SeriesName, float]] = defaultdict(dict)
+        for series, value in self._counters.totals().items():
+            by_metric[series[0]][series[1:]] = value
+        families = [
+            *(_counter(name, by_metric[name], name_groups) for name in COUNTERS),
+            *(_histogram(name, by_metric[name]) for name in HISTOGRAMS),
+            *gauges,
+        ]
+        return generate_latest(cast(Any, SimpleNamespace(collect=lambda: families)))
 
-    def _counter(self, name: str, summary: str, *labels: str) -> Any:
-        counter = prometheus.Counter(f"evenrank_{name}", summary, labels, registry=self._registry)
-        return cache(counter.labels)
+    def _sample(self, histogram: str, labels: tuple[str, str], value: float) -> None:
+        bucket = _BUCKETS[histogram][bisect_left(BOUNDS[histogram], value)]
+        self._series(histogram, *labels, bucket).inc()
+        self._series(histogram, *labels, "sum").inc(value)
 
-    def _histogram(self, name: str, summary: str, buckets: tuple[float, ...], *labels: str) -> Any:
-        histogram = prometheus.Histogram(
-            f"evenrank_{name}", summary, labels, registry=self._registry, buckets=buckets
-        )
-        return cache(histogram.labels)
+    def _label(self, index: str, attribute: str, group: str) -> str:
+        label, named = group[:LONGEST_LABEL].casefold(), self._named_groups[index, attribute]
+        if len(named) < MOST_GROUPS:
+            named.add(label)
+        return label if label in named else "(other)"
+
+
+def _counter(name: str, values: Mapping[SeriesName, float], name_groups: bool) -> Metric:
+    summary, all_labels = COUNTERS[name]
+    labels = [label for label in all_labels if name_groups or label not in ("attribute", "group")]
+    summed: dict[SeriesName, float] = defaultdict(float)
+    for series, value in values.items():
+        summed[series[: len(labels)]] += value
+    family = CounterMetricFamily(f"evenrank_{name}", summary, labels=labels)
+    for series, value in summed.items():
+        family.add_metric(series, value)
+    return family
+
+
+def _histogram(name: str, values: Mapping[SeriesName, float]) -> Metric:
+    summary, labels = HISTOGRAMS[name]
+    family = HistogramMetricFamily(f"evenrank_{name}", summary, labels=labels)
+    for series in dict.fromkeys(series[:-1] for series in values):
+        counts = accumulate(values.get((*series, bucket), 0.0) for bucket in _BUCKETS[name])
+        buckets = list(zip(_BUCKETS[name], counts, strict=True))
+        family.add_metric(series, buckets, values.get((*series, "sum"), 0.0))
+    return family

@@ -3,6 +3,8 @@
 import os
 import secrets
 import time
+from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -11,6 +13,7 @@ from opensearchpy import OpenSearch, RequestError
 from indexer.errors import EvenrankError
 from reranker.config import Settings
 
+WRITE_SECONDS = 10
 _KEYWORD = {"type": "keyword"}
 # Stored but not mapped: group and feature names must not become searchable fields.
 _OPAQUE = {"type": "object", "enabled": False}
@@ -34,34 +37,48 @@ class Sink(Protocol):
 
 def open_sink(settings: Settings) -> Sink | None:
     """Check the destination. No file or connection is opened before the first record."""
-    if settings.log.path:
-        return FileSink(settings.log.path, settings.log.max_file_mb << 20)
-    return IndexSink(settings.cluster.connect(), settings.log.index) if settings.log.index else None
+    log, workers = settings.log, settings.server.workers
+    if log.path and log.max_total_mb:
+        # The files being written may take up to half of the total, and old ones get the rest.
+        total = log.max_total_mb << 20
+        file_bytes = min(log.max_file_mb << 20, total // (2 * workers + 8))
+        return FileSink(log.path, file_bytes, keep_bytes=total - workers * file_bytes)
+    if log.path:
+        return FileSink(log.path, log.max_file_mb << 20)
+    return IndexSink(settings.cluster.connect(), log.index) if log.index else None
 
 
 class FileSink:
-    """Each file has one writer and is only appended to, so no fault spoils an earlier line."""
+    """Each file has one writer and is only appended to, so no fault spoils an earlier line.
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    A file ends with the record that takes it to `max_bytes`. With `keep_bytes`, starting a file
+    deletes the oldest ones until no more than that is left.
+    """
+
+    def __init__(self, folder: Path, max_bytes: int, keep_bytes: int | None = None) -> None:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise EvenrankError(f"[log] path must be a folder: {error}") from error
         if not os.access(folder, os.W_OK | os.X_OK):
             raise EvenrankError(f"[log] path: cannot write to {folder}. Check its permissions.")
-        self._folder, self._max_bytes = folder, max_bytes
+        self._folder, self._max_bytes, self._keep_bytes = folder, max_bytes, keep_bytes
         self._file: int | None = None
         self._day = ""
 
     def write(self, records: list[bytes]) -> int:
-        file = self._current()
-        size, lines = os.fstat(file).st_size, memoryview(b"\n".join([*records, b""]))
-        try:
-            while lines:
-                lines = lines[os.write(file, lines) :]
-        except OSError:
-            os.ftruncate(file, size)  # leave no half line for the next record to join
-            raise
+        waiting = deque(records)
+        while waiting:
+            file = self._current()
+            size, lines = os.fstat(file).st_size, bytearray()
+            while waiting and size + len(lines) < self._max_bytes:
+                lines += waiting.popleft() + b"\n"
+            try:
+                while lines:
+                    lines = lines[os.write(file, lines) :]
+            except OSError:
+                os.ftruncate(file, size)  # leave no half line for the next record to join
+                raise
         return len(records)
 
     def close(self) -> None:
@@ -77,14 +94,30 @@ class FileSink:
                 return self._file
         self.close()
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._keep_bytes is not None:
+            _prune(self._folder, self._keep_bytes)
         path = self._folder / f"impressions-{now}-{secrets.token_hex(4)}.jsonl"
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
         self._day = now[:8]
         return self._file
 
 
+def _prune(folder: Path, keep_bytes: int) -> None:
+    files = []
+    for path in folder.glob("impressions-*.jsonl*"):  # gzipped ones too
+        with suppress(FileNotFoundError):  # another worker is pruning as well
+            state = path.stat()
+            files.append((state.st_mtime_ns, state.st_size, path))
+    total = 0
+    for _, size, path in sorted(files, reverse=True):
+        total += size
+        if total > keep_bytes:
+            path.unlink(missing_ok=True)
+
+
 class IndexSink:
     def __init__(self, client: OpenSearch, index: str) -> None:
+        client.transport.retry_on_timeout = True  # on the next node, should one be frozen
         self._client, self._index = client, index
         self._is_mapped = False
 
@@ -96,19 +129,20 @@ class IndexSink:
             b'{"index":{"_id":"%s"}}\n%s\n' % (secrets.token_urlsafe(15).encode(), record)
             for record in records
         )
-        items = self._client.bulk(index=self._index, body=body)["items"]
-        return sum("error" not in item["index"] for item in items)
+        answer = self._client.bulk(index=self._index, body=body, request_timeout=WRITE_SECONDS)
+        return sum("error" not in item["index"] for item in answer["items"])
 
     def close(self) -> None:
         self._client.close()
 
     def _map(self) -> None:
         indices = self._client.indices
-        if not indices.exists(index=self._index):
+        if not indices.exists(index=self._index, request_timeout=WRITE_SECONDS):
             try:
                 indices.create(index=self._index, body={"mappings": _MAPPING})
             except RequestError as error:  # another worker may have been quicker
                 if error.error != "resource_already_exists_exception":
                     raise
-        indices.put_mapping(index=self._index, body={"properties": {"evenrank": _OPAQUE}})
+        opaque = {"properties": {"evenrank": _OPAQUE}}
+        indices.put_mapping(index=self._index, body=opaque, request_timeout=WRITE_SECONDS)
         self._is_mapped = True

@@ -1,9 +1,7 @@
 """`evenrank serve`: run the proxy until it is stopped."""
 
 import argparse
-import logging
 import os
-import tempfile
 
 from reranker.cli import options
 
@@ -19,23 +17,16 @@ def run(arguments: argparse.Namespace) -> int:
     settings = options.settings(arguments)
     # Libraries read these as they load. Thread pools would not survive the workers' fork.
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    with tempfile.TemporaryDirectory(prefix="evenrank-metrics-") as folder:
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        try:
-            from reranker.proxy.process.json_log import JsonFormatter
-            from reranker.proxy.process.server import Listeners, prepare
-            from reranker.proxy.process.workers import supervise
+    from reranker.proxy.process.server import Listeners, prepare
+    from reranker.proxy.process.workers import supervise
 
-            catalog = prepare(settings)
-            if arguments.check:
-                for index, names in catalog.reranked_names().items():
-                    print(f"[indices.{index}] reranks searches on: {', '.join(names)}")
-                print("\n".join(catalog.problems.values()) or "Ready to serve.")
-                return 1 if catalog.problems else 0
-            listeners = Listeners.open(settings.server)
-            logging.getLogger().handlers[0].setFormatter(JsonFormatter())
-            print(f"Serving {', '.join(catalog.indices)} at {listeners.url}", flush=True)
-            supervise(arguments.config, catalog, listeners)
-        finally:
-            del os.environ["PROMETHEUS_MULTIPROC_DIR"]
+    catalog = prepare(settings)
+    if arguments.check:
+        for index, names in catalog.reranked_names().items():
+            print(f"[indices.{index}] reranks searches on: {', '.join(names)}")
+        print("\n".join(catalog.problems.values()) or "Ready to serve.")
+        return 1 if catalog.problems else 0
+    listeners = Listeners.open(settings.server)
+    print(f"Serving {', '.join(catalog.indices)} at {listeners.url}", flush=True)
+    supervise(arguments.config, catalog, listeners)
     return 0

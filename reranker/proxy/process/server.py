@@ -18,6 +18,7 @@ from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.routes.admin import Reload, admin_app
 from reranker.proxy.routes.app import App
 from reranker.proxy.service import Service
+from reranker.proxy.telemetry.metrics import Metrics
 from reranker.proxy.telemetry.sinks import open_sink
 
 log = logging.getLogger(__name__)
@@ -102,7 +103,7 @@ def running(settings: Settings) -> Iterator[str]:
 
     async def serve(catalog: Catalog, listeners: Listeners) -> None:
         try:
-            async with serving(Service(catalog), listeners, no_reload):
+            async with serving(Service(catalog, Metrics()), listeners, no_reload):
                 started.set()
                 await asyncio.to_thread(stop.wait)
         finally:

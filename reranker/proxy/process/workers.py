@@ -2,13 +2,16 @@
 
 import asyncio
 import gc
+import json
 import logging
 import multiprocessing
 import os
 import resource
 import signal
+import sys
 import time
 from contextlib import suppress
+from datetime import UTC, datetime
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -19,16 +22,37 @@ from reranker.config import load_settings
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.process.server import DRAIN_SECONDS, Listeners, prepare, serving
 from reranker.proxy.service import Service
+from reranker.proxy.telemetry.counters import Counters
+from reranker.proxy.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SIGNALS = (*STOP_SIGNALS, signal.SIGHUP, signal.SIGCHLD)
 RESTART_SECONDS = 0.5  # at least this long between replacements, should workers die at once
+# How soon a thread with large work yields to the event loop, which asks many times for each search.
+SWITCH_SECONDS = 0.0005
+
+
+class JsonFormatter(logging.Formatter):
+    """The operator's log: one JSON object a line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "pid": record.process,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
 
 
 def supervise(path: Path | None, catalog: Catalog, listeners: Listeners) -> None:
     """Workers are forked, so each starts warm and with the last settings that were good."""
+    logging.getLogger().handlers[0].setFormatter(JsonFormatter())
     received: SimpleQueue[int] = SimpleQueue()
     for handled in SIGNALS:
         signal.signal(handled, lambda number, _: received.put(number))
@@ -37,7 +61,14 @@ def supervise(path: Path | None, catalog: Catalog, listeners: Listeners) -> None
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.freeze()  # or each full collection would walk the libraries' objects, mid-search
-    workers = [_start(path, catalog, listeners) for _ in range(catalog.settings.server.workers)]
+    sys.setswitchinterval(SWITCH_SECONDS)
+    counters = Counters(catalog.settings.server.workers)
+
+    def start(at: int) -> BaseProcess:
+        counters.claim(at)
+        return _start(path, catalog, listeners, Metrics(counters))
+
+    workers = [start(at) for at in range(catalog.settings.server.workers)]
     fields = {
         "url": listeners.url,
         "admin": listeners.admin_url,
@@ -56,7 +87,7 @@ def supervise(path: Path | None, catalog: Catalog, listeners: Listeners) -> None
             for at, worker in enumerate(workers):
                 if not worker.is_alive():
                     log.error("Worker %s ended with code %s.", worker.pid, worker.exitcode)
-                    workers[at] = _start(path, catalog, listeners)
+                    workers[at] = start(at)
                     time.sleep(RESTART_SECONDS)
     finally:
         listeners.close()
@@ -87,9 +118,11 @@ def _load(path: Path | None, running: Catalog) -> Catalog | str:
     return catalog
 
 
-def _start(path: Path | None, catalog: Catalog, listeners: Listeners) -> BaseProcess:
+def _start(
+    path: Path | None, catalog: Catalog, listeners: Listeners, metrics: Metrics
+) -> BaseProcess:
     worker = multiprocessing.get_context("fork").Process(
-        target=lambda: uvloop.run(_work(path, catalog, listeners))
+        target=lambda: uvloop.run(_work(path, catalog, listeners, metrics))
     )
     # Held back until the worker has handlers of its own.
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -100,9 +133,12 @@ def _start(path: Path | None, catalog: Catalog, listeners: Listeners) -> BasePro
     return worker
 
 
-async def _work(path: Path | None, catalog: Catalog, listeners: Listeners) -> None:
-    loop, stop, one_at_a_time = asyncio.get_running_loop(), asyncio.Event(), asyncio.Lock()
-    service = Service(catalog)
+async def _work(
+    path: Path | None, catalog: Catalog, listeners: Listeners, metrics: Metrics
+) -> None:
+    loop = asyncio.get_running_loop()
+    stop, one_at_a_time = asyncio.Event(), asyncio.Lock()
+    service = Service(catalog, metrics)
     catalog.refresh_soon()  # a replacement inherits the supervisor's view, which may be days old
 
     async def reload() -> str | None:

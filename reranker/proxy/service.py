@@ -40,9 +40,9 @@ def prepare(settings: Settings, running: Settings | None = None) -> Catalog:
 
 
 class Service:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, metrics: Metrics) -> None:
         self.catalog = catalog
-        self.metrics = Metrics()
+        self.metrics = metrics
         self.upstream = Upstream(catalog.settings.cluster)
         self._log = self._open_log()
         self._unrecorded: list[Record] = []

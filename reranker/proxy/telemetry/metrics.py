@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
 from reranker.config import DEFAULT_POLICY
-from reranker.proxy.indices.fair_index import Ranked
+from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.telemetry.counters import Counters, SeriesName
 
 MOST_GROUPS = 200  # for each attribute of an index; further groups are summed as "(other)"

@@ -35,6 +35,7 @@ services:
       - "127.0.0.1:${PROXY_PORT:-9280}:9280"
     depends_on:
       example: { condition: service_completed_successfully }
+      valkey: { condition: service_healthy, required: false }
     stop_grace_period: 30s  # the proxy finishes its requests first
 
   # Loads twenty generated candidates and exits: the proxy refuses an index that does not exist.
@@ -44,6 +45,7 @@ services:
     healthcheck: { disable: true }
     depends_on:
       opensearch: { condition: service_healthy, required: false }
+      opensearch-secured: { condition: service_healthy, required: false }
       elasticsearch: { condition: service_healthy, required: false }
 
   opensearch:
@@ -58,10 +60,24 @@ services:
     volumes:
       - opensearch:/usr/share/opensearch/data
 
+  # For the tests: every plugin is on, security included, and a caller with no password is an admin.
+  opensearch-secured:
+    <<: *cluster
+    profiles: [opensearch-secured]
+    image: opensearchproject/opensearch:${EVENRANK_ENGINE_VERSION:-3.5.0}
+    environment:
+      <<: *cluster-settings
+      OPENSEARCH_INITIAL_ADMIN_PASSWORD: Unused-7qzv-Kp3w  # the image will not start without one
+      OPENSEARCH_JAVA_OPTS: -Xms1g -Xmx1g
+      plugins.security.ssl.http.enabled: "false"
+    volumes:
+      - ./secured/config.yml:/usr/share/opensearch/config/opensearch-security/config.yml:ro
+      - ./secured/roles_mapping.yml:/usr/share/opensearch/config/opensearch-security/roles_mapping.yml:ro
+
   elasticsearch:
     <<: *cluster
     profiles: [elasticsearch]
-    image: docker.elastic.co/elasticsearch/elasticsearch:9.2.4
+    image: docker.elastic.co/elasticsearch/elasticsearch:${ELASTICSEARCH_VERSION:-9.2.4}
     environment:
       <<: *cluster-settings
       xpack.security.enabled: "false"
@@ -69,7 +85,19 @@ services:
     volumes:
       - elasticsearch:/usr/share/elasticsearch/data
 
+  # The ledger that replicas share: set `url = "redis://valkey:6379"` under [ledger].
+  valkey:
+    profiles: [valkey]
+    image: valkey/valkey:8.1
+    command: valkey-server --appendonly yes
+    healthcheck:
+      test: ["CMD", "valkey-cli", "ping"]
+      interval: 3s
+    volumes:
+      - valkey:/data
+
 volumes:
   elasticsearch:
   logs:
   opensearch:
+  valkey:

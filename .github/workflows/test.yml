@@ -14,17 +14,22 @@ concurrency:
 
 jobs:
   test:
-    name: make ${{ matrix.target }}, OpenSearch ${{ matrix.opensearch }}
+    name: make ${{ matrix.target }}, ${{ matrix.engine }} ${{ matrix.elasticsearch || matrix.opensearch }}
     runs-on: ubuntu-latest
-    timeout-minutes: 25
+    timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { target: test, opensearch: 3.5.0 }
-          - { target: test-docker, opensearch: 3.5.0 }
-          - { target: test-docker, opensearch: 2.19.1 }
+          - { target: test, engine: opensearch, opensearch: 3.5.0 }
+          - { target: test-docker, engine: opensearch, opensearch: 3.5.0 }
+          - { target: test-docker, engine: opensearch, opensearch: 2.19.1 }
+          - { target: test-docker, engine: opensearch-secured, opensearch: 3.5.0 }
+          - { target: test-docker, engine: elasticsearch, elasticsearch: 8.19.0 }
+          - { target: test-docker, engine: elasticsearch, elasticsearch: 9.2.4 }
     env:
+      ENGINE: ${{ matrix.engine }}
+      ELASTICSEARCH_VERSION: ${{ matrix.elasticsearch }}
       EVENRANK_ENGINE: native  # test-docker sets its own
       EVENRANK_ENGINE_VERSION: ${{ matrix.opensearch }}
     steps:
@@ -36,4 +41,7 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
+      - name: Install promtool, which checks the alert rules
+        if: matrix.target == 'test'
+        run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends prometheus
       - run: make ${{ matrix.target }}

@@ -17,15 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from reranker.demo import story
-    from reranker.launcher.signals import exit_on_signals
 
     # The demo names its own steps; the details of each would bury them.
     packages = [logging.getLogger(f"reranker.{name}") for name in ("training", "clicks", "proxy")]
     for package in packages:
         package.setLevel(logging.WARNING)
     try:
-        with exit_on_signals():
-            story.run(arguments.url, serve=arguments.serve)
+        story.run(arguments.url, serve=arguments.serve)
     finally:
         for package in packages:
             package.setLevel(logging.NOTSET)

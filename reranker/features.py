@@ -26,6 +26,13 @@ MATCH_CLAUSES = ("match", "match_phrase", "match_phrase_prefix", "match_bool_pre
 _CLAUSES_BY_FIELD = (*MATCH_CLAUSES, "term", "terms", "range", "prefix", "fuzzy")
 CLAUSES_WITH_FIELD_LIST = ("multi_match", "combined_fields", "query_string", "simple_query_string")
 _CLAUSES_WITH_SYNTAX = ("query_string", "simple_query_string", "wildcard", "regexp")
+_OUTCOME = re.compile(
+    r"\b(hover|dwell|mouse ?over|propensit|clicked|purchased|converted)"
+    r"|\b(ipw|ips weight|scroll depth|time (on|to) (page|site|click)|click (time|timestamp|order))\b"
+    r"|^((is|was|has|did) )?(click|purchase|conversion|add to cart|apply|applied|viewed)$"
+    r"|^((logged|shown|display|result|click) )?(position|pos)$"
+)
+_OF_THE_PAST = re.compile(r"avg|average|mean|median|past|prior|prev|previous|hist\w*|rate|\d+d")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +69,18 @@ def parse_feature(name: str, definition: Mapping[str, Any]) -> FieldFeature | Qu
         '}, or a field, like { field = "votes", transform = "log1p" }. '
         f"It has the keys {', '.join(definition) or '(none)'}."
     )
+
+
+def known_only_after_search(name: str) -> bool:
+    """Whether a column's name says that it records a search's outcome, such as `hover_ms`.
+
+    A model that learned from such a column would look excellent, and could not be served.
+    """
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", " ", name).lower().split()
+    # An average over earlier searches is known beforehand.
+    if any(_OF_THE_PAST.fullmatch(word) for word in words):
+        return False
+    return bool(_OUTCOME.search(" ".join(words)))
 
 
 def fill(template: Any, text: str) -> Any:
@@ -123,6 +142,9 @@ class Provenance(msgspec.Struct, frozen=True):
     definitions: dict[str, Definition] = {}
     engine: str | None = None  # such as "opensearch 3.5.0"; BM25's scale depends on it
     shown_only: bool = False  # the rows are what an old ranking showed, not whole windows
+    # Features whose values are names, even if they look like numbers. Unset if there are none,
+    # since a model's version is a hash of all that is set.
+    categories: list[str] | msgspec.UnsetType = msgspec.UNSET
 
     def attach(self, frame: "pd.DataFrame") -> "pd.DataFrame":
         """Let it travel with a table in memory, as its side file does on disk."""

@@ -66,18 +66,16 @@ class Derived(Struct, forbid_unknown_fields=True):
         first_range = next(iter(self.ranges.values()))
         return not any(map(_is_number, first_range.bounds.values()))
 
-    def limits(self, precision: type[np.floating] = np.float64) -> dict[str, tuple[float, float]]:
+    def limits(self, precision: str = "float64") -> dict[str, tuple[float, float]]:
         """Each range's lowest and highest value as of now. Dates are milliseconds since 1970.
 
-        `precision` is that of the field. A `float` field holds 0.7 as 0.69999999, which has to
+        `precision` is the field's NumPy type. A `float` field holds 0.7 as 0.69999999, which has to
         count as at least 0.7.
         """
         now = int(time.time()) if self.of_dates else 0
         return {name: _limits(span, now, precision) for name, span in self.ranges.items()}
 
-    def places(
-        self, numbers: NDArray[np.float64], precision: type[np.floating] = np.float64
-    ) -> NDArray[np.int8]:
+    def places(self, numbers: NDArray[np.float64], precision: str = "float64") -> NDArray[np.int8]:
         """For each number, the place of its range in `ranges`, or -1 if it is in none."""
         places = np.full(len(numbers), -1, np.int8)
         for place, (lowest, highest) in enumerate(self.limits(precision).values()):
@@ -85,7 +83,7 @@ class Derived(Struct, forbid_unknown_fields=True):
         return places
 
     def groups_of(
-        self, numbers: NDArray[np.float64], precision: type[np.floating] = np.float64
+        self, numbers: NDArray[np.float64], precision: str = "float64"
     ) -> list[GroupValue]:
         """For each number, the name of its range, or None if it is in none."""
         names = [*self.ranges, None]
@@ -116,7 +114,7 @@ def _check_range(name: str, span: Range) -> None:
             f"the range {name!r} needs `gt` or `gte`, `lt` or `lte`, or one of each."
         )
     try:
-        lowest, highest = _limits(span, int(time.time()), np.float64)
+        lowest, highest = _limits(span, int(time.time()), "float64")
     except (TypeError, ValueError, OverflowError):
         raise EvenrankError(
             f"the range {name!r} has a bound that cannot be read. Write a number without quotes, "
@@ -127,12 +125,12 @@ def _check_range(name: str, span: Range) -> None:
 
 
 @lru_cache(1024)
-def _limits(span: Range, now: int, precision: type[np.floating]) -> tuple[float, float]:
+def _limits(span: Range, now: int, precision: str) -> tuple[float, float]:
     lowest, highest = -math.inf, math.inf
     for side, bound in span.bounds.items():
         if _is_number(bound):
             with np.errstate(over="ignore"):
-                first = last = precision(bound)
+                first = last = np.dtype(precision).type(bound)
             before, after = np.nextafter(first, -math.inf), np.nextafter(last, math.inf)
         else:
             first, after = _period(bound, now)
@@ -180,5 +178,5 @@ def _milliseconds(moment: datetime) -> int:
     return round(moment.timestamp() * 1000)
 
 
-def _is_number(bound: object) -> bool:
-    return isinstance(bound, int | float) and not isinstance(bound, bool)
+def _is_number(bound: Any) -> bool:
+    return type(bound) in (int, float) and math.isfinite(bound)

@@ -3,25 +3,39 @@
 Training and serving both go through `WindowReader`, so their features agree.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from functools import lru_cache
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from opensearchpy import NotFoundError, OpenSearch, helpers
 
-from reranker.core.candidates import Candidates, GroupValue
-from reranker.core.groups import Spellings
+from indexer.basics import fields
+from indexer.basics.groups import check_categories
+from indexer.connection import explained
+from indexer.errors import EvenrankError
+from reranker.config import IndexSettings
+from reranker.core.candidates import Candidates
+from reranker.core.ranges import Derived
+from reranker.engine.groups import Clause, FieldGroups, GroupCounts, RangeGroups, names_in
+from reranker.engine.outside import OutsideGroups
 from reranker.engine.schema import Location, Schema
 from reranker.features import (
     ENGINE_SCORE,
     Definition,
     FieldFeature,
+    QueryFeature,
     fill,
     parse_feature,
     searched_fields,
 )
+
+log = logging.getLogger(__name__)
+
+SAMPLE_SIZE = 500  # documents read, to count groups that only `_source` holds
 
 _NOTHING: Any = {}
 
@@ -37,40 +51,80 @@ class Identity(msgspec.Struct, kw_only=True, gc=False):
 
 
 class Hit(Identity, kw_only=True):
-    score: float = msgspec.field(name="_score")
+    score: float | None = msgspec.field(name="_score", default=None)  # a sort may leave it out
     fields: dict[str, tuple[Any, ...]] = msgspec.field(default_factory=lambda: _NOTHING)
     source: dict[str, Any] | None = msgspec.field(name="_source", default=None)
     matched_queries: dict[str, Any] | list[str] | None = None
 
 
 class WindowReader:
-    """Adds to a search what the groups and features need, and reads them from its hits."""
+    """Adds to a search what the groups and features need, and reads them from its hits.
+
+    `groups` names the attributes. Each comes from `outside` if that has it, else from its ranges
+    in `derived`, else from the field of its name. `features` holds definitions, by name.
+    """
 
     def __init__(
-        self, schema: Schema, groups: Sequence[str], features: Mapping[str, Definition]
+        self,
+        schema: Schema,
+        groups: Sequence[str],
+        features: Mapping[str, Definition],
+        derived: Mapping[str, Derived] | None = None,
+        outside: OutsideGroups | None = None,
     ) -> None:
-        self.groups = {name: schema.locate(name, "the group") for name in groups}
-        self._spellings = {name: lru_cache(4096)(Spellings().__getitem__) for name in groups}
+        self.attributes = list(groups)
+        self._schema = schema
+        self.in_index: dict[str, FieldGroups | RangeGroups] = {}  # by attribute
+        for name in groups:
+            if outside and name in outside.attributes:
+                continue
+            if derived and name in derived:
+                self.in_index[name] = RangeGroups(schema, name, derived[name])
+            else:
+                self.in_index[name] = FieldGroups(schema, name)
+        self.groups = {name: source.location for name, source in self.in_index.items()}
+        self._outside = outside if len(self.in_index) < len(self.attributes) else None
+
+        self.categories: list[str] = []  # the features whose values are names
         self._values: dict[str, tuple[Location, str]] = {}
         self._clauses: dict[str, Definition] = {}
         self._order = [ENGINE_SCORE, *features]
         for name, definition in features.items():
-            feature, role = parse_feature(name, definition), f"used by the feature {name!r}"
-            if isinstance(feature, FieldFeature):
-                self._values[name] = schema.locate_number(feature.field, role), feature.transform
-            else:
-                # The engine scores a field that it lacks as 0, without a word.
-                for searched in searched_fields(feature.clause):
-                    schema.require(searched, role)
-                self._clauses[name] = feature.clause
+            self._add_feature(name, parse_feature(name, definition))
+
         locations = dict.fromkeys([*self.groups.values(), *(at for at, _ in self._values.values())])
         self.source_paths = [at.path for at in locations if at.in_source]
-        self.doc_values: list[Any] = [
-            {"field": at.path, "format": "epoch_millis"} if at.is_date else at.path
-            for at in locations
-            if not at.in_source
-        ]
+        self.doc_values: list[Any] = [at.doc_value for at in locations if not at.in_source]
         self.params = {"include_named_queries_score": "true"} if self._clauses else {}
+
+    @classmethod
+    def for_index(
+        cls,
+        schema: Schema,
+        settings: IndexSettings,
+        features: Mapping[str, Definition],
+        outside: OutsideGroups | None = None,
+    ) -> "WindowReader":
+        """The reader for one policy. `outside` is from `load_outside_groups`."""
+        reader = cls(schema, settings.groups, features, settings.derived, outside)
+        if settings.shares != "matches":
+            return reader
+        if reader.needs_ids:
+            raise EvenrankError(
+                'shares = "matches" has the engine count the groups, and with `groups_from` it '
+                'does not know them. Use shares = "window", or state them: { small = 0.3 }.'
+            )
+        if any(location.in_source for location in reader.groups.values()):
+            raise EvenrankError(
+                'shares = "matches" counts groups with an aggregation. '
+                "Map the group as a keyword with doc values, outside any nested field."
+            )
+        return reader
+
+    @property
+    def needs_ids(self) -> bool:
+        """Whether groups come by document id, so that each hit's `id` has to be its `_id`."""
+        return self._outside is not None
 
     def request(self, search: Mapping[str, Any], text: str) -> dict[str, Any]:
         """The body to send, along with `self.params`. It finds the same hits as `search`."""
@@ -89,25 +143,122 @@ class WindowReader:
         return body
 
     def candidates(self, hits: Sequence[Hit]) -> Candidates:
+        """The scores, groups and features of hits that `request` found. A null score is NaN."""
         scores = np.array([hit.score for hit in hits], dtype=np.float64)
-        features = {ENGINE_SCORE: scores}
+        features: dict[str, NDArray[Any]] = {ENGINE_SCORE: scores}
         for name, (location, transform) in self._values.items():
             # Doc values come sorted, so a field with several values gives its smallest.
-            smallest = [values[0] if values else None for values in _read(hits, location)]
-            features[name] = transformed(np.array(smallest, dtype=np.float64), transform)
+            smallest = [values[0] if values else None for values in read_field(hits, location)]
+            features[name] = self._feature(name, smallest, transform)
         if self._clauses:
             matches: list[Any] = [hit.matched_queries or _NOTHING for hit in hits]
             for name in self._clauses:
                 key = _query_name(name)
                 features[name] = np.array([m.get(key, 0.0) for m in matches], dtype=np.float64)
-        groups = {
-            name: self.spelled(name, _read(hits, location))
-            for name, location in self.groups.items()
-        }
-        return Candidates(scores, groups, {name: features[name] for name in self._order})
+        groups = self._outside.look_up([hit.id for hit in hits]) if self._outside else {}
+        for name, source in self.in_index.items():
+            groups[name] = source.groups_of(read_field(hits, source.location))
+        return Candidates(
+            scores,
+            {name: groups[name] for name in self.attributes},
+            {name: features[name] for name in self._order},
+        )
 
-    def spelled(self, attribute: str, values: Sequence[Hashable]) -> list[GroupValue]:
-        return list(map(self._spellings[attribute], values))
+    def members_of(self, attribute: str, group: str) -> Clause | None:
+        """A filter for one group's documents, or None if the engine cannot pick them out.
+
+        It covers any letter case, and the other spellings that this reader has met.
+        """
+        source = self.in_index.get(attribute)
+        return source.members_of(group) if source else None
+
+    def count_groups(self, client: OpenSearch) -> dict[str, GroupCounts]:
+        """Each attribute's groups in the whole index. Raises if they cannot serve as groups."""
+        counts = {}
+        for name in self.attributes:
+            with explained(client, f"list the groups of {name!r}"):
+                if self._outside and name not in self.in_index:
+                    counts[name] = self._outside.counts[name]
+                elif self.groups[name].in_source:
+                    counts[name] = self._count_in_sample(client, name)
+                else:
+                    counts[name] = self._count_in_engine(client, name)
+            if isinstance(self.in_index.get(name), FieldGroups):
+                where = f"In index {self._schema.index!r}, the group {name!r}"
+                check_categories(counts[name].documents, where)
+                _warn_if_withheld(counts[name], where)
+        return counts
+
+    def _count_in_engine(self, client: OpenSearch, attribute: str) -> GroupCounts:
+        source = self.in_index[attribute]
+        body = {"size": 0, "aggs": {"groups": source.aggregation()}}
+        response = client.search(index=self._schema.index, body=body)
+        result = response.get("aggregations", {}).get("groups", {})
+        counts = Counter(dict.fromkeys(source.names, 0))
+        for name, bucket in source.buckets(result) if result else ():
+            counts[name] += bucket["doc_count"]
+        is_complete = not (result.get("sum_other_doc_count") or shard_failure(response))
+        return GroupCounts.of(counts, is_complete)
+
+    def _count_in_sample(self, client: OpenSearch, attribute: str) -> GroupCounts:
+        source = self.in_index[attribute]
+        path = source.location.path
+        having = {"exists": {"field": path}}
+        query = {"bool": {"should": [having, {"match_all": {}}]}}  # `exists` misses nested fields
+        body = {"query": query, "_source": [path], "size": SAMPLE_SIZE}
+        found = client.search(index=self._schema.index, body=body)["hits"]["hits"]
+        values = read_field(msgspec.convert(found, list[Hit]), source.location)
+        # A field can be searchable and yet not in `_source`: excluded, copied to, or an alias.
+        if (
+            not any(values)
+            and client.count(index=self._schema.index, body={"query": having})["count"]
+        ):
+            raise EvenrankError(
+                f"The group {attribute!r} has no doc values and is not in `_source`, so it "
+                "cannot be read. Map it as a keyword."
+            )
+        counts = Counter(dict.fromkeys(source.names, 0))
+        counts.update(name for value in source.groups_of(values) for name in names_in(value))
+        return GroupCounts.of(counts, is_complete=len(found) < SAMPLE_SIZE)
+
+    def _add_feature(self, name: str, feature: FieldFeature | QueryFeature) -> None:
+        schema, role = self._schema, f"used by the feature {name!r}"
+        if isinstance(feature, QueryFeature):
+            # The engine scores a field that it lacks as 0, without a word.
+            for searched in searched_fields(feature.clause):
+                schema.require(searched, role)
+            self._clauses[name] = feature.clause
+            return
+        location = schema.locate(feature.field, role)
+        if not schema.is_category(location) or feature.transform != "none":
+            location = schema.locate_number(feature.field, role)
+        elif location in self.groups.values():
+            raise EvenrankError(
+                f"The feature {name!r} is the group itself, so a model could learn to mark a "
+                "group down. Remove it: training reads the groups only to lift those that trail."
+            )
+        else:
+            self.categories.append(name)
+        self._values[name] = location, feature.transform
+
+    def _feature(self, name: str, values: list[Any], transform: str) -> NDArray[Any]:
+        # Where the mapping could not be read, the values have to show what they are.
+        is_text = not self._schema.fields and any(isinstance(value, str) for value in values)
+        if is_text or name in self.categories:
+            return np.array([None if value is None else str(value) for value in values], object)
+        return transformed(np.array(values, dtype=np.float64), transform)
+
+
+def _warn_if_withheld(counts: GroupCounts, where: str) -> None:
+    """A security plugin gives no error for a field that it masks or hides."""
+    if counts.look_masked:
+        log.warning(
+            "%s holds only hashes. If the field is masked for these credentials, `protected` and "
+            "`shares` cannot name its groups: lift the mask, or use `groups_from`.",
+            where,
+        )
+    elif not counts.documents:
+        log.warning("%s has no value in any document, or is hidden from these credentials.", where)
 
 
 def transformed(values: NDArray[np.float64], transform: str) -> NDArray[np.float64]:
@@ -123,22 +274,35 @@ def shard_failure(response: Mapping[str, Any]) -> str | None:
 
 
 def values_at(node: object, path: str) -> Iterator[Any]:
-    """The values under a dotted path in `_source`, through objects, lists and dotted keys."""
-    if isinstance(node, list):
-        for item in node:
-            yield from values_at(item, path)
-    elif isinstance(node, dict):
-        for key, value in node.items():
-            if path == key or path.startswith(f"{key}."):
-                yield from values_at(value, path[len(key) + 1 :])
-    elif not path and node is not None:
-        yield node
+    return iter(fields.values_at(node, path))
 
 
-def _read(hits: Sequence[Hit], location: Location) -> list[tuple[Any, ...] | None]:
+def every_hit(
+    client: OpenSearch, index: str, body: Mapping[str, Any], at_once: int
+) -> Iterator[dict[str, Any]]:
+    """All of an index's hits for `body`, in no order. Raises if any shard's are missing."""
+    with explained(client, f"read the index {index!r}"):
+        try:
+            yield from helpers.scan(client, dict(body), index=index, size=at_once)
+        except NotFoundError as error:
+            if error.error != "index_not_found_exception":
+                raise
+            raise EvenrankError(
+                f"The cluster has no index {index!r}. Check the name, and that records reach it."
+            ) from error
+        except helpers.ScanError as error:
+            raise EvenrankError(
+                f"Cannot read all of the index {index!r}: {error} Check the cluster's health."
+            ) from error
+
+
+def read_field(hits: Sequence[Hit], location: Location) -> list[tuple[Any, ...] | None]:
+    """Each hit's values of one field, sorted; None where it has none."""
     path = location.path
     if location.in_source:
-        return [tuple(sorted(values_at(hit.source, path), key=_by_kind)) or None for hit in hits]
+        return [
+            tuple(sorted(fields.values_at(hit.source, path), key=_by_kind)) or None for hit in hits
+        ]
     return [hit.fields.get(path) for hit in hits]
 
 

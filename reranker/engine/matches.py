@@ -7,24 +7,24 @@ from typing import Any
 import msgspec
 
 from reranker.core.groups import JOINER
+from reranker.engine.groups import MOST_GROUPS as MOST_GROUPS
 from reranker.engine.hits import WindowReader
 
 NAME = "evenrank:matches"
-MOST_GROUPS = 1000
 ONE_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 def counting(reader: WindowReader, post_filter: Any, intersect: bool) -> dict[str, Any]:
     """The aggregation to add. Aggregations ignore `post_filter`, so it is repeated here."""
     counts: dict[str, Any] = {}
-    for position, location in reversed(list(enumerate(reader.groups.values()))):
-        terms = {"terms": {"field": location.path, "size": MOST_GROUPS}}
-        name = f"{NAME}:{position}"
-        counts = {name: {**terms, "aggs": counts}} if intersect else {name: terms, **counts}
+    for position, source in reversed(list(enumerate(reader.in_index.values()))):
+        name, groups = f"{NAME}:{position}", source.aggregation()
+        counts = {name: {**groups, "aggs": counts}} if intersect else {name: groups, **counts}
     return {NAME: {"filter": post_filter or {"match_all": {}}, "aggs": counts}}
 
 
 def remove_from(response: dict[str, Any]) -> None:
+    """Take our aggregation out of a response, and leave the caller's."""
     theirs = ONE_LEVEL.decode(response.pop("aggregations"))
     del theirs[_find(theirs, NAME)]
     if theirs:
@@ -35,7 +35,7 @@ def counts_in(response: bytes, reader: WindowReader, intersect: bool) -> dict[st
     """Our aggregation's result, as the policy's shares."""
     aggregations = ONE_LEVEL.decode(ONE_LEVEL.decode(response)["aggregations"])
     ours = msgspec.json.decode(aggregations[_find(aggregations, NAME)])
-    attributes = list(enumerate(reader.groups))
+    attributes = list(enumerate(reader.in_index))
 
     def counted(chain: list[tuple[int, str]]) -> dict[str, int]:
         totals: Counter[str] = Counter()
@@ -55,11 +55,10 @@ def _buckets(
         yield (), node["doc_count"]
         return
     position, attribute = chain[0]
-    for bucket in node[_find(node, f"{NAME}:{position}")]["buckets"]:
-        (value,) = reader.spelled(attribute, [bucket.get("key_as_string", bucket["key"])])
-        for name in (value,) if isinstance(value, str) else value or ():
-            for names, count in _buckets(bucket, chain[1:], reader):
-                yield (name, *names), count
+    result = node[_find(node, f"{NAME}:{position}")]
+    for name, bucket in reader.in_index[attribute].buckets(result):
+        for names, count in _buckets(bucket, chain[1:], reader):
+            yield (name, *names), count
 
 
 def _find(aggregations: dict[str, Any], name: str) -> str:

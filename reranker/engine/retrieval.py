@@ -1,13 +1,14 @@
 """Run queries against an index, and get a table with groups and features."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 import numpy as np
 import pandas as pd
+from msgspec import UNSET
 from opensearchpy import OpenSearch
 from tqdm import tqdm
 
@@ -15,10 +16,12 @@ from indexer.connection import connect, explained
 from indexer.errors import EvenrankError
 from reranker.config import Settings
 from reranker.core.candidates import Candidates
+from reranker.core.ranges import Derived
 from reranker.engine.hits import Hit, WindowReader, shard_failure
-from reranker.engine.schema import engine_version, read_schema
+from reranker.engine.outside import OutsideGroups, load_outside_groups
+from reranker.engine.schema import Schema, engine_version, read_schema
 from reranker.features import PLACEHOLDER, Definition, Provenance, fill
-from reranker.tables import group_frame, standardize
+from reranker.tables import AnyFrame, group_frame, standardize
 
 CONCURRENT_REQUESTS = 6
 IDS_PER_REQUEST = 2000
@@ -28,10 +31,17 @@ Job = tuple[str, str, dict[str, Any]]  # qid, query text, search body
 
 
 class Retriever:
-    """The top `k` hits of each query, with the features that the proxy would compute.
+    """The top hits of each query, with the groups and features that the proxy would read.
 
-    `query` is a clause with `{{query}}` in it; by default it searches every field.
-    `features` holds definitions as the settings file writes them.
+    Args:
+        cluster: a URL, or a client.
+        index: the index or alias to search.
+        group: the attribute that holds the groups, or several.
+        k: how many hits to take for each query.
+        query: a clause with `{{query}}` in it. By default it searches every field.
+        features: definitions by name, as the settings file writes them.
+
+    `from_settings` also gives the groups of `derived` and `groups_from`.
     """
 
     def __init__(
@@ -47,58 +57,87 @@ class Retriever:
         self.index, self.k, self.query = index, k, query or ANY_FIELD
         self.groups = [group] if isinstance(group, str) else list(group)
         self.features = dict(features or {})
+        self._derived: Mapping[str, Derived] = {}
+        self._load_outside: Callable[[], OutsideGroups | None] = lambda: None
 
     @classmethod
     def from_settings(cls, settings: Settings, index: str | None = None) -> "Retriever":
+        """The retriever for the configured `index`, which may be left out if there is only one."""
         name = settings.index_name(index)
         chosen = settings.indices[name]
         client = settings.cluster.connect()
-        return cls(client, name, chosen.groups, chosen.window, chosen.query, chosen.features)
+        retriever = cls(client, name, chosen.groups, chosen.window, chosen.query, chosen.features)
+        retriever._derived = chosen.derived
+        retriever._load_outside = partial(load_outside_groups, chosen, settings.cluster)
+        return retriever
 
     @property
     def provenance(self) -> Provenance:
-        return Provenance(self.features, engine_version(self.client))
+        """How this retriever computes its features, and on which engine."""
+        engine = engine_version(self.client)
+        return Provenance(self.features, engine, categories=self._reader.categories or UNSET)
 
-    def transform(self, topics: pd.DataFrame) -> pd.DataFrame:
-        """One row per query and hit, for a table with `query` and, optionally, `qid`."""
-        return self._table(
-            [
-                (qid, text, {"query": fill(self.query, text), "size": self.k})
-                for qid, text in _texts(standardize(topics, require=("qid", "query"))).items()
-            ]
-        )
+    def transform(self, topics: AnyFrame) -> pd.DataFrame:
+        """Search for each row of `topics`, which has `query` and, optionally, `qid`.
 
-    def describe(self, pairs: pd.DataFrame) -> pd.DataFrame:
-        """The same columns for given documents, whether or not they match their query."""
-        pairs = standardize(pairs, require=("qid", "query", "docno"))
-        texts = _texts(pairs)
-        return self._table(
-            [
-                (str(qid), texts[str(qid)], _by_id(ids, fill(self.query, texts[str(qid)])))
-                for qid, docnos in pairs.groupby("qid", sort=False)["docno"]
-                for ids in _batches(docnos.tolist())
-            ]
-        )
+        Returns a row for each hit: `qid`, `query`, `docno`, `rank`, `score`, the groups and the
+        features.
+        """
+        texts = _texts(standardize(topics, require=("qid", "query")))
+        jobs = [
+            (qid, text, {"query": fill(self.query, text), "size": self.k})
+            for qid, text in texts.items()
+        ]
+        return self._table(self._reader, jobs)
 
-    def groups_of(self, docnos: Sequence[str] | pd.Series) -> pd.DataFrame:
-        """`docno` and the group columns, for those documents that the index holds."""
-        only_groups = Retriever(self.client, self.index, self.groups)
-        jobs = [("", "", _by_id(ids, {"match_all": {}})) for ids in _batches(list(docnos))]
-        return only_groups._table(jobs).filter(regex=r"^(docno|group(\..*)?)$")
+    def describe(self, pairs: AnyFrame) -> pd.DataFrame:
+        """As `transform`, for given `query` and `docno` pairs, whether or not they match."""
+        table = standardize(pairs, require=("qid", "query", "docno"))
+        texts = _texts(table)
+        jobs = [
+            (str(qid), texts[str(qid)], _by_id(ids, fill(self.query, texts[str(qid)])))
+            for qid, docnos in table.groupby("qid", sort=False)["docno"]
+            for ids in _batches(docnos.tolist())
+        ]
+        return self._table(self._reader, jobs)
+
+    def groups_of(self, docnos: Iterable[str]) -> pd.DataFrame:
+        """`docno` and the group columns, for those of `docnos` that can be found."""
+        ids = list(dict.fromkeys(docnos))
+        if self._outside and set(self.groups) <= set(self._outside.attributes):
+            found = self._outside.look_up(ids)
+            groups = group_frame({name: found[name] for name in self.groups})
+            return pd.DataFrame({"docno": pd.array(ids, dtype="str"), **groups})
+        jobs = [("", "", _by_id(some, {"match_all": {}})) for some in _batches(ids)]
+        return self._table(self._reader_of({}), jobs).filter(regex=r"^(docno|group(\..*)?)$")
+
+    @cached_property
+    def _schema(self) -> Schema:
+        return read_schema(self.client, self.index)
+
+    @cached_property
+    def _outside(self) -> OutsideGroups | None:
+        return self._load_outside()
 
     @cached_property
     def _reader(self) -> WindowReader:
-        return WindowReader(read_schema(self.client, self.index), self.groups, self.features)
+        return self._reader_of(self.features)
 
-    def _table(self, jobs: Sequence[Job]) -> pd.DataFrame:
-        nothing = self._reader.candidates([])
+    def _reader_of(self, features: Mapping[str, Definition]) -> WindowReader:
+        reader = WindowReader(self._schema, self.groups, features, self._derived, self._outside)
+        reader.count_groups(self.client)  # it refuses values that cannot be groups
+        return reader
+
+    def _table(self, reader: WindowReader, jobs: Sequence[Job]) -> pd.DataFrame:
+        nothing = reader.candidates([])
         with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-            answers = pool.map(self._search, jobs)
+            answers = pool.map(partial(self._search, reader), jobs)
             results = list(tqdm(answers, "Searching", len(jobs), leave=False, disable=None))
         sizes = [len(ids) for ids, _ in results]
         windows = [nothing, *(window for _, window in results)]
 
         groups = {g: [v for window in windows for v in window.groups[g]] for g in self.groups}
+        features = {n: np.concatenate([w.features[n] for w in windows]) for n in nothing.features}
         table = pd.DataFrame(
             {
                 "qid": pd.array([qid for qid, _, _ in jobs], dtype="str").repeat(sizes),
@@ -107,23 +146,21 @@ class Retriever:
                 "rank": np.concatenate([np.arange(len(window)) for window in windows]),
                 "score": np.concatenate([window.scores for window in windows]),
                 **group_frame(groups),
-                **{n: np.concatenate([w.features[n] for w in windows]) for n in nothing.features},
+                **features,
             }
-        )
-        return Provenance(self.features).attach(table)
+        ).astype(dict.fromkeys(reader.categories, "str"))
+        return Provenance(self.features, categories=reader.categories or UNSET).attach(table)
 
-    def _search(self, job: Job) -> tuple[list[str], Candidates]:
+    def _search(self, reader: WindowReader, job: Job) -> tuple[list[str], Candidates]:
         _, text, search = job
-        body = self._reader.request({**search, "track_total_hits": False}, text)
+        body = reader.request({**search, "track_total_hits": False}, text)
         doing = f"search {self.index!r} for {text!r}"
         with explained(self.client, doing):
-            response = self.client.search(
-                index=self.index, body=body, params={**self._reader.params}
-            )
+            response = self.client.search(index=self.index, body=body, params={**reader.params})
         if failure := shard_failure(response):
             raise EvenrankError(f"Cannot {doing}: {failure}. Check the query and the features.")
         hits = msgspec.convert(response["hits"]["hits"], list[Hit])
-        return [hit.id for hit in hits], self._reader.candidates(hits)
+        return [hit.id for hit in hits], reader.candidates(hits)
 
 
 def _texts(table: pd.DataFrame) -> dict[str, str]:

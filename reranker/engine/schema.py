@@ -1,10 +1,11 @@
 """Ask the cluster how an index's fields can be read."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from opensearchpy import NotFoundError, OpenSearch
+from opensearchpy import AuthorizationException, NotFoundError, OpenSearch, TransportError
 
 from indexer.connection import explained
 from indexer.errors import EvenrankError, did_you_mean
@@ -14,6 +15,7 @@ NUMBER_TYPES = frozenset(
     | {"double", "float", "half_float", "scaled_float", "rank_feature"}
 )
 DATE_TYPES = frozenset({"date", "date_nanos"})
+CATEGORY_TYPES = frozenset({"keyword", "constant_keyword"})
 CONTAINER_TYPES = frozenset({"object", "nested", "flat_object", "flattened"})
 
 
@@ -24,6 +26,11 @@ class Location:
     path: str
     in_source: bool = False
     is_date: bool = False
+
+    @property
+    def doc_value(self) -> str | dict[str, str]:
+        """Its entry in a search's `docvalue_fields`."""
+        return {"field": self.path, "format": "epoch_millis"} if self.is_date else self.path
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,13 @@ class Schema:
             and all(kind["aggregatable"] for kind in kinds.values())
             and not self.is_nested(name)
         )
+
+    def is_date(self, name: str) -> bool:
+        return bool(self.types(name) & DATE_TYPES)
+
+    def is_category(self, location: Location) -> bool:
+        kinds = self.types(location.path)
+        return bool(kinds) and kinds <= CATEGORY_TYPES
 
     def is_nested(self, name: str) -> bool:
         return any("nested" in self.types(parent) for parent in _parents(name))
@@ -74,7 +88,13 @@ class Schema:
         return Location(name.rpartition(".")[0] if self.is_subfield(name) else name, in_source=True)
 
     def locate_number(self, name: str, role: str) -> Location:
+        """As `locate`, for a field that has to be a number, a date or a boolean."""
         location = self.locate(name, role)
+        if self.is_date(name) and location.in_source:
+            raise EvenrankError(
+                f"In index {self.index!r}, the date {name!r} ({role}) has no doc values. "
+                "Map it with them, outside any nested field."
+            )
         if self.types(name) - NUMBER_TYPES - {"boolean"} and not location.is_date:
             raise EvenrankError(
                 f"In index {self.index!r}, {name!r} ({role}) is mapped as "
@@ -92,13 +112,16 @@ class Schema:
 
 
 def read_schema(client: OpenSearch, index: str) -> Schema:
+    """The fields of an index, an alias or a pattern. Only privileges on `index` are needed."""
     with explained(client, f"read the mapping of {index!r}"):
         try:
             mappings = client.indices.get_mapping(index=index)
         except NotFoundError:
             mappings = {}
         if not mappings:
-            names = client.indices.get_alias()
+            names = {}
+            with suppress(TransportError):  # not everyone may list the indices
+                names = client.indices.get_alias()
             known = [*names, *(alias for entry in names.values() for alias in entry["aliases"])]
             raise EvenrankError(
                 f"The cluster has no index {index!r}.{did_you_mean(index, known)} "
@@ -116,11 +139,15 @@ def read_schema(client: OpenSearch, index: str) -> Schema:
     return Schema(index, fields, keys.pop() if len(keys) == 1 else None, absent_from)
 
 
-def engine_version(client: OpenSearch) -> str:
-    """Such as "opensearch 3.5.0"."""
-    with explained(client, "read the engine's version"):
+def engine_version(client: OpenSearch) -> str | None:
+    """Such as "opensearch 3.5.0". None where `GET /` is absent or needs a further privilege."""
+    with (
+        explained(client, "read the engine's version"),
+        suppress(NotFoundError, AuthorizationException),
+    ):
         version = client.info()["version"]
-    return f"{version.get('distribution', 'elasticsearch')} {version['number'].split('-')[0]}"
+        return f"{version.get('distribution', 'elasticsearch')} {version['number'].split('-')[0]}"
+    return None
 
 
 def _parents(name: str) -> Iterable[str]:

@@ -1,19 +1,25 @@
 """Propose a commented settings file from an index's mapping."""
 
 import json
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from opensearchpy import OpenSearch
 
 from indexer.connection import explained
 from reranker.config import COLUMNS, ClusterSettings
+from reranker.engine.groups import GroupCounts
+from reranker.engine.hits import WindowReader
+from reranker.engine.keys import IDENTIFIER, SAMPLE_SIZE, FoundKey, find_key
 from reranker.engine.schema import NUMBER_TYPES, Schema, read_schema
 from reranker.features import PLACEHOLDER
 
+log = logging.getLogger(__name__)
+
+MANY_GROUPS = 10  # with more, a page of ten cannot even hold one of each
 MOST_FEATURES = 12  # of each kind; every one adds to a search's time
 SKEWED = 5  # the largest value, as a multiple of the mean
-IDENTIFIER = re.compile(r"(^|[._])(id|uuid|key|url|docno)$|[a-z]Id$")
 # A sum over fields cannot tell a whole match from scattered words; these can.
 ACROSS_FIELDS = {
     "best_field": 'type = "best_fields"',
@@ -35,11 +41,11 @@ port = 9280  # point your application here
 
 [indices.{index}]
 group = {group}
-window = 100  # hits considered
+{key}window = 100  # hits considered
+depth = 10  # ranks that count as seen
 # Also: disparate_treatment, disparate_impact, individual, fa_ir, none.
 constraint = "demographic_parity"
-depth = 10  # ranks that count as seen
-# tolerance = 0.2  # allow the four-fifths rule's gap
+{scope}
 # shadow = true  # compute and log the fair order, but return the engine's
 # model = "model.json"  # from `evenrank train`
 
@@ -52,51 +58,107 @@ query = {{ multi_match = {{ {query} }} }}
 {features}
 """
 
+EACH_SEARCH = "# tolerance = 0.2  # allow the four-fifths rule's gap"
+ALL_TRAFFIC = """\
+# {why}
+# Where each search has to be fair by itself, as in hiring, use fewer groups and scope = "query".
+scope = "traffic"  # each group gets its share of exposure over all searches
+max_cost = 0.05  # no search gives up more than 5% of its relevance
+tolerance = 0.2  # a group is lifted only while it has under four fifths of its share"""
+
 
 def starter_settings(cluster: ClusterSettings, index: str, groups: Sequence[str]) -> str:
+    """The text of a settings file for `index`, whose fields `groups` hold the groups.
+
+    What it chose for the user's sake, it also logs, with the reason.
+    """
     client = cluster.connect()
     schema = read_schema(client, index)
-    for group in groups:
-        schema.locate(group, "the group")
-    usable = [
+    reader = WindowReader(schema, groups, {})
+    counts = reader.count_groups(client)
+    with explained(client, f"summarise the fields of {index!r}"):
+        key = None if schema.id_field else find_key(client, schema, reader)
+        identifiers = [schema.id_field, key and key.field]
+        usable = [name for name in _usable_fields(schema, groups) if name not in identifiers]
+        texts = [name for name in usable if schema.types(name) <= {"text", "match_only_text"}]
+        kinds = [*_text_features(texts, usable), _number_features(client, schema, usable)]
+    lines = [
+        f"{'# ' if position >= MOST_FEATURES else ''}{_feature_line(name, definition)}"
+        for kind in kinds
+        for position, (name, definition) in enumerate(kind.items())
+    ]
+    # A keyword, such as a postcode, is the likeliest stand-in for the group: the user decides.
+    keywords = [name for name in usable if schema.types(name) == {"keyword"}][:MOST_FEATURES]
+    lines += [f"# {_feature_line(name, f'{{ field = {_quoted(name)} }}')}" for name in keywords]
+    fields = f"fields = {_quoted(texts)}" if texts else "lenient = true"
+    return TEMPLATE.format(
+        url=_quoted(cluster.urls[0]),
+        index=_toml_key(index),
+        group=_quoted(groups[0] if len(groups) == 1 else list(groups)),
+        key=_key_line(key),
+        scope=_scope_lines(counts),
+        query=f'query = "{PLACEHOLDER}", type = "most_fields", {fields}',
+        features="\n".join(lines),
+    )
+
+
+def _key_line(key: FoundKey | None) -> str:
+    if key is None:
+        return ""
+    checked = "" if key.is_proven else f" of a sample of {SAMPLE_SIZE}"
+    return (
+        f"key = {_quoted(key.field)}  # unique to each document{checked}; makes searches faster\n"
+    )
+
+
+def _scope_lines(counts: Mapping[str, GroupCounts]) -> str:
+    attribute = max(counts, key=lambda name: len(counts[name].documents))
+    groups = len(counts[attribute].documents)
+    if groups <= MANY_GROUPS:
+        return EACH_SEARCH
+    how_many = f"{groups:,}" if counts[attribute].is_complete else f"at least {groups:,}"
+    why = (
+        f"{_quoted(attribute)} has {how_many} groups. A share of every search for each would "
+        "bury the best matches."
+    )
+    log.info('%s So the settings share out all traffic instead: scope = "traffic".', why)
+    return ALL_TRAFFIC.format(why=why)
+
+
+def _usable_fields(schema: Schema, groups: Sequence[str]) -> list[str]:
+    return [
         name
         for name in sorted(schema.fields)
         if not name.startswith("_")
         and not (schema.is_subfield(name) or schema.is_nested(name) or IDENTIFIER.search(name))
         and not any(f"{group}.".startswith(f"{name}.") for group in groups)
-        and name != schema.id_field
     ]
-    texts = [name for name in usable if schema.types(name) <= {"text", "match_only_text"}]
-    numbers = [n for n in usable if schema.types(n) <= NUMBER_TYPES and schema.has_doc_values(n)]
-    skewed = _skewed(client, schema, numbers)
+
+
+def _text_features(texts: list[str], taken: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """A match on each field, and matches across them under names that are not `taken`."""
     searched = f"fields = {_quoted(texts[:MOST_FEATURES])}"
-    matches = {name: f'{{ match = {{ {_key(name)} = "{PLACEHOLDER}" }} }}' for name in texts}
+    each = {name: f'{{ match = {{ {_toml_key(name)} = "{PLACEHOLDER}" }} }}' for name in texts}
     across = {
         name: f'{{ multi_match = {{ query = "{PLACEHOLDER}", {options}, {searched} }} }}'
         for name, options in ACROSS_FIELDS.items()
-        if texts and name not in usable
+        if texts and name not in taken
     }
-    values = {name: f"{{ field = {_quoted(name)} }}" for name in numbers}
-    values |= {name: f'{{ field = {_quoted(name)}, transform = "log1p" }}' for name in skewed}
-    fields = f"fields = {_quoted(texts)}" if texts else "lenient = true"
-    return TEMPLATE.format(
-        url=_quoted(cluster.urls[0]),
-        index=_key(index),
-        group=_quoted(groups[0] if len(groups) == 1 else list(groups)),
-        query=f'query = "{PLACEHOLDER}", type = "most_fields", {fields}',
-        features="\n".join(
-            f"{'# ' if position >= MOST_FEATURES else ''}{_key(_feature_name(name))} = {definition}"
-            for kind in (matches, across, values)
-            for position, (name, definition) in enumerate(kind.items())
-        ),
-    )
+    return each, across
+
+
+def _number_features(client: OpenSearch, schema: Schema, usable: list[str]) -> dict[str, str]:
+    numbers = [n for n in usable if schema.types(n) <= NUMBER_TYPES and schema.has_doc_values(n)]
+    features = {name: f"{{ field = {_quoted(name)} }}" for name in numbers}
+    for name in _skewed(client, schema, numbers):
+        features[name] = f'{{ field = {_quoted(name)}, transform = "log1p" }}'
+    return features
 
 
 def _skewed(client: OpenSearch, schema: Schema, numbers: list[str]) -> list[str]:
     """Counts such as votes, where a few large values would swamp a linear model."""
     aggregations = {str(at): {"stats": {"field": name}} for at, name in enumerate(numbers)}
-    with explained(client, f"summarise the numbers in {schema.index!r}"):
-        response = client.search(index=schema.index, body={"size": 0, "aggs": aggregations})
+    response = client.search(index=schema.index, body={"size": 0, "aggs": aggregations})
     return [
         numbers[int(at)]
         for at, stats in response.get("aggregations", {}).items()
@@ -104,11 +166,12 @@ def _skewed(client: OpenSearch, schema: Schema, numbers: list[str]) -> list[str]
     ]
 
 
-def _feature_name(field: str) -> str:
-    return f"{field}_field" if field.lower().partition(".")[0] in COLUMNS else field
+def _feature_line(field: str, definition: str) -> str:
+    name = f"{field}_field" if field.lower().partition(".")[0] in COLUMNS else field
+    return f"{_toml_key(name)} = {definition}"
 
 
-def _key(name: str) -> str:
+def _toml_key(name: str) -> str:
     return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _quoted(name)
 
 

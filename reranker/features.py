@@ -28,7 +28,7 @@ CLAUSES_WITH_FIELD_LIST = ("multi_match", "combined_fields", "query_string", "si
 _CLAUSES_WITH_SYNTAX = ("query_string", "simple_query_string", "wildcard", "regexp")
 _OUTCOME = re.compile(
     r"\b(hover|dwell|mouse ?over|propensit|clicked|purchased|converted)"
-    r"|\b(ipw|ips weight|scroll depth|time (on|to) (page|site|click)|click (time|timestamp|order))\b"
+    r"|\b(ipw|ips weight|scroll depth|time on page|time to click|click (time|timestamp|order))\b"
     r"|^((is|was|has|did) )?(click|purchase|conversion|add to cart|apply|applied|viewed)$"
     r"|^((logged|shown|display|result|click) )?(position|pos)$"
 )

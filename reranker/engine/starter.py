@@ -63,8 +63,9 @@ ALL_TRAFFIC = """\
 # {why}
 # Where each search has to be fair by itself, as in hiring, use fewer groups and scope = "query".
 scope = "traffic"  # each group gets its share of exposure over all searches
-max_cost = 0.05  # no search gives up more than 5% of its relevance
-tolerance = 0.2  # a group is lifted only while it has under four fifths of its share"""
+max_cost = 0.02  # no search gives up more than 2% of its relevance
+tolerance = 0.5  # a group is lifted only while it has under half of its share
+# With a model, prefer disparate_treatment, max_cost = 0.05 and tolerance = 0.2."""
 
 
 def starter_settings(cluster: ClusterSettings, index: str, groups: Sequence[str]) -> str:

@@ -83,7 +83,6 @@ def test_a_copy_of_the_id_is_the_best_key(evenrank, engine_url, index):
 def test_a_key_is_in_every_document_once(evenrank, engine_url, shop, monkeypatch):
     monkeypatch.setattr(keys, "SAMPLE_SIZE", 20)  # so that only the full check can tell
     monkeypatch.setattr(keys, "KEYS_AT_ONCE", 500)
-    monkeypatch.setattr(keys, "MOST_TRIED", 4)
     monkeypatch.setattr(keys, "_is_mute", lambda *_: True)
     index = shop("gap", "twice", "repeat", "token", routed=True)
     assert initialised(evenrank, engine_url, index)[0].key == "token.keyword"
@@ -98,7 +97,7 @@ def test_many_groups_get_traffic_scope_and_a_bounded_cost(evenrank, engine_url, 
     few, _ = initialised(evenrank, engine_url, index)
     assert (few.scope, few.max_cost) == ("query", None)
     many, said = initialised(evenrank, engine_url, index, "seller")
-    assert (many.scope, many.max_cost) == ("traffic", 0.05)
+    assert (many.scope, many.max_cost) == ("traffic", 0.02)
     assert "300 groups" in said
     assert "300 groups" in Path("evenrank.toml").read_text()
 

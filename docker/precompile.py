@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from reranker.config import IndexSettings
+from reranker.config import ClusterSettings, IndexSettings
 from reranker.demo.learning import noise_table
 from reranker.fairness import CONSTRAINTS
 from reranker.proxy.indices.fair_index import FairIndex
@@ -21,4 +21,6 @@ with tempfile.TemporaryDirectory() as folder:
                 model=model,
                 features={"feature": {"field": "feature"}},
             )
-            FairIndex("any", settings, logged=False)  # ranks a few windows, as at start-up
+            FairIndex(
+                "any", settings, False, ClusterSettings()
+            )  # ranks a few windows, as at start-up

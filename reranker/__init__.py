@@ -6,6 +6,7 @@ from typing import Any
 _HOMES = {
     "Candidates": "reranker.core.candidates",
     "EvenrankError": "indexer.errors",
+    "ExposureLedger": "reranker.ledger",
     "FairExposure": "reranker.fairness",
     "FairStar": "reranker.fairness",
     "RankingDistribution": "reranker.core.distribution",

@@ -33,16 +33,12 @@ class Window(msgspec.Struct, omit_defaults=True, gc=False):
     features: dict[str, list[float | str | None]] = {}
     pinned: list[int] = []  # the documents that kept their ranks
     tiers: list[int] = []  # from leading sort keys; a document never passes a lower tier
-    prices: list[float] = []  # what the ledger added to each document's score
+    prices: list[float | None] = []  # added to each utility by the ledger; None kept its rank
     retrieved: int | None = None  # if the window was topped up, how many came before the top-up
 
 
 class Served(msgspec.Struct, omit_defaults=True, gc=False):
-    """What evenrank did.
-
-    A search that got the engine's own page has no `ranking`. From format 2 it has a `window`, with
-    ids and groups alone, wherever they could be had.
-    """
+    """What evenrank did. A skipped or degraded search has no `window` and no `ranking`."""
 
     format: int
     index: str  # the name under [indices] in the settings
@@ -57,6 +53,7 @@ class Served(msgspec.Struct, omit_defaults=True, gc=False):
     assigned: bool = False  # `split` chose the policy, so the arms can be compared
     policy: dict[str, Any] = {}  # the arguments of `make_policy`
     window: Window | None = None
+    engines_window: Window | None = None  # for a page that the engine ordered: ids and groups
     ranking: list[int] = []  # the drawn order, as indices into the window
 
 

@@ -39,6 +39,12 @@ def client(engine_url):
 
 
 @pytest.fixture(scope="session")
+def opensearch_only(client):
+    if client.info()["version"].get("distribution") != "opensearch":
+        pytest.skip("only OpenSearch has this")
+
+
+@pytest.fixture(scope="session")
 def new_index_name(client):
     """Make names that no other run uses; whatever starts with them is deleted afterwards."""
     prefix = f"evenrank-test-{uuid.uuid4().hex[:8]}"

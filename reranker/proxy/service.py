@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Coroutine
 from traceback import format_exc
 from typing import Any
 
-from indexer.errors import EvenrankError
 from reranker.config import Settings
-from reranker.proxy.cluster.upstream import Upstream, trust
+from reranker.proxy.cluster.breaker import Breaker
+from reranker.proxy.cluster.upstream import Upstream
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.protocol.outcomes import Degraded
@@ -23,20 +24,6 @@ REFRESH_SECONDS = 5.0
 # Bookkeeping costs a third as much a search in batches, while its code is in the cache.
 RECORD_SECONDS = 0.01
 QUIET_SECONDS = 10.0  # between log lines about one kind of fault
-FIXED_AT_START = ("host", "port", "admin_port", "workers", "cert_file", "key_file")
-
-
-def prepare(settings: Settings, running: Settings | None = None) -> Catalog:
-    """Load and check everything that `settings` name, or raise `EvenrankError`."""
-    for name in FIXED_AT_START:
-        if running and getattr(settings.server, name) != getattr(running.server, name):
-            raise EvenrankError(f"[server] {name} cannot change in a reload. Restart the proxy.")
-    trust(settings.cluster)
-    open_sink(settings)
-    catalog = Catalog(settings)
-    if running and not catalog.is_ready:  # unchecked settings must not replace working ones
-        raise EvenrankError(" ".join(catalog.problems.values()))
-    return catalog
 
 
 class Service:
@@ -44,6 +31,8 @@ class Service:
         self.catalog = catalog
         self.metrics = metrics
         self.upstream = Upstream(catalog.settings.cluster)
+        self.breakers: defaultdict[str, Breaker] = defaultdict(Breaker)  # by index
+        self.points_in_time: dict[int, str] = {}  # the indices of each, by the hash of its id
         self._log = self._open_log()
         self._unrecorded: list[Record] = []
         self._retired: list[Upstream] = []
@@ -111,9 +100,9 @@ class Service:
 
     def _record(self, record: Record) -> None:
         index, outcome = record.index, record.outcome
-        self.metrics.count(index.name, outcome.status, outcome.reason)
+        self.metrics.count(index.name, outcome.status, outcome.reason, record.policy)
         if isinstance(outcome, Ranked):
-            self.metrics.observe(index.name, outcome, record.seconds)
+            self.metrics.observe(index.name, outcome, record.seconds, record.policy)
         elif isinstance(outcome, Degraded):
             self.report(index.name, outcome.reason, outcome.detail)
         if self._log and index.logged and record.shown is not None:
@@ -125,5 +114,5 @@ class Service:
 
     async def _keep_fresh(self) -> None:
         while True:
-            await asyncio.sleep(1.0 if self.catalog.problems else REFRESH_SECONDS)
+            await asyncio.sleep(REFRESH_SECONDS if self.catalog.is_ready else 1.0)
             await asyncio.wait([self.catalog.refresh_soon()])

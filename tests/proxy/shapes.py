@@ -1,5 +1,8 @@
 """Ways to write a search: (URL parameters, body)."""
 
+import json
+from base64 import b64encode
+
 Q = {"match": {"title": "python data"}}
 NAMED = {
     "bool": {
@@ -100,6 +103,20 @@ RERANKED = {
     "sort by score": with_query(sort=["_score"]),
     "sort by score, descending": with_query(sort={"_score": {"order": "desc"}}),
     "sort by score in the URL": with_query("sort=_score:desc"),
+    "sort by score, then field": with_query(sort=["_score", "sku"]),
+    "sort by score, then in the URL": with_query("sort=sku:desc", sort="_score"),
+    "sort by score, then newest": with_query(sort=[{"_score": "desc", "posted": "desc"}, "sku"]),
+    "sort by field, then score": with_query(sort=[{"city": "desc"}, "_score", "sku"]),
+    "sorted and highlighted": with_query(
+        sort=["_score", "sku"], highlight={"fields": {"title": {}}}
+    ),
+    "narrow rescore": with_query(rescore=RESCORE),
+    "narrow rescore, explained": with_query(rescore=RESCORE, explain=True),
+    "no pipeline": with_query("search_pipeline=_none"),
+    "wrapped query": (
+        "",
+        {"query": {"wrapper": {"query": b64encode(json.dumps(Q).encode()).decode()}}},
+    ),
     "empty sort": with_query(sort=[]),
     "totals off": with_query(track_total_hits=False),
     "totals capped": with_query("track_total_hits=5"),
@@ -115,12 +132,10 @@ RERANKED = {
 PASSED = {
     "sort": with_query(sort=[{"posted": "desc"}, "sku"]),
     "sort in the URL": with_query("sort=sku:asc"),
-    "sort by score, then field": with_query(sort=["_score", "sku"]),
     "sort by score, rising": with_query(sort=[{"_score": "asc"}]),
     "search_after": with_query(sort=["sku"], search_after=["sku-2"]),
     "size zero": with_query(size=0, aggs=BY_CITY),
     "terminate_after": with_query("terminate_after=5"),
-    "narrow rescore": with_query(rescore=RESCORE),
     "comments": ("", b'{"query": /* why */ {"match_all": {}}}'),
     "repeated key": ("", b'{"size": 1, "size": 2}'),
     "cut short": ("", b'{"query": '),

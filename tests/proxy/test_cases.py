@@ -79,15 +79,15 @@ def test_statuses_are_honest(engine_url, listed):
     indices = {
         late: {"group": "g", "window": 4},
         even: {"group": "g", "tolerance": 0.25},
-        counted: {"group": "g", "window": 4, "shares": "matches", "explain": True},
+        counted: {"group": "g", "window": 4, "shares": {"b": 0.2, "c": 0.1}, "explain": True},
     }
     with proxy_for(engine_url, indices) as url:
         assert search(url, late).status == "single_group"
         within = search(url, even)
         assert (within.status, within.ids) == ("already_fair", ["1", "2", "3", "4"])
         missed = search(url, counted, explain=True)
-        assert missed.status in ("closest", "single_group")
-        assert missed.json["ext"]["evenrank"]["explain"]["missing_groups"] == ["b"]
+        assert missed.status == "closest"
+        assert missed.json["ext"]["evenrank"]["explain"]["missing_groups"] == ["c"]
         assert send(url, f"/{late},{even}/_search").status == "skipped; reason=several_policies"
 
 

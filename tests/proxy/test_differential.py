@@ -17,6 +17,10 @@ def comparable(response):
     return {name: value for name, value in response.items() if (name, value) != ("ext", {})}
 
 
+def place_of(hit):
+    return hit["_score"], hit.get("sort")
+
+
 def both(engine_url, proxy, index, params, body, **options):
     path = f"/{index}/_search?{params}"
     return send(engine_url, path, body, **options), send(proxy, path, body, **options)
@@ -56,12 +60,12 @@ def test_with_fairness_only_order_page_and_scores_differ(name, engine_url, fair)
     (proxy, index), (params, body) = fair, shapes.RERANKED[name]
     direct, proxied = both(engine_url, proxy, index, params, body)
     assert proxied.status in (*RANKED, "closest"), proxied.status
-    assert [hit["_score"] for hit in proxied.hits] == [hit["_score"] for hit in direct.hits]
+    assert list(map(place_of, proxied.hits)) == list(map(place_of, direct.hits))
 
     everything = send(engine_url, f"/{index}/_search?{params}&from=0&size=240", body).hits
-    known = [{**hit, "_score": 0} for hit in everything]
+    known = [{**hit, "_score": 0, "sort": 0} for hit in everything]
     for hit in proxied.hits:
-        known.remove({**hit, "_score": 0})
+        known.remove({**hit, "_score": 0, "sort": 0})
     ours, theirs = comparable(proxied.json), comparable(direct.json)
     ours["hits"]["hits"] = theirs["hits"]["hits"] = None
     assert ours == theirs

@@ -58,7 +58,7 @@ class Catalog:
         logged = bool(settings.log.path or settings.log.index)
         for name, index in settings.indices.items():
             try:
-                self.indices[name] = FairIndex(name, index, logged)
+                self.indices[name] = FairIndex(name, index, logged, settings.cluster)
             except EvenrankError as error:
                 self.refused[name] = f"[indices.{name}]: {error}"
                 if running is None:

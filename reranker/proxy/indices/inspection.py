@@ -1,25 +1,38 @@
-"""Check a configured index against the cluster, and learn how to read it.
+"""Check a configured index against the cluster, with the proxy's own credentials.
 
-This is the only use of the proxy's own credentials besides the impression log.
+The result is a `Layout`: how to read the index's groups, and the quickest safe way to its pages.
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
-from opensearchpy import NotFoundError, OpenSearch
+import msgspec
+from opensearchpy import NotFoundError, OpenSearch, TransportError
 
-from indexer.basics.groups import group_key, group_names
 from indexer.connection import explained
-from indexer.errors import EvenrankError, did_you_mean
-from reranker.core.groups import JOINER
-from reranker.engine.hits import WindowReader, shard_failure
-from reranker.engine.matches import MOST_GROUPS
+from indexer.errors import EvenrankError
+from reranker.core.groups import check_protected
+from reranker.engine.groups import GroupCounts, names_in
+from reranker.engine.hits import Hit, WindowReader, shard_failure
 from reranker.engine.schema import Schema, engine_version, read_schema
+from reranker.fairness import FairExposure
+from reranker.fairness.solver.rates import MAX_GROUPS
 from reranker.proxy.indices.fair_index import FairIndex
+from reranker.proxy.indices.ranker import RELEVANCE, Ranker
 
 SEQ_NO = "_seq_no"
 LOOKUP_SECONDS = 5
+MOST_TAGGED_SHARDS = 32  # finding a routing for each takes a few searches
+
+# A hit without stored fields does not say which shard it is from. A random score is seeded by the
+# shard and a field's value, so over a field that is the same in every document it tags the shard.
+_TAG_NAME = "evenrank-shard"
+_TAG = {"function_score": {"_name": _TAG_NAME, "random_score": {"seed": 1, "field": "_index"}}}
+
+Ask = Callable[[dict[str, Any], dict[str, str]], dict[str, Any]]  # a body and its parameters
 
 
 @dataclass(frozen=True)
@@ -34,16 +47,40 @@ class Key:
 class Concrete:
     """One of the indices that a configured name stands for."""
 
-    uuid: str
-    has_pipeline: bool  # a default search pipeline, which may change what a hit shows
+    uuid: str | None  # serverless clusters give none
+    has_pipeline: bool  # a default search pipeline, which may drop, add or change hits
 
 
 @dataclass
 class Layout:
-    reader: WindowReader
-    key: Key | None = None
+    readers: dict[str, WindowReader]  # by policy
     indices: dict[str, Concrete] = field(default_factory=dict)  # empty if we may not ask
-    look_up_from: float = math.inf  # the time from which pages may be got by id
+    key: Key | None = None
+    is_one_shard: bool = False
+    routing_by_tag: dict[Any, str] = field(default_factory=dict)  # a routing to each shard
+    look_up_from: float = 0.0  # the time from which pages may be got by id
+    # What the proxy itself sees, to tell it from what a caller's role does.
+    blank_attributes: set[str] = field(default_factory=set)
+    hashed_attributes: set[str] = field(default_factory=set)
+
+    @property
+    def has_pipeline(self) -> bool:
+        return any(concrete.has_pipeline for concrete in self.indices.values())
+
+    def may_run_pipeline(self, named: object) -> bool:
+        """Whether a search that names this pipeline, or none, may go through one."""
+        return named != "_none" if named else self.has_pipeline or not self.indices
+
+
+def tagged(params: dict[str, str], body: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
+    """The same search, with a `shard_tag` on each hit."""
+    kept = body.get("post_filter") or {"match_all": {}}
+    post_filter = {"bool": {"filter": [kept], "should": [_TAG]}}
+    return {**params, "include_named_queries_score": "true"}, {**body, "post_filter": post_filter}
+
+
+def shard_tag(hit: Hit) -> Any:
+    return hit.matched_queries.get(_TAG_NAME) if isinstance(hit.matched_queries, dict) else None
 
 
 def resolve(client: OpenSearch, name: str) -> tuple[dict[str, Concrete], set[str]]:
@@ -55,103 +92,141 @@ def resolve(client: OpenSearch, name: str) -> tuple[dict[str, Concrete], set[str
         found = client.indices.get(index=name, params=params)
     indices, names = {}, {name}
     for index, entry in found.items():
-        settings = entry["settings"]["index"]
-        indices[index] = Concrete(settings["uuid"], "search" in settings)
+        settings = entry.get("settings", {}).get("index", {})
+        pipeline = settings.get("search", {}).get("default_pipeline", "_none")
+        indices[index] = Concrete(settings.get("uuid"), pipeline != "_none")
         names |= {index, *entry.get("aliases", ())}
     return indices, names
 
 
 def assumed_layout(index: FairIndex) -> Layout:
-    return Layout(WindowReader(Schema(index.name), index.settings.groups, index.ranker.features))
+    """For an index that the proxy may not look at."""
+    return Layout(_readers(index, Schema(index.name)))
 
 
 def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) -> Layout:
+    """Raises `EvenrankError` if the index does not fit its settings."""
     schema, engine = read_schema(client, index.name), engine_version(client)
-    reader = WindowReader(schema, index.settings.groups, index.ranker.features)
-    if index.settings.shares == "matches" and any(at.in_source for at in reader.groups.values()):
-        raise EvenrankError(
-            'shares = "matches" counts groups with an aggregation. '
-            "Map the group as a keyword with doc values, outside any nested field."
+    layout = Layout(_readers(index, schema), indices)
+    no_pipeline = {"search_pipeline": "_none"} if layout.has_pipeline else {}
+
+    def ask(body: dict[str, Any], params: dict[str, str]) -> dict[str, Any]:
+        found: dict[str, Any] = client.search(
+            index=index.name, body=body, params=params | no_pipeline
         )
-    trained_on = index.model and index.model.provenance.engine
-    if trained_on and _drops_bm25_factor(trained_on) != _drops_bm25_factor(engine):
-        raise EvenrankError(
-            f"{index.settings.model} was trained on {trained_on}, whose BM25 scores differ "
-            f"2.2 times from those of {engine}. Run `evenrank features` and `train` again."
-        )
-    doing = f"fetch a window of {index.settings.window} hits with its groups and features"
-    with explained(client, doing):
-        body = reader.request({"size": index.settings.window, "track_total_hits": False}, "test")
-        response = client.search(index=index.name, body=body, params={**reader.params})
-    if failure := shard_failure(response):
-        raise EvenrankError(f"Cannot {doing}: {failure}")
-    _check_in_source(client, index.name, reader)
-    if index.settings.protected and not any(at.in_source for at in reader.groups.values()):
-        _check_protected(client, index, reader)
-    one_shard = response["_shards"]["total"] == 1 and engine.startswith("opensearch")
-    layout = Layout(reader, _key(client, index, schema, one_shard), indices)
-    if [concrete.has_pipeline for concrete in indices.values()] == [False]:
-        layout.look_up_from = 0.0
+        return found
+
+    for name, ranker in index.rankers.items():
+        reader = layout.readers[name]
+        _check_model(ranker, engine)
+        if RELEVANCE in ranker.features:
+            schema.locate_number(ranker.features[RELEVANCE]["field"], "the relevance")
+        doing = f"fetch a window of {ranker.settings.window} hits with its groups and features"
+        with explained(client, doing):
+            search = {"size": ranker.settings.window, "track_total_hits": False}
+            response = ask(reader.request(search, "test"), reader.params)
+        if failure := shard_failure(response):
+            raise EvenrankError(f"Cannot {doing}: {failure}")
+        counts = reader.count_groups(client)
+        _check_groups(ranker, reader, counts, _hits(response))
+        layout.blank_attributes |= {name for name, c in counts.items() if not c.documents}
+        layout.hashed_attributes |= {name for name, c in counts.items() if c.look_masked}
+
+    with explained(client, "read the key"):
+        layout.key = _key(ask, index, schema)
+    # Within one shard, the sequence number names one version of one document.
+    is_opensearch = bool(engine and engine.startswith("opensearch"))
+    if layout.key is None and response["_shards"]["total"] == 1 and is_opensearch:
+        layout.key = Key(SEQ_NO)
+    if layout.key and layout.key.is_id and len(indices) == 1:
+        with suppress(TransportError):  # pages are then searched for, which is only slower
+            _find_shards(client, layout, no_pipeline)
     return layout
 
 
-def _check_in_source(client: OpenSearch, name: str, reader: WindowReader) -> None:
-    """A field can be searchable and yet not in `_source`: excluded, copied to, or an alias."""
-    for group, location in reader.groups.items():
-        if location.in_source:
-            body = {"query": {"exists": {"field": location.path}}, "_source": [location.path]}
-            with explained(client, f"read the group {group!r}"):
-                hits = client.search(index=name, body=body)["hits"]["hits"]
-            if hits and not any(hit.get("_source") for hit in hits):
-                raise EvenrankError(
-                    f"The group {group!r} has no doc values and is not in `_source`, so it "
-                    "cannot be read. Map it as a keyword."
-                )
-
-
-def _check_protected(client: OpenSearch, index: FairIndex, reader: WindowReader) -> None:
-    """A misspelt name would leave every search quietly unconstrained."""
-    groups = {
-        str(position): {"terms": {"field": location.path, "size": MOST_GROUPS}}
-        for position, location in enumerate(reader.groups.values())
+def _readers(index: FairIndex, schema: Schema) -> dict[str, WindowReader]:
+    return {
+        name: WindowReader.for_index(schema, ranker.settings, ranker.features, index.outside)
+        for name, ranker in index.rankers.items()
     }
-    with explained(client, "list the groups"):
-        found = client.search(index=index.name, body={"size": 0, "aggs": groups})["aggregations"]
-    values = [
-        b.get("key_as_string", b["key"]) for terms in found.values() for b in terms["buckets"]
-    ]
-    known = {group_key(name): name for name in group_names(values)}
-    if not known or any(terms["sum_other_doc_count"] for terms in found.values()):
-        return
-    for name in map(str, index.settings.protected or ()):
-        if (
-            not all(group_key(part) in known for part in name.split(JOINER))
-            and group_key(name) not in known
-        ):
-            raise EvenrankError(
-                f"No document is in the protected group {name!r}."
-                f"{did_you_mean(name, known.values())} Groups: {', '.join([*known.values()][:20])}."
-            )
 
 
-def _key(client: OpenSearch, index: FairIndex, schema: Schema, one_shard: bool) -> Key | None:
-    named = index.settings.key
-    if named:
-        location = schema.locate(named, "the key")
-        if location.in_source:
-            raise EvenrankError(f"The key {named!r} has no doc values. Name a keyword or a number.")
-        body = {"size": 100, "_source": False, "docvalue_fields": [location.path]}
-        with explained(client, f"read the key {named!r}"):
-            sample = client.search(index=index.name, body=body)["hits"]["hits"]
-        # If it only seems to copy `_id`, the page's version check fails and `_id` is read.
-        copies = [hit.get("fields", {}).get(location.path) == [hit["_id"]] for hit in sample]
-        return Key(location.path, is_id=bool(copies) and all(copies))
-    if schema.id_field:
-        return Key(schema.id_field, is_id=True)
-    # Within one shard, the sequence number names one version of one document.
-    return Key(SEQ_NO) if one_shard else None
+def _hits(response: dict[str, Any]) -> list[Hit]:
+    return msgspec.convert(response["hits"]["hits"], list[Hit])
+
+
+def _check_model(ranker: Ranker, engine: str | None) -> None:
+    trained_on = ranker.model and ranker.model.provenance.engine
+    if trained_on and engine and _drops_bm25_factor(trained_on) != _drops_bm25_factor(engine):
+        raise EvenrankError(
+            f"{ranker.settings.model} was trained on {trained_on}, whose BM25 scores differ "
+            f"2.2 times from those of {engine}. Run `evenrank features` and `train` again."
+        )
 
 
 def _drops_bm25_factor(engine: str) -> bool:
     name, _, version = engine.partition(" ")
     return name == "opensearch" and version.partition(".")[0] not in ("1", "2")
+
+
+def _check_groups(
+    ranker: Ranker, reader: WindowReader, counts: dict[str, GroupCounts], sample: list[Hit]
+) -> None:
+    settings = ranker.settings
+    known = [name for count in counts.values() for name in count.documents]
+    # A misspelt name would leave every search quietly unconstrained.
+    if known and settings.protected and all(count.is_complete for count in counts.values()):
+        if any(count.look_masked for count in counts.values()):
+            raise EvenrankError(
+                "The groups arrive as hashes, so `protected` matches none of them. "
+                "Give the proxy, and its callers, a role that does not mask the group field."
+            )
+        check_protected(settings.protected, known)
+
+    if isinstance(ranker.policy, FairExposure) and ranker.policy.needs_groups:
+        sizes = [len(count.documents) for count in counts.values()]
+        possible = sum(min(size, settings.window) for size in sizes)
+        if settings.intersect:
+            possible = min(math.prod(sizes), settings.window)
+        # Documents that are in several groups each bring more than a window has hits.
+        columns = reader.candidates(sample).groups.values()
+        seen = sum(
+            len({name for value in column for name in names_in(value)}) for column in columns
+        )
+        if max(possible, seen) > MAX_GROUPS:
+            raise EvenrankError(
+                f"A window of {settings.window} hits can hold {max(possible, seen)} groups, and "
+                f'one search can be fair to at most {MAX_GROUPS}. Set scope = "traffic", which '
+                "has no such limit, or use a smaller `window`."
+            )
+
+
+def _key(ask: Ask, index: FairIndex, schema: Schema) -> Key | None:
+    named = index.settings.key
+    if not named:
+        return Key(schema.id_field, is_id=True) if schema.id_field else None
+    location = schema.locate(named, "the key")
+    if location.in_source:
+        raise EvenrankError(f"The key {named!r} has no doc values. Name a keyword or a number.")
+    sample = _hits(ask({"size": 100, "_source": False, "docvalue_fields": [location.path]}, {}))
+    # If it only seems to copy `_id`, the page's checks fail and `_id` is read.
+    copies = [tuple(map(str, hit.fields.get(location.path, ()))) == (hit.id,) for hit in sample]
+    return Key(location.path, is_id=bool(copies) and all(copies))
+
+
+def _find_shards(client: OpenSearch, layout: Layout, no_pipeline: dict[str, str]) -> None:
+    """Learn a routing value that leads to each shard. An alias may hide some, so ask its index."""
+    [index] = layout.indices
+    params, body = tagged(no_pipeline, {"size": 1, "_source": False, "track_total_hits": False})
+    shards = client.search(index=index, body=body, params={**params})["_shards"]["total"]
+    layout.is_one_shard = shards == 1
+    if not 1 < shards <= MOST_TAGGED_SHARDS:
+        return
+    for routing in map(str, range(8 * shards)):
+        response = client.search(index=index, body=body, params={**params, "routing": routing})
+        if response["_shards"]["total"] != 1:  # partitioned, so a routing names several shards
+            return
+        for tag in filter(None, map(shard_tag, _hits(response))):
+            layout.routing_by_tag.setdefault(tag, routing)
+        if len(layout.routing_by_tag) == shards:
+            return

@@ -1,5 +1,6 @@
 """One policy of an index, ready to rank: its model, its constraint, and the features they need."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from reranker.proxy.protocol.visit import Visit
 
 RELEVANCE = "label"  # no feature can have this name
 ENGINE_RELEVANCE = ("score", "_score")
+TRACE = 1e-12  # of the utilities' size: enough to order equals, and too little to pass another
 
 
 @dataclass(slots=True)
@@ -26,6 +28,10 @@ class Gathered:
 
     candidates: Candidates
     shares: Any = None  # counted for this search, if any were
+    preference: Sequence[int] | None = None  # among equals, from the sort's tie-breakers; 0 is best
+    worth_by_rank: Floats | None = None  # for a list whose order no score explains
+    retrieved: int | None = None  # if it was topped up, how many came before that
+    is_narrowed: bool = False  # the search's own options gave fewer hits than the window
 
 
 @dataclass(slots=True)
@@ -59,6 +65,8 @@ class Ranker:
         # The log holds every configured feature, so that the next model can learn from them.
         self.features = {**(settings.features if logged else {}), **self.model_features}
         self._check_relevance()
+        self.names_groups = bool(settings.protected or isinstance(settings.shares, dict))
+        self.needs_ids = False
         if settings.relevance not in (None, *ENGINE_RELEVANCE):
             self.features[RELEVANCE] = {"field": settings.relevance}
         self._warm_up()
@@ -68,26 +76,38 @@ class Ranker:
         return bool(self.model or self.policy or self.settings.relevance)
 
     def score(self, gathered: Gathered) -> Floats:
-        """Each candidate's utility: from the `relevance` field, the model, or the engine."""
+        """Each candidate's utility: its `relevance` field, its rank's, the model's or its score."""
         candidates = gathered.candidates
+        needs_relevance = self.policy is not None and self.policy.needs_relevance
         if RELEVANCE in candidates.features:
-            return np.nan_to_num(candidates.features[RELEVANCE])
-        return self._scorer.utilities(candidates)[1]
+            utilities = np.nan_to_num(candidates.features[RELEVANCE])
+        elif gathered.worth_by_rank is not None and not needs_relevance:
+            utilities = gathered.worth_by_rank
+        else:
+            utilities = self._scorer.utilities(candidates)[1]
+        if gathered.preference is not None:
+            ahead_by = gathered.preference[-1] - np.array(gathered.preference)
+            utilities = utilities + ahead_by * TRACE * np.maximum(np.abs(utilities), 1.0)
+        return utilities
 
     def order(self, gathered: Gathered, utilities: Floats, draw: str) -> Ranked:
         plan = self._planner.plan(replace(gathered.candidates, scores=utilities), gathered.shares)
         order, probability = plan.draw(int(draw, 16))
-        status, reason = (plan.status, None) if self.policy else ("skipped", "no_constraint")
+        status, reason = (
+            (plan.status, getattr(plan, "reason", None))
+            if self.policy
+            else ("skipped", "no_constraint")
+        )
         return Ranked(gathered, plan, order, probability, draw, status, reason)
 
     def explains(self, visit: Visit) -> bool:
         return self.settings.explain and visit.options.explain is True
 
     def report(self, ranked: Ranked, visit: Visit) -> dict[str, Any]:
-        """`ext.evenrank`. Groups and features appear only in an explanation."""
-        report: dict[str, Any] = {"status": ranked.status, "draw": ranked.draw}
-        if ranked.reason:
-            report["reason"] = ranked.reason
+        """This policy's part of `ext.evenrank`."""
+        report: dict[str, Any] = {"draw": ranked.draw}
+        if ranked.gathered.is_narrowed:
+            report["window"] = len(ranked.order)
         if self.model:
             report["model"] = self.model.version
         if self.explains(visit):

@@ -1,16 +1,53 @@
-"""A search in one normal form, or the reason why it has no fair order."""
+"""A search in one normal form, or the reason why it has no fair order.
+
+Each list here names what we know. Whatever is on none of them takes the safe way: the caller's own
+request, with nothing of ours in it.
+"""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from reranker.proxy.protocol.clauses import is_plain
 from reranker.proxy.protocol.outcomes import Skipped
+from reranker.proxy.protocol.sorts import Sort, relevance_order, sort_keys
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.protocol.wire import is_on, whole_number
+from reranker.proxy.protocol.wire import is_on
 
-# Cursors follow the engine's order, and the others change what the top hits are.
-_NO_FAIR_ORDER = ("scroll", "search_after", "pit", "slice", "search_pipeline", "retriever", "rank")
-_OURS_TO_APPLY = ("from", "size", "filter_path", "pretty")
+# What each hit shows, as opposed to which hits there are.
+DISPLAY = frozenset(
+    {"_source", "_source_includes", "_source_excludes", "_source_exclude_vectors", "stored_fields"}
+    | {"docvalue_fields", "fields", "script_fields", "highlight", "explain", "version"}
+    | {"seq_no_primary_term", "include_named_queries_score"}
+)
+# What describes all the hits.
+SUMMARIES = frozenset(
+    {"aggs", "aggregations", "profile", "suggest"}
+    | {"suggest_field", "suggest_text", "suggest_mode", "suggest_size"}
+)
+_PLAIN_KEYS = (
+    DISPLAY
+    | SUMMARIES
+    | {"query", "post_filter", "sort", "collapse", "rescore", "min_score", "indices_boost", "pit"}
+    | {"track_total_hits", "track_scores", "timeout", "stats", "terminate_after"}
+    | {"routing", "preference", "search_type", "typed_keys", "rest_total_hits_as_int"}
+    | {"request_cache", "allow_partial_search_results", "cancel_after_time_interval"}
+    | {"ignore_unavailable", "allow_no_indices", "expand_wildcards", "ignore_throttled"}
+    | {"batched_reduce_size", "max_concurrent_shard_requests", "pre_filter_shard_size"}
+    | {"ccs_minimize_roundtrips", "error_trace", "human", "search_pipeline"}
+)
+# These hold numbers and values that the caller named, and never a hit.
+_PLAIN_AGGREGATIONS = frozenset(
+    {"terms", "multi_terms", "rare_terms", "significant_terms", "composite", "missing"}
+    | {"range", "date_range", "ip_range", "histogram", "date_histogram", "auto_date_histogram"}
+    | {"filter", "filters", "global", "nested", "reverse_nested", "sampler"}
+    | {"min", "max", "avg", "sum", "stats", "extended_stats", "value_count", "cardinality"}
+    | {"percentiles", "percentile_ranks", "bucket_sort", "bucket_selector", "bucket_script"}
+    | {"geo_distance", "geo_bounds", "geo_centroid", "geohash_grid", "geotile_grid", "meta"}
+)
+_PLAIN_SUGGESTERS = frozenset({"text", "term", "phrase"})
+_OURS_TO_APPLY = ("from", "size", "search_after", "sort")
 _Q_OPTIONS = {
     "df": "default_field",
     "analyzer": "analyzer",
@@ -18,92 +55,130 @@ _Q_OPTIONS = {
     "default_operator": "default_operator",
     "lenient": "lenient",
 }
-_BY_SCORE: tuple[list[Any], ...] = (
-    [],
-    ["_score"],
-    [{"_score": "desc"}],
-    [{"_score": {"order": "desc"}}],
-    [{"_score": {}}],
-)
-# What each hit shows, as opposed to which hits there are.
-DISPLAY = frozenset(
-    {"_source", "_source_includes", "_source_excludes", "stored_fields", "docvalue_fields"}
-    | {"fields", "script_fields", "highlight", "explain", "version", "seq_no_primary_term"}
-    | {"include_named_queries_score"}
-)
-# What describes all the hits.
-SUMMARIES = frozenset(
-    {"aggs", "aggregations", "profile", "suggest"}
-    | {"suggest_field", "suggest_text", "suggest_mode", "suggest_size"}
-)
-_REVEALING = re.compile(rb'"(_name|inner_hits|percolate|wrapper)":')
+_REVEALING = re.compile(rb'"(_name|inner_hits)":')
 
 
 @dataclass(slots=True)
 class Search:
     visit: Visit
-    params: dict[str, str]  # less paging, `q`, and how the response is laid out
+    params: dict[str, str]  # less paging, `q`, `sort`, and how the response is laid out
     body: dict[str, Any]  # less paging
     start: int
     size: int
+    cursor: list[Any] | None  # `search_after`
+    sort: Sort | None  # None if the visitor chose the order
     # The keys that make a hit show something of the query. A false alarm only costs time.
     reveals: frozenset[bytes]
 
-    def asks_for(self, flag: str) -> bool:
-        return is_on(self.params.get(flag, self.body.get(flag)))
+    @property
+    def own_page(self) -> dict[str, Any]:
+        """The body that asks for the engine's own page."""
+        where = {"search_after": self.cursor} if self.cursor else {"from": self.start}
+        return {**self.body, **where, "size": self.size}
 
     @property
     def collapse_field(self) -> str | None:
         return self.body["collapse"]["field"] if "collapse" in self.body else None
 
+    def asks_for(self, flag: str) -> bool:
+        return is_on(self.params.get(flag, self.body.get(flag)))
 
-def normalise(visit: Visit, window: int) -> Search:
-    params = {name: value for name, value in visit.params.items() if name not in _OURS_TO_APPLY}
-    body = {name: value for name, value in visit.body.items() if name not in ("from", "size")}
-    for name in _NO_FAIR_ORDER:
+    def pipeline(self) -> object:
+        """The search pipeline that it names or defines, if it does."""
+        return self.params.get("search_pipeline", self.body.get("search_pipeline"))
+
+    def can_be_split(self) -> bool:
+        """Whether a window with nothing to display, and then the page, give the same hits."""
+        body = self.body
+        if not (body.keys() <= _PLAIN_KEYS and self.params.keys() <= _PLAIN_KEYS):
+            return False
+        if "rescore" in body:
+            # The page is fetched without it, so its hits must show nothing of it.
+            if self.reveals or self.asks_for("explain"):
+                return False
+            if not all(map(_is_plain_rescore, _listed(body["rescore"]))):
+                return False
+        return is_plain(body.get("query")) and is_plain(body.get("post_filter"))
+
+    def has_plain_summaries(self) -> bool:
+        """Whether what describes all the hits can ride on the window, and show nothing of ours."""
+        suggest = self.body.get("suggest", {})
+        return (
+            not self.asks_for("profile")
+            and _are_plain_aggregations(self.body)
+            and isinstance(suggest, dict)
+            and all(
+                isinstance(suggester, str) or _keys_within(suggester, _PLAIN_SUGGESTERS)
+                for suggester in suggest.values()
+            )
+        )
+
+
+def normalise(visit: Visit, fair_sorts: Collection[str]) -> Search:
+    """Read a search as the engine would. Raises `Skipped` if it is not one page of top hits."""
+    not_passed_on = ("from", "size", "sort", "filter_path", "pretty")
+    params = {name: value for name, value in visit.params.items() if name not in not_passed_on}
+    body = {name: value for name, value in visit.body.items() if name not in _OURS_TO_APPLY}
+    for name in ("scroll", "slice"):
         if name in params or name in body:
             raise Skipped(name)
     if visit.count("terminate_after", 0) != 0:
         raise Skipped("terminate_after")
-    if (
-        _listed(body.get("sort", [])) not in _BY_SCORE
-        or params.get("sort", "_score")
-        not in (
-            "_score",
-            "_score:desc",
-        )
-        or ("sort" in params and "sort" in body)
-    ):
-        raise Skipped("sort")
-    for rescore in _listed(body.get("rescore", [])):
-        # A wider request would move hits in or out of a narrower rescore.
-        if (
-            not isinstance(rescore, dict)
-            or (whole_number(rescore.get("window_size")) or 0) < window
-        ):
-            raise Skipped("rescore_window")
     if "q" in params:
         options = {
             ours: params.pop(theirs) for theirs, ours in _Q_OPTIONS.items() if theirs in params
         }
         body["query"] = {"query_string": {"query": params.pop("q"), **options}}
+    if body.get("ext") == {}:
+        del body["ext"]
+    keys = sort_keys(visit.body.get("sort", []), visit.params.get("sort"))
+    if keys:
+        body["sort"] = keys
+
     query, collapse = body.get("query", {}), body.get("collapse", {"field": None})
     if not (isinstance(query, dict) and isinstance(collapse, dict) and "field" in collapse):
         raise Skipped("unreadable_body")
-    if "hybrid" in query:
-        raise Skipped("hybrid")
     start, size = visit.count("from", 0), visit.count("size", 10)
     if start is None or size is None:
         raise Skipped("unreadable_body")
     if not size:
         raise Skipped("size_zero")
+    cursor = visit.body.get("search_after")
+    is_usable = isinstance(cursor, list) and cursor and not start and "collapse" not in body
+    if "search_after" in visit.body and not is_usable:
+        raise Skipped("search_after")
     reveals = frozenset(_REVEALING.findall(visit.selection))
-    return Search(visit, params, body, start, size, reveals)
+    sort = relevance_order(keys, fair_sorts)
+    return Search(visit, params, body, start, size, cursor, sort, reveals)
 
 
 def both(first: Any, second: Any) -> Any:
     """A filter for hits that pass `second`, and `first` if there is one."""
     return {"bool": {"filter": [first, second]}} if first else second
+
+
+def _is_plain_rescore(rescore: Any) -> bool:
+    return (
+        _keys_within(rescore, frozenset({"window_size", "query"}))
+        and isinstance(rescore.get("query"), dict)
+        and is_plain(rescore["query"].get("rescore_query"))
+    )
+
+
+def _are_plain_aggregations(holder: dict[str, Any]) -> bool:
+    for key in holder.keys() & {"aggs", "aggregations"}:
+        if not isinstance(holder[key], dict):
+            return False
+        for aggregation in holder[key].values():
+            if not _keys_within(aggregation, _PLAIN_AGGREGATIONS | {"aggs", "aggregations"}):
+                return False
+            if not _are_plain_aggregations(aggregation):
+                return False
+    return True
+
+
+def _keys_within(node: object, known: frozenset[str]) -> bool:
+    return isinstance(node, dict) and node.keys() <= known
 
 
 def _listed(value: object) -> list[Any]:

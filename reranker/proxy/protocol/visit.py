@@ -2,33 +2,37 @@
 
 import json
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass
-from operator import itemgetter
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any
 
 import msgspec
 from multidict import CIMultiDict
 
-from reranker.features import CLAUSES_WITH_FIELD_LIST, MATCH_CLAUSES
+from indexer.errors import did_you_mean
+from reranker.config import MAX_WINDOW
+from reranker.proxy.protocol.clauses import asked_text, words_of
 from reranker.proxy.protocol.outcomes import Refused
 from reranker.proxy.protocol.wire import as_float, whole_number, write_object
 
-_FULL_TEXT = (*MATCH_CLAUSES, *CLAUSES_WITH_FIELD_LIST)
-_NOT_WHAT_WAS_ASKED = ("must_not", "negative", "functions", "inner_hits")
-_SELECTING = ("query", "post_filter", "knn", "min_score", "rescore", "indices_boost", "collapse")
+_SELECTING = ("query", "post_filter", "knn", "retriever", "min_score", "rescore", "indices_boost")
+# A response's `ext.evenrank` may be sent back whole.
+_ONLY_IN_RESPONSES = ("status", "reason", "model", "window")
 ShortText = Annotated[str, msgspec.Meta(max_length=100)]  # the UBI schema's bound
+Pins = Annotated[tuple[str | int, ...], msgspec.Meta(max_length=MAX_WINDOW)]
 
 
-class Options(msgspec.Struct, frozen=True):
-    """`ext.evenrank` in a request. Other keys are ignored, so a response's can be sent back."""
+class Options(msgspec.Struct):
+    """`ext.evenrank` in a request."""
 
     query: str | None = None
     draw: str | int | None = None
     explain: Any = False
+    policy: str | None = None
+    pin: Pins = ()
 
 
-class Ubi(msgspec.Struct, frozen=True):
+class Ubi(msgspec.Struct):
     """`ext.ubi` in a request."""
 
     query_id: ShortText | None = None
@@ -39,15 +43,16 @@ class Ubi(msgspec.Struct, frozen=True):
     query_attributes: dict[str, Any] | None = None
 
 
-@dataclass(slots=True)
+@dataclass
 class Visit:
     target: str
     params: dict[str, str]
     body: dict[str, Any]
     headers: CIMultiDict[str]  # for the engine
-    key: str | None = None  # who is searching
-    options: Options = Options()  # noqa: RUF009 (frozen)
-    ubi: Ubi = Ubi()  # noqa: RUF009 (frozen)
+    visitor: str | None = None  # the visitor key
+    policy: str | None = None  # the one that the application asked for
+    options: Options = field(default_factory=Options)
+    ubi: Ubi = field(default_factory=Ubi)
     query_id: str | None = None  # set if the caller or the log wants one
     has_extensions: bool = False
 
@@ -55,20 +60,27 @@ class Visit:
     def path(self) -> str:
         return f"/{self.target}/_search" if self.target else "/_search"
 
-    @property
+    @cached_property
     def selection(self) -> bytes:
-        """What is the same for every page and display of one search."""
-        parts = [self.params.get("q"), self.params.get("routing"), *map(self.body.get, _SELECTING)]
+        """What chooses the hits: the same for every page and display of one search."""
+        collapse = self.body.get("collapse")
+        parts = [
+            self.params.get("q"),
+            self.params.get("routing"),
+            collapse.get("field") if isinstance(collapse, dict) else None,
+            *map(self.body.get, _SELECTING),
+        ]
         return write_object(parts, sort_keys=True)
 
-    @property
+    @cached_property
     def text(self) -> str:
         """What stands for `{{query}}`."""
-        for text in (self.options.query, self.ubi.user_query, self.params.get("q")):
+        for text in (self.options.query, self.ubi.user_query):
             if text is not None:
                 return text
-        clauses = _full_text(self.body.get("query"), only_filters=False)
-        return min(clauses, key=itemgetter(0), default=(False, ""))[1]
+        if "q" in self.params:
+            return words_of(self.params["q"])
+        return asked_text({key: self.body.get(key) for key in ("query", "knn", "retriever")})
 
     @property
     def id_field(self) -> str | None:
@@ -77,12 +89,10 @@ class Visit:
 
     def count(self, name: str, default: int) -> int | None:
         """A number such as `size`, where the URL overrides the body. None if either is bad."""
-        in_body = whole_number(self.body.get(name, default))
-        return (
-            whole_number(self.params[name])
-            if name in self.params and in_body is not None
-            else in_body
-        )
+        in_body = whole_number(self.body[name]) if name in self.body else default
+        if name in self.params and in_body is not None:
+            return whole_number(self.params[name])
+        return in_body
 
     def take_extensions(self, logged: bool) -> None:
         """Remove `ext.evenrank` and `ext.ubi` from the body: the engine would reject them."""
@@ -92,14 +102,29 @@ class Visit:
             ours = {name: ext.pop(name) for name in ("evenrank", "ubi") if name in ext}
         if ours:
             self.has_extensions = True
+            _check_options(ours.get("evenrank"))
             self.options = _convert(ours, "evenrank", Options)
             self.ubi = _convert(ours, "ubi", Ubi)
             if not ext:
                 del self.body["ext"]
         if logged or "ubi" in ours:
             self.query_id = self.ubi.query_id or str(uuid.uuid4())
+        self.policy = self.options.policy or self.policy
         preference = self.params.get("preference", "_")
-        self.key = self.key or (None if preference.startswith("_") else preference)
+        self.visitor = self.visitor or (None if preference.startswith("_") else preference)
+
+
+def _check_options(options: object) -> None:
+    known = Options.__struct_fields__
+    for key in options if isinstance(options, dict) else ():
+        if key not in known and key not in _ONLY_IN_RESPONSES:
+            name = key[:100].encode(errors="replace").decode()
+            raise Refused(
+                400,
+                "bad_request",
+                f"ext.evenrank has the unknown key {name!r}.{did_you_mean(name, known)} "
+                f"Keys: {', '.join(known)}.",
+            )
 
 
 def _convert(ext: dict[str, Any], name: str, kind: type) -> Any:
@@ -109,22 +134,3 @@ def _convert(ext: dict[str, Any], name: str, kind: type) -> Any:
         return msgspec.json.decode(text.encode(errors="replace"), type=kind)
     except msgspec.DecodeError as error:
         raise Refused(400, "bad_request", f"In ext.{name}: {error}") from error
-
-
-def _full_text(node: object, only_filters: bool) -> Iterator[tuple[bool, str]]:
-    """For each full-text clause: whether it only filters, and its text."""
-    if isinstance(node, list):
-        for child in node:
-            yield from _full_text(child, only_filters)
-    elif isinstance(node, dict):
-        for kind, clause in node.items():
-            if kind in _FULL_TEXT and isinstance(clause, dict):
-                # A `match` names its field first, except as a rule of `intervals`.
-                value = clause.get("query", next(iter(clause.values()), None))
-                text = value.get("query") if isinstance(value, dict) else value
-                if isinstance(text, str):
-                    yield only_filters, text
-                elif isinstance(text, int | msgspec.Raw):
-                    yield only_filters, msgspec.json.encode(text).decode()
-            elif kind not in _NOT_WHAT_WAS_ASKED:
-                yield from _full_text(clause, only_filters or kind == "filter")

@@ -9,17 +9,24 @@ from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
+from multidict import CIMultiDict
 
 from reranker.impressions import UNREADABLE
 from reranker.proxy.cluster.pool import Headers, Reply
-from reranker.proxy.cluster.upstream import KEY_HEADER, address
+from reranker.proxy.cluster.upstream import address
 from reranker.proxy.protocol import wire
 from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.routes.relay import relay
 from reranker.proxy.routes.responses import respond
-from reranker.proxy.routes.searching import FairAnswer, engines_answer, fair_answer
-from reranker.proxy.routes.single import unpack
+from reranker.proxy.routes.searching import (
+    FairAnswer,
+    engines_answer,
+    fair_answer,
+    index_of,
+    without_extensions,
+)
+from reranker.proxy.routes.single import OF_CONCERN, unpack, visit_of
 from reranker.proxy.search.answers import ONE_LEVEL
 from reranker.proxy.search.path import Run
 from reranker.proxy.service import Service
@@ -48,10 +55,20 @@ class Item:
     body: bytes
     run: Run | None = None  # if it reaches a configured index
     outcome: FairAnswer | NotReranked | None = None
+    named: Any = None  # the indices that its header names
+    has_extensions: bool = False  # though it reaches no configured index
 
 
 class _Batch(msgspec.Struct):
     responses: list[msgspec.Raw]
+
+
+class _Status(msgspec.Struct):
+    status: int = 200
+
+
+class _Statuses(msgspec.Struct):
+    responses: list[_Status]
 
 
 async def multi_search(
@@ -61,8 +78,9 @@ async def multi_search(
     sent = await wire.read_body(request, limit)
     try:
         params, text, headers = unpack(request, sent, limit)
-        batch = Visit(route.target, params, {}, headers, request.headers.get(KEY_HEADER))
+        batch = visit_of(request, route.target, params, {}, headers)
         items = await _items(service, batch, text)
+        await _check_allowed(service, request, batch, items)
     except Skipped as skipped:
         return await relay(service.upstream, request, body=sent, status=skipped.header)
 
@@ -75,7 +93,13 @@ async def multi_search(
     # What is left goes as one batch, so that its errors have the engine's own shape.
     reply, theirs = None, []
     if rest := [item for item in items if not isinstance(item.outcome, FairAnswer)]:
-        reply = await ask_engine(rest, {k: v for k, v in params.items() if k not in _LAYOUT})
+        not_laid_out = {name: value for name, value in params.items() if name not in _LAYOUT}
+        reply = await ask_engine(rest, not_laid_out)
+        if reply.code == 400 and (extended := [item for item in rest if item.has_extensions]):
+            for item in extended:  # no plugin takes `ext.ubi`
+                body = without_extensions(wire.parse_object(item.body), "ubi")
+                item.body = wire.write_object(body)
+            reply = await ask_engine(rest, not_laid_out)
         try:
             theirs = msgspec.json.decode(reply.body, type=_Batch).responses
         except UNREADABLE:  # an error, or a document with comments in it
@@ -107,28 +131,61 @@ async def _items(service: Service, batch: Visit, text: bytes) -> list[Item]:
             item.run = await _as_run(service, batch, item)
         except Skipped as skipped:
             reason = skipped.reason
-    if not any(item.run for item in items):
+    if not any(item.run or item.has_extensions for item in items):
         raise Skipped(reason)
     return items
 
 
 async def _as_run(service: Service, batch: Visit, item: Item) -> Run:
-    catalog = service.catalog
-    header = wire.parse_object(item.header)
-    named = _text(header.pop("index", None) or header.pop("indices", ""))
-    target = quote(named, safe=",*", errors="replace") if named else batch.target
-    index = await catalog.reached_by(target)
-    if not header.keys() <= _ITEM_PARAMS:
-        raise Skipped("unknown_parameter")
+    catalog, header = service.catalog, wire.parse_object(item.header)
+    item.named = header.pop("index", None) or header.pop("indices", None)
+    target = quote(_text(item.named), safe=",*", errors="replace") if item.named else batch.target
+    if not OF_CONCERN.search(item.body):
+        await catalog.reached_by(target)  # so that others' searches are not even parsed
     if not item.body.strip():
         raise Skipped("unreadable_body")
     params = {k: v for k, v in batch.params.items() if k not in _ONLY_FOR_THE_BATCH}
     params |= {name: _text(value) for name, value in header.items()}
-    visit = Visit(target, params, wire.parse_object(item.body), _as_json(batch.headers), batch.key)
+    body = wire.parse_object(item.body)
+    visit = Visit(target, params, body, _as_json(batch.headers), batch.visitor, batch.policy)
+    try:
+        index = await index_of(service, catalog, visit)
+        if not header.keys() <= _ITEM_PARAMS:
+            raise Skipped("unknown_parameter")
+    except Skipped:
+        if "ext" in body:
+            item.body = wire.write_object(without_extensions(body, "evenrank"))
+            item.has_extensions = True
+        raise
     visit.take_extensions(index.logged)
     if visit.has_extensions:
         item.body = wire.write_object(visit.body)
     return Run(service, catalog, index, visit)
+
+
+async def _check_allowed(
+    service: Service, request: web.BaseRequest, batch: Visit, items: list[Item]
+) -> None:
+    """Our searches name each item's index in their URL, which the caller's own did not.
+
+    A gateway may allow only the index in the URL, and count on the cluster to refuse others in the
+    body. So first send the same URL and the same indices, with searches that match nothing.
+    """
+    if not any(item.run and item.named for item in items):
+        return
+    named = {_text(item.named): item.named for item in items if item.named}
+    lines = b"".join(
+        b'%s\n{"size":0,"query":{"match_none":{}}}\n' % wire.write_object({"index": indices})
+        for indices in named.values()
+    )
+    path = request.rel_url.raw_path
+    reply = await service.upstream.search(path, batch.headers, lines, request.method)
+    try:
+        answers = msgspec.json.decode(reply.body, type=_Statuses).responses
+    except UNREADABLE:
+        raise Skipped("engine_error") from None
+    if reply.code != 200 or any(answer.status in (401, 403) for answer in answers):
+        raise Skipped("engine_error")
 
 
 async def _rerank(items: list[Item]) -> None:
@@ -153,12 +210,19 @@ def _merged(items: list[Item], theirs: Iterator[msgspec.Raw]) -> tuple[list[Any]
         elif item.run and item.outcome:
             answer = bytes(next(theirs))
             code = msgspec.json.decode(ONE_LEVEL.decode(answer)["status"])
-            status, content = engines_answer(item.run, item.outcome, code, answer)
+            status, content = engines_answer(
+                item.run, item.outcome, Reply(code, CIMultiDict(), answer)
+            )
             responses.append(msgspec.Raw(content) if isinstance(content, bytes) else content)
             statuses.append(status)
         else:
             responses.append(next(theirs))
-    return responses, min(statuses, key=lambda status: _WORST_FIRST.index(status.partition(";")[0]))
+    worst = min(
+        statuses,
+        key=lambda status: _WORST_FIRST.index(status.partition(";")[0]),
+        default=Skipped("not_configured").header,
+    )
+    return responses, worst
 
 
 def _text(value: object) -> str:

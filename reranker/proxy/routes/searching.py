@@ -1,17 +1,34 @@
 """What `_search` and each item of `_msearch` share: try for a fair page, else use the engine's."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from reranker.impressions import UNREADABLE
-from reranker.proxy.cluster.pool import Headers
-from reranker.proxy.indices.ranker import Ranked, Ranker
+from reranker.proxy.cluster.breaker import Throttled
+from reranker.proxy.cluster.pool import Headers, Reply
+from reranker.proxy.indices.catalog import Catalog
+from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
+from reranker.proxy.protocol.visit import Visit
+from reranker.proxy.protocol.wire import write_object
 from reranker.proxy.routes.responses import with_extensions
+from reranker.proxy.search import sources
 from reranker.proxy.search.answers import ONE_LEVEL, shown_ids
-from reranker.proxy.search.path import Page, Run, Source, fair_page
-from reranker.proxy.search.two_steps import TwoSteps
+from reranker.proxy.search.path import Run, fair_page
+from reranker.proxy.service import Service
+
+# Visitors saw these pages, so the log says who else was in the running.
+_AUDITED_SKIPS = ("sort", "control")
+MOST_POINTS_IN_TIME = 1024
+_INDICES_OF_A_VIEW = {
+    "size": 0,
+    "terminate_after": 1,
+    "aggs": {"indices": {"terms": {"field": "_index", "size": 1000}}},
+}
 
 
 @dataclass(slots=True)
@@ -21,37 +38,73 @@ class FairAnswer:
     headers: Headers | None
 
 
+async def index_of(service: Service, catalog: Catalog, visit: Visit) -> FairIndex:
+    """The configured index that a search reaches. Raises `Skipped` unless there is exactly one."""
+    pit = visit.body.get("pit")
+    if visit.target or not (isinstance(pit, dict) and isinstance(pit.get("id"), str)):
+        return await catalog.reached_by(visit.target)
+    # A point in time names no index, so the cluster is asked once for each.
+    known, name = service.points_in_time, hash(pit["id"])
+    if (target := known.get(name)) is None:
+        body = write_object({**_INDICES_OF_A_VIEW, "pit": {"id": pit["id"]}})
+        reply = await service.upstream.search("/_search", visit.headers, body)
+        try:
+            buckets = msgspec.json.decode(reply.body)["aggregations"]["indices"]["buckets"]
+        except (KeyError, TypeError, *UNREADABLE):
+            raise Skipped("pit") from None
+        if len(known) >= MOST_POINTS_IN_TIME:
+            known.clear()
+        target = known[name] = ",".join(bucket["key"] for bucket in buckets)
+    if not target:
+        raise Skipped("pit")
+    return await catalog.reached_by(target)
+
+
 async def fair_answer(run: Run) -> FairAnswer | NotReranked:
+    """A fair page, or the reason to ask for the engine's own."""
     try:
-        page, ranked = await fair_page(run, _live)
+        page, report, status = await fair_page(run, sources.live)
     except NotReranked as outcome:
         # The engine's own errors are the caller's to see, whatever the operator chose.
         if isinstance(outcome, Degraded) and outcome.reason != "engine_error":
             fail_if_strict(run, outcome)
+        run.fell_back_at = time.perf_counter()
         return outcome
+    except Throttled:
+        run.service.record(run.record.ended(Degraded("cluster_busy"), None, 0))
+        raise
     page.response["took"] = int(sum(run.record.seconds.values()) * 1000)
-    report = run.index.ranker.report(ranked, run.visit)
     response = with_extensions(page.response, run.visit.query_id, evenrank=report)
-    return FairAnswer(response, ranked.header, page.headers)
+    return FairAnswer(response, status, page.headers)
 
 
-def engines_answer(run: Run, outcome: NotReranked, code: int, body: bytes) -> tuple[str, Any]:
+def engines_answer(run: Run, outcome: NotReranked, reply: Reply) -> tuple[str, Any]:
     """Account for the engine's own answer. Return the status and the content to send."""
     visit = run.visit
-    if code != 200:
+    if isinstance(outcome, Degraded):
+        seconds = time.perf_counter() - run.fell_back_at
+        run.service.breakers[run.index.name].saw(reply, seconds, run.server.deadline)
+    if reply.code != 200:
         outcome = Skipped("engine_error")
     elif isinstance(outcome, Degraded):
         fail_if_strict(run, outcome)
-    content: Any = body
+    content: Any = reply.body
     shown = None
-    if code == 200 and visit.query_id:
+    if reply.code == 200 and (visit.query_id or run.index.has_choices):
         with suppress(*UNREADABLE):  # not JSON, or a document with comments in it
-            response = ONE_LEVEL.decode(body)
+            response = ONE_LEVEL.decode(reply.body)
             shown = shown_ids(response, visit.id_field) if run.index.logged else None
-            content = with_extensions(response, visit.query_id)
-    record = run.record.ended(outcome, shown or None, visit.count("from", 0) or 0)
+            ours = {"evenrank": run.report(outcome)} if run.index.has_choices else {}
+            content = with_extensions(response, visit.query_id, **ours)
+
+    # A cursor does not say how far it has come, only that it is past the first page.
+    paging = ("size", 10) if "search_after" in visit.body else ("from", 0)
+    record = run.record.ended(outcome, shown or None, visit.count(*paging) or 0)
+    run.is_after_the_answer = True
     if outcome.reason == "shadow":
         run.service.in_background(_in_shadow(run))
+    elif shown and outcome.reason in _AUDITED_SKIPS:
+        run.service.in_background(_record_with_window(run))
     else:
         run.service.record(record)
     return outcome.header, content
@@ -64,29 +117,28 @@ def fail_if_strict(run: Run, outcome: Degraded) -> None:
         raise Refused(503, "not_fair", message, outcome.header)
 
 
-def _live(run: Run, ranker: Ranker) -> Source:
-    if ranker.settings.shadow:
-        raise Skipped("shadow")
-    if not (ranker.reorders or run.index.logged):
-        raise Skipped("no_constraint")
-    return TwoSteps(run, ranker)
-
-
-class _Shadow(TwoSteps):
-    """The caller has had the engine's page, so there is none to fetch."""
-
-    async def fetch_page(self, ranked: Ranked) -> Page:
-        start, size = self.search.start, self.search.size
-        shown = self._run.record.shown or list(ranked.candidates.ids or ())[start : start + size]
-        return Page(start, size, shown, {})
+def without_extensions(body: dict[str, Any], *names: str) -> dict[str, Any]:
+    """For a search that is not ours to rank: the engine would reject these keys of `ext`."""
+    if not isinstance(body.get("ext"), dict):
+        return body
+    return {**body, "ext": {name: v for name, v in body["ext"].items() if name not in names}}
 
 
 async def _in_shadow(run: Run) -> None:
     try:
-        await fair_page(run, _Shadow)
+        await fair_page(run, sources.Shadow)
         return
     except NotReranked as outcome:
         run.record.outcome = outcome
     except Refused as refusal:
         run.record.outcome = Degraded(refusal.kind, str(refusal))
+    if run.record.shown and run.record.outcome.reason in _AUDITED_SKIPS:
+        await _record_with_window(run)
+    else:
+        run.service.record(run.record)
+
+
+async def _record_with_window(run: Run) -> None:
+    with suppress(NotReranked, Refused):  # the page itself is still worth its record
+        run.record.engines_window = await sources.engines_window(run, run.record.ranker)
     run.service.record(run.record)

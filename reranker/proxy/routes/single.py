@@ -1,23 +1,40 @@
 """`_search` and `_search/template`."""
 
+import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
+from reranker.impressions import UNREADABLE
 from reranker.proxy.cluster.pool import Headers, Reply
-from reranker.proxy.cluster.upstream import KEY_HEADER, Upstream, address, caller_headers
+from reranker.proxy.cluster.upstream import (
+    KEY_HEADER,
+    POLICY_HEADER,
+    Upstream,
+    address,
+    caller_headers,
+)
 from reranker.proxy.protocol import wire
-from reranker.proxy.protocol.outcomes import Skipped
+from reranker.proxy.protocol.body import read_start
+from reranker.proxy.protocol.outcomes import Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.routes.relay import relay
-from reranker.proxy.routes.responses import respond
-from reranker.proxy.routes.searching import FairAnswer, engines_answer, fair_answer
+from reranker.proxy.routes.responses import respond, with_extensions
+from reranker.proxy.routes.searching import (
+    FairAnswer,
+    engines_answer,
+    fair_answer,
+    index_of,
+    without_extensions,
+)
 from reranker.proxy.search.answers import ONE_LEVEL
 from reranker.proxy.search.path import Run
 from reranker.proxy.service import Service
 
 LARGE_PAGE = 500  # more hits than this are an export, not something that a visitor sees
+OF_CONCERN = re.compile(rb'"(pit|evenrank|ubi)"\s*:\s*\{')
 _TEMPLATE_KEYS = frozenset({"id", "source", "params"})
 _TEMPLATE_PARAMS = frozenset(
     {"routing", "preference", "search_type", "typed_keys", "rest_total_hits_as_int"}
@@ -28,38 +45,95 @@ _TEMPLATE_PARAMS = frozenset(
 async def search(
     service: Service, request: web.BaseRequest, route: wire.Route
 ) -> web.StreamResponse:
-    catalog = service.catalog
+    catalog, limit = service.catalog, service.settings.server.max_search_mb << 20
     try:
-        index = await catalog.reached_by(route.target)
+        await catalog.reached_by(route.target)
+        sent = await wire.read_body(request, limit)
     except Skipped as skipped:
-        return await relay(service.upstream, request, status=skipped.header)
-    limit = service.settings.server.max_search_mb << 20
-    sent = await wire.read_body(request, limit)
+        sent = await read_start(request, limit)
+        if not concerns_us(request, sent, limit):
+            return await relay(service.upstream, request, body=sent, status=skipped.header)
     try:
         params, text, headers = unpack(request, sent, limit)
-        body = wire.parse_object(text)
+        visit = visit_of(request, route.target, params, wire.parse_object(text), headers)
         if route.endpoint == "_search/template":
-            body = await _rendered(service, params, body, headers)
+            visit.body = await _rendered(service, params, visit.body, headers)
     except Skipped as skipped:
-        service.metrics.count(index.name, skipped.status, skipped.reason)
+        with suppress(Skipped):
+            index = await catalog.reached_by(route.target)
+            service.metrics.count(index.name, skipped.status, skipped.reason)
         return await relay(service.upstream, request, body=sent, status=skipped.header)
+    try:
+        index = await index_of(service, catalog, visit)
+    except Skipped as skipped:
+        return await _pass_on(service.upstream, request, visit, skipped)
 
-    visit = Visit(route.target, params, body, headers, request.headers.get(KEY_HEADER))
     visit.take_extensions(index.logged)
     run = Run(service, catalog, index, visit)
+    response = await _answer(run, request, sent)
+    if index.has_choices and not response.prepared:
+        response.headers[POLICY_HEADER] = run.record.policy
+    return response
+
+
+async def _answer(run: Run, request: web.BaseRequest, sent: bytes) -> web.StreamResponse:
+    service, visit = run.service, run.visit
     outcome = await fair_answer(run)
     if isinstance(outcome, FairAnswer):
         return respond(
-            request, outcome.response, outcome.status, headers=outcome.headers, params=params
+            request, outcome.response, outcome.status, headers=outcome.headers, params=visit.params
         )
     is_export = (visit.count("size", 0) or 0) > LARGE_PAGE
     if is_export and isinstance(outcome, Skipped) and not visit.has_extensions:
         service.record(run.record.ended(outcome, None, 0))
         return await relay(service.upstream, request, body=sent, status=outcome.header)
     reply = await _ask_as_sent(service.upstream, request, visit, sent)
-    status, content = engines_answer(run, outcome, reply.code, reply.body)
+    status, content = engines_answer(run, outcome, reply)
     layout = None if isinstance(content, bytes) else visit.params
     return respond(request, content, status, code=reply.code, headers=reply.headers, params=layout)
+
+
+async def _pass_on(
+    upstream: Upstream, request: web.BaseRequest, visit: Visit, skipped: Skipped
+) -> web.StreamResponse:
+    """A search on an index that is not ours. `ext.ubi` is left in if a plugin takes it."""
+    path = address(visit.path, visit.params)
+    body = wire.write_object(without_extensions(visit.body, "evenrank"))
+    reply = await upstream.search(path, visit.headers, body, request.method)
+    content: Any = reply.body
+    layout = None
+    if reply.code == 400 and b'"ubi"' in body:
+        visit.take_extensions(logged=False)
+        body = wire.write_object(visit.body)
+        reply = await upstream.search(path, visit.headers, body, request.method)
+        content = reply.body
+        with suppress(*UNREADABLE):
+            if reply.code == 200:
+                response = with_extensions(ONE_LEVEL.decode(content), visit.query_id)
+                content, layout = response, visit.params
+    return respond(
+        request, content, skipped.header, code=reply.code, headers=reply.headers, params=layout
+    )
+
+
+def concerns_us(request: web.BaseRequest, sent: bytes, limit: int) -> bool:
+    """Whether a search that names no configured index may hold a point in time, or keys of ours."""
+    try:
+        text = wire.decompressed(sent, request.headers.get("Content-Encoding"), limit)
+    except (Skipped, Refused):
+        return False
+    return len(sent) <= limit and bool(OF_CONCERN.search(text))
+
+
+def visit_of(
+    request: web.BaseRequest,
+    target: str,
+    params: dict[str, str],
+    body: dict[str, Any],
+    headers: Headers,
+) -> Visit:
+    visitor, policy = request.headers.get(KEY_HEADER), request.headers.get(POLICY_HEADER)
+    return Visit(target, params, body, headers, visitor, policy)
 
 
 def unpack(

@@ -6,17 +6,24 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import UNSET, Raw, Struct
 
-from reranker.engine.hits import values_at
+from indexer.basics.fields import values_at
+from reranker.engine.hits import Hit
 from reranker.impressions import UNREADABLE
+from reranker.proxy.cluster.breaker import MAX_DETAIL, failure
 from reranker.proxy.cluster.pool import Reply
 from reranker.proxy.cluster.upstream import Upstream, address
 from reranker.proxy.protocol.outcomes import Degraded
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.protocol.wire import write_object
 
-ONE_LEVEL = msgspec.json.Decoder(dict[str, Raw])
-MAX_DETAIL = 2000
 AnyHit = TypeVar("AnyHit")
+PageHit = dict[str, Any]  # values stay as the engine's bytes
+
+
+class Listed(Hit, kw_only=True):
+    """A hit in the engine's list, with what we read of it and nothing to display."""
+
+    sort: list[Any] | None = None
 
 
 class Shards(Struct, gc=False):
@@ -37,10 +44,27 @@ class Parsed(Struct, Generic[AnyHit], gc=False):
     hits: Hits[AnyHit]
 
 
+ONE_LEVEL = msgspec.json.Decoder(dict[str, Raw])
+LISTED_HITS = msgspec.json.Decoder(Parsed[Listed])
+PAGE_HITS = msgspec.json.Decoder(Parsed[dict[str, Raw]])
+
+
 @dataclass(slots=True)
 class Answer(Generic[AnyHit]):
     reply: Reply
     parsed: Parsed[AnyHit]
+
+    @property
+    def hits(self) -> list[AnyHit]:
+        return self.parsed.hits.hits
+
+    @property
+    def total(self) -> int | None:
+        """How many documents match, at least. None if the caller had them go uncounted."""
+        raw = self.parsed.hits.total
+        total = msgspec.json.decode(raw) if isinstance(raw, Raw) else -1
+        count: int = total["value"] if isinstance(total, dict) else total
+        return count if count >= 0 else None
 
     def with_hits(self, hits: list[Any]) -> dict[str, Any]:
         """The response with other hits. All else stays as the engine's bytes."""
@@ -57,11 +81,11 @@ async def ask(
     body: dict[str, Any],
     decoder: "msgspec.json.Decoder[Parsed[AnyHit]]",
 ) -> Answer[AnyHit]:
-    """Anything but a whole answer degrades the search."""
+    """Search the caller's own target, as the caller. Anything but a whole answer raises."""
     path = address(visit.path, params)
     reply = await upstream.search(path, visit.headers, write_object(body))
     if reply.code != 200:
-        raise Degraded("engine_error", reply.body[:MAX_DETAIL].decode(errors="replace"))
+        raise failure(reply)
     parsed = decoder.decode(reply.body)
     if parsed.shards.failed:
         raise Degraded("shard_failure", str(parsed.shards.failures)[:MAX_DETAIL])
@@ -72,12 +96,12 @@ async def ask(
 
 def object_id(hit_id: str, source: object, field: str | None) -> str:
     """The name that the application's events give a hit."""
-    return str(next(values_at(source, field), hit_id)) if field else hit_id
+    return str(next(iter(values_at(source, field)), hit_id)) if field else hit_id
 
 
-class _Shown(msgspec.Struct):
+class _Shown(Struct):
     _id: str
-    _source: msgspec.Raw = msgspec.Raw(b"null")
+    _source: Raw = Raw(b"null")
 
 
 def shown_ids(response: dict[str, Any], field: str | None) -> list[str] | None:

@@ -1,24 +1,53 @@
-"""Choose a draw with no shared state, so that workers, replicas and pages agree."""
+"""Choose a draw and a policy by hashing, so that workers, replicas and pages agree."""
 
+import math
 import re
 from hashlib import blake2b
 
-from reranker.config import ServerSettings
+from reranker.config import DEFAULT_POLICY, ServerSettings
 
 _DRAW = re.compile(r"[0-9a-f]{16}")
+# What an application fills in afresh for each page: a time of day, an epoch, or a position.
+_MOVING = re.compile(
+    rb"""
+      \d{4}-\d\d-\d\d[T\ ]\d\d:[\d:.]+
+    | \b[12]\d{9}(?:\d{3})?\b(?:\.\d+)?
+    | "(?:origin|lat|lon)": (?: "[^"]*" | \[[-\d.,eE]*\] | [-\d.eE]+ )
+    """,
+    re.VERBOSE,
+)
 
 
 def choose_draw(
-    search: bytes, key: str | None, pinned: str | int | None, server: ServerSettings, now: float
+    search: bytes, visitor: str | None, given: str | int | None, server: ServerSettings, now: float
 ) -> str:
-    """64 bits in hexadecimal, since JavaScript would round them as a number."""
-    if pinned is not None:
-        return str(pinned) if _DRAW.fullmatch(str(pinned)) else _digest(str(pinned)).hex()
-    identity = _digest(key or "", search)
-    length = server.keyed_slice_seconds if key else server.slice_seconds
+    """64 bits in hexadecimal, since JavaScript would round them as a number.
+
+    `given` is a draw that the caller sent back, or any other seed of theirs.
+    """
+    if given is not None:
+        return str(given) if _DRAW.fullmatch(str(given)) else _digest(str(given)).hex()
+    identity = _digest(visitor or "", _MOVING.sub(b"", search))
+    length = server.keyed_slice_seconds if visitor else server.slice_seconds
     # Staggered, so that searches do not all reshuffle at the same moment.
     time_slice = (int(now) + int.from_bytes(identity)) // length
     return _digest(str(time_slice), identity).hex()
+
+
+def assign_policy(split: dict[str, float], visitor: str) -> str:
+    """The policy that `split` gives a visitor. What its shares leave over is the default's.
+
+    Each policy runs a race in a time of its own, drawn from the visitor and divided by its share
+    (weighted rendezvous hashing). A larger share only makes it faster, so it keeps its visitors.
+    """
+    shares = dict(split)
+    shares[DEFAULT_POLICY] = split.get(DEFAULT_POLICY, 0.0) + 1 - sum(split.values())
+    times = {}
+    for name, share in shares.items():
+        if share > 1e-9:
+            uniform = (int.from_bytes(_digest(visitor, name.encode())) + 1) / 2**64
+            times[name] = -math.log(uniform) / share
+    return min(times, key=times.__getitem__)
 
 
 def _digest(text: str, data: bytes = b"") -> bytes:

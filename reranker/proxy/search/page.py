@@ -1,39 +1,32 @@
-"""Step two: fetch the page's documents alone, exactly as the caller asked to see them.
+"""Fetch the page's documents alone, exactly as the caller asked to see them.
 
-The request carries none of our groups or features, so none can reach the caller.
+These requests carry none of our groups or features, so none can reach the caller. What they return
+must be the very documents that the caller's own search found, and each way below proves that.
 """
 
 import time
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from reranker.engine.hits import Hit, Identity
-from reranker.proxy.cluster.upstream import Upstream, address
-from reranker.proxy.indices.inspection import SEQ_NO, Key, Layout
+from reranker.engine.hits import Identity
+from reranker.proxy.cluster.breaker import failure
+from reranker.proxy.cluster.upstream import address
+from reranker.proxy.indices.inspection import SEQ_NO, Key, shard_tag
 from reranker.proxy.protocol.outcomes import Skipped
 from reranker.proxy.protocol.search import DISPLAY, SUMMARIES, Search, both
-from reranker.proxy.search.answers import Parsed, ask
-from reranker.proxy.search.window import StaleWindow, Window
+from reranker.proxy.search.answers import PAGE_HITS, Listed, PageHit, Parsed, ask
+from reranker.proxy.search.in_cluster import InCluster, with_these_ids
+from reranker.proxy.search.window import StaleWindow
 
-PageHit = dict[str, Any]  # values stay as the engine's bytes
-
-WHOLE_HITS = msgspec.json.Decoder(Parsed[dict[str, Raw]])
-_IDENTITIES = msgspec.json.Decoder(Parsed[Identity])
-_identity = attrgetter("index", "seq_no", "primary_term", "id", "routing")
-_NOT_FOR_A_PAGE = SUMMARIES | {"min_score", "track_total_hits"}
-_CLAUSES = ("query", "post_filter", "rescore", "knn", "indices_boost")
-_SHOWS_THE_QUERY = ("highlight", "explain", "collapse", "script_fields", "ext")
-_NEEDS_STORED_FIELDS = ("_source", "_source_includes", "_source_excludes", "fields", "highlight")
-
-
-REST_SECONDS = 300.0  # after a refusal: some roles and gateways allow searches only
-_NEEDS_A_SEARCH = (DISPLAY - {"_source"}) | {"collapse", "ext", "derived"}
+REST_SECONDS = 300.0  # after `_mget` is refused: some roles and gateways allow searches only
+_NEEDS_A_SEARCH = (DISPLAY - {"_source"}) | {"collapse", "pit"}
 # With no source `_mget` omits `_ignored`, and it takes for flags what a search takes for names.
 _READ_OTHERWISE = (False, None, "false", "true")
+_NOT_FOR_A_PAGE = SUMMARIES | {"min_score", "track_total_hits", "rescore"}
+_NEEDS_STORED_FIELDS = ("_source", "_source_includes", "_source_excludes", "fields", "highlight")
 
 
 class _Documents(msgspec.Struct):
@@ -41,11 +34,17 @@ class _Documents(msgspec.Struct):
 
 
 _DOCUMENTS = msgspec.json.Decoder(_Documents)
+_IDENTITIES = msgspec.json.Decoder(Parsed[Identity])
 
 
-def can_look_up(layout: Layout, search: Search) -> bool:
+def can_look_up(source: InCluster, key: Key | None) -> bool:
+    """Whether `_mget`, which is quicker than a search, would show the hits as the search does."""
+    search, layout = source.search, source.layout
     return (
-        time.monotonic() >= layout.look_up_from
+        (key is None or (key.is_id and (layout.is_one_shard or bool(layout.routing_by_tag))))
+        and len(layout.indices) == 1
+        and source.visit.target == source.run.index.name
+        and time.monotonic() >= layout.look_up_from
         and not search.reveals
         and search.body.get("_source", True) not in _READ_OTHERWISE
         and _NEEDS_A_SEARCH.isdisjoint(search.body)
@@ -54,17 +53,33 @@ def can_look_up(layout: Layout, search: Search) -> bool:
 
 
 async def look_up(
-    upstream: Upstream, layout: Layout, search: Search, wanted: Sequence[Hit]
+    source: InCluster, key: Key | None, wanted: Sequence[Listed]
 ) -> list[PageHit] | None:
-    """The hits for `wanted`, or None if a search must fetch them after all."""
-    visit = search.visit
-    body: dict[str, Any] = {"ids": [hit.id for hit in wanted]}
-    if "_source" in search.body:
-        body = {"docs": [{"_id": hit.id, "_source": search.body["_source"]} for hit in wanted]}
+    """Get the hits by id. None if a search must fetch them after all.
+
+    `_mget` ignores the query and an alias's filter. But within one shard a sequence number names
+    one version of one document, so each id is asked of the shard that its hit came from.
+    """
+    search, layout = source.search, source.layout
+    requests: list[dict[str, Any]] = []
+    for hit in wanted:
+        if hit.index not in layout.indices:
+            return None
+        routing = hit.routing
+        if key and not layout.is_one_shard:
+            routing = layout.routing_by_tag.get(shard_tag(hit))
+            if routing is None:
+                return None
+        requests.append({"_id": hit.id, "routing": routing} if routing else {"_id": hit.id})
+        if "_source" in search.body:
+            requests[-1]["_source"] = search.body["_source"]
     # Not realtime, so that it reads what the search read.
     params = {"realtime": "false", "preference": search.params["preference"]}
-    path = address(f"/{visit.target}/_mget", params)
-    reply = await upstream.search(path, visit.headers, msgspec.json.encode(body))
+    path = address(f"/{source.visit.target}/_mget", params)
+    body = msgspec.json.encode({"docs": requests})
+    reply = await source.upstream.search(path, source.visit.headers, body)
+    if reply.code == 429:
+        raise failure(reply)
     documents = _DOCUMENTS.decode(reply.body).docs if reply.code == 200 else []
     if not documents or "error" in documents[0]:
         if reply.code != 400:  # which is this caller's mistake alone
@@ -78,32 +93,47 @@ async def look_up(
             return None
         if msgspec.json.decode(name) != hit.index:
             return None
+        # An alias with a routing of its own may have sent an unrouted id to another shard.
+        if key is None and ("_routing" in document) != bool(hit.routing):
+            return None
         del document["_version"], document["found"]
-        page.append({"_index": name, "_id": document.pop("_id"), "_score": hit.score, **document})
+        page.append({"_index": name, "_id": document.pop("_id"), "_score": None, **document})
     return page
 
 
 async def search_page(
-    upstream: Upstream, search: Search, window: Window, wanted: Sequence[Hit]
+    source: InCluster, key: Key | None, wanted: Sequence[Listed]
 ) -> list[PageHit]:
-    """The hits for `wanted`, in that order and in the very versions that were ranked."""
+    """Search for the hits, in that order and in the very versions that were ranked.
+
+    Raises `StaleWindow` if one is gone, or if the key leads to two documents.
+    """
+    search = source.search
     params = {name: value for name, value in search.params.items() if name not in _NOT_FOR_A_PAGE}
     body = {name: value for name, value in search.body.items() if name not in _NOT_FOR_A_PAGE}
-    hidden = _reveal_identity(search, params, body)
-    _restrict(search, body, window.key, wanted)
-    # An id can repeat across indices and routings, so there may be more hits than we want.
-    body.update(size=len(window.hits), track_total_hits=False)
-    answer = await ask(upstream, search.visit, params, body, _IDENTITIES)
+    hidden = _reveal_identity(params, body)
+    _restrict(search, body, key, wanted)
+    # A key may repeat, so there may be more hits than we want. A full answer may hide further ones.
+    size = len(wanted) if key is None or search.collapse_field else len(wanted) + 1
+    body.update(size=size, track_total_hits=False)
+    answer = await ask(source.upstream, source.visit, params, body, _IDENTITIES)
+    if len(answer.hits) > len(wanted):
+        raise StaleWindow
 
-    known = 5 if window.key is None else 4 if window.key.is_id else 3  # of an identity's parts
-    found: dict[tuple[Any, ...], PageHit | None] = {}
-    hits = WHOLE_HITS.decode(answer.reply.body).hits.hits
-    for who, hit in zip(answer.parsed.hits.hits, hits, strict=True):
-        identity = _identity(who)[:known]
-        found[identity] = None if identity in found else hit
+    def identity(hit: Identity) -> tuple[Any, ...]:
+        """As much of it as the window knows."""
+        version = hit.index, hit.seq_no, hit.primary_term
+        if key is None:
+            return *version, hit.id, hit.routing
+        return (*version, hit.id) if key.is_id else version
+
+    on_display = PAGE_HITS.decode(answer.reply.body).hits.hits
+    found = dict(zip(map(identity, answer.hits), on_display, strict=True))
+    if len(found) < len(on_display):
+        raise StaleWindow
     page = []
-    for ranked in wanted:
-        if (match := found.pop(_identity(ranked)[:known], None)) is None:
+    for hit in wanted:
+        if (match := found.pop(identity(hit), None)) is None:
             raise StaleWindow
         for name in hidden:
             match.pop(name, None)
@@ -111,7 +141,7 @@ async def search_page(
     return page
 
 
-def _reveal_identity(search: Search, params: dict[str, str], body: dict[str, Any]) -> list[str]:
+def _reveal_identity(params: dict[str, str], body: dict[str, Any]) -> list[str]:
     """Make the hits say who they are. Return the keys that the caller did not ask for."""
     hidden, flag = [], "seq_no_primary_term"
     if params.get(flag, body.get(flag, False)) in (False, "false"):
@@ -128,39 +158,50 @@ def _reveal_identity(search: Search, params: dict[str, str], body: dict[str, Any
     return hidden
 
 
-def _restrict(search: Search, body: dict[str, Any], key: Key | None, wanted: Sequence[Hit]) -> None:
-    only = _only(key, wanted)
-    explained = search.asks_for("explain")
-    if not (explained or search.reveals or any(map(body.get, _SHOWS_THE_QUERY))):
-        for name in _CLAUSES:
-            body.pop(name, None)
-        body["query"] = only
-    elif field := search.collapse_field:
+def _restrict(
+    search: Search, body: dict[str, Any], key: Key | None, wanted: Sequence[Listed]
+) -> None:
+    """Narrow the caller's search to the page."""
+    if field := search.collapse_field:
         # Inner hits inherit every filter, so filter on whole groups.
         body["post_filter"] = both(body.get("post_filter"), _collapsed(field, wanted))
-    elif explained or "knn" in body or (key and not key.is_id and key.field != SEQ_NO):
+        return
+    body.pop("sort", None)
+    only = _with_these_keys(key, wanted) if key else with_these_ids(wanted)
+    is_exact = key is None or key.field == SEQ_NO
+    shows_the_query = search.reveals or body.get("highlight") or body.get("script_fields")
+    if search.asks_for("explain") or (key and _may_highlight(body.get("highlight"), key.field)):
         # Slower, but inside the query the filter would be explained or highlighted.
         body["post_filter"] = both(body.get("post_filter"), only)
+    elif is_exact and not shows_the_query:
+        body.pop("post_filter", None)
+        body["query"] = only
     else:
+        # The query stays, so that a key which repeats cannot lead outside the caller's search.
         body["query"] = {"bool": {"must": [body.get("query", {"match_all": {}})], "filter": [only]}}
 
 
-def _only(key: Key | None, hits: Sequence[Hit]) -> dict[str, Any]:
-    indices = {hit.index for hit in hits}
-    if len(indices) > 1:
-        each = [
-            both({"term": {"_index": index}}, _only(key, [h for h in hits if h.index == index]))
-            for index in sorted(indices)
-        ]
-        return {"bool": {"should": each}}
-    if key is None or key.is_id:
-        return {"ids": {"values": [hit.id for hit in hits]}}
-    if key.field == SEQ_NO:
-        return {"terms": {SEQ_NO: [hit.seq_no for hit in hits]}}
-    return {"terms": {key.field: [hit.fields[key.field][0] for hit in hits]}}
+def _may_highlight(highlight: Any, field: str) -> bool:
+    """Whether a filter on `field` might show in the highlights."""
+    if not highlight or field == SEQ_NO:
+        return False
+    text = msgspec.json.encode(highlight).decode()
+    return any(sign in text for sign in ("*", "require_field_match", field.partition(".")[0]))
 
 
-def _collapsed(field: str, hits: Sequence[Hit]) -> dict[str, Any]:
+def _with_these_keys(key: Key, hits: Sequence[Listed]) -> dict[str, Any]:
+    by_index: dict[str, list[Any]] = {}
+    for hit in hits:
+        value = hit.seq_no if key.field == SEQ_NO else hit.fields[key.field][0]
+        by_index.setdefault(hit.index, []).append(value)
+    each = [
+        both({"term": {"_index": index}}, {"terms": {key.field: values}})
+        for index, values in by_index.items()
+    ]
+    return {"bool": {"should": each}}
+
+
+def _collapsed(field: str, hits: Sequence[Listed]) -> dict[str, Any]:
     values = [hit.fields.get(field, (None,))[0] for hit in hits]
     options: list[Any] = [{"terms": {field: [value for value in values if value is not None]}}]
     if None in values:

@@ -2,21 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from traceback import format_exception
 from typing import Any, Protocol
 
 from indexer.errors import EvenrankError
+from reranker.config import DEFAULT_POLICY, NO_POLICY
 from reranker.impressions import UNREADABLE
 from reranker.proxy.cluster.pool import Headers
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
-from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused
+from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.search.draw import choose_draw
+from reranker.proxy.search.draw import assign_policy, choose_draw
 from reranker.proxy.service import Service
 from reranker.proxy.telemetry.impression_log import Record
 
@@ -28,10 +29,40 @@ class Run:
         self.service, self.catalog, self.index, self.visit = service, catalog, index, visit
         self.server = catalog.settings.server
         self.draw = choose_draw(
-            visit.selection, visit.key, visit.options.draw, self.server, time.time()
+            visit.selection, visit.visitor, visit.options.draw, self.server, time.time()
         )
-        self.record = Record(index, visit)
-        self._lap = time.perf_counter()
+        self.record = Record(index, visit, index.rankers[DEFAULT_POLICY])
+        self.breaker: AbstractContextManager[None] = service.breakers[index.name]
+        self.is_after_the_answer = False  # the caller has had the engine's own
+        self._lap = self.fell_back_at = time.perf_counter()
+
+    def choose_policy(self) -> Ranker:
+        """The policy that the application names, or else the one that `split` gives."""
+        visit, index, record = self.visit, self.index, self.record
+        if visit.policy:
+            if visit.policy not in index.rankers and visit.policy != NO_POLICY:
+                names = ", ".join([*index.rankers, NO_POLICY])
+                raise Refused(400, "unknown_policy", f"No policy has that name. Policies: {names}.")
+            record.policy = visit.policy
+        elif index.settings.split:
+            # With no visitor to go by, the draw keeps one search's pages under one policy.
+            visitor = visit.visitor or visit.ubi.client_id or self.draw
+            record.policy, record.is_assigned = assign_policy(index.settings.split, visitor), True
+        if record.policy == NO_POLICY:
+            raise Skipped("control" if record.is_assigned else "opted_out")
+        record.ranker = index.rankers[record.policy]
+        return record.ranker
+
+    def report(self, outcome: Ranked | NotReranked) -> dict[str, Any]:
+        """`ext.evenrank`. Groups and features appear only in an explanation."""
+        report: dict[str, Any] = {"status": outcome.status}
+        if outcome.reason:
+            report["reason"] = outcome.reason
+        if self.index.has_choices:
+            report["policy"] = self.record.policy
+        if isinstance(outcome, Ranked):
+            report |= self.record.ranker.report(outcome, self.visit)
+        return report
 
     def finish_stage(self, name: str) -> None:
         started, self._lap = self._lap, time.perf_counter()
@@ -59,12 +90,15 @@ class Source(Protocol):
         """None if the candidates have gone stale, and must be gathered again."""
 
 
-async def fair_page(run: Run, open_source: Callable[[Run, Ranker], Source]) -> tuple[Page, Ranked]:
+async def fair_page(
+    run: Run, open_source: Callable[[Run, Ranker], Source]
+) -> tuple[Page, dict[str, Any], str]:
     """Choose a policy, gather candidates, score, order, fetch the page, and record.
 
+    Returns the page, `ext.evenrank` and the status.
     Raises `NotReranked` if the engine's own answer should go out instead.
     """
-    ranker = run.record.ranker = run.index.ranker
+    ranker = run.choose_policy()
     source = open_source(run, ranker)
     page = None
     async with guarded(run):
@@ -77,15 +111,21 @@ async def fair_page(run: Run, open_source: Callable[[Run, Ranker], Source]) -> t
             page = await source.fetch_page(ranked)
             run.finish_stage("page")
     run.service.record(run.record.ended(ranked, page.shown, page.offset))
-    return page, ranked
+    return page, run.report(ranked), ranked.header
 
 
 @asynccontextmanager
 async def guarded(run: Run) -> AsyncIterator[None]:
     """Keep to the deadline, and turn every fault into `Degraded`: fairness never stops search."""
-    try:
+    with run.breaker, _faults_degrade():
         async with asyncio.timeout(run.server.deadline):
             yield
+
+
+@contextmanager
+def _faults_degrade() -> Iterator[None]:
+    try:
+        yield
     except NotReranked:
         raise
     except Refused as refusal:

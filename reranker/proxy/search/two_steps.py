@@ -1,98 +1,140 @@
-"""The usual source: a window with nothing to display, and then the page's documents alone."""
+"""The quick source: a window with nothing to display, and then the page's documents alone."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
+from reranker.core.candidates import Candidates
 from reranker.engine import matches
-from reranker.engine.hits import Hit
+from reranker.proxy.indices.inspection import Key, Layout
 from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
-from reranker.proxy.protocol.outcomes import Degraded, Skipped
-from reranker.proxy.protocol.search import normalise
-from reranker.proxy.search.answers import Answer, ask, object_id, shown_ids
-from reranker.proxy.search.page import WHOLE_HITS, PageHit, can_look_up, look_up, search_page
+from reranker.proxy.protocol.outcomes import Degraded
+from reranker.proxy.protocol.search import Search
+from reranker.proxy.search.answers import PAGE_HITS, Answer, Listed, ask, shown_ids
+from reranker.proxy.search.in_cluster import InCluster, position_after, put_in_place
+from reranker.proxy.search.lineup import Lineup
+from reranker.proxy.search.page import can_look_up, look_up, search_page
 from reranker.proxy.search.path import Page, Run
-from reranker.proxy.search.window import StaleWindow, fetch_window, usable_key
+from reranker.proxy.search.window import Lister, StaleWindow
 
 ATTEMPTS_BY_ID = 2
+# The parts of the window's answer that may reach the caller. None of them can hold a document.
+_SAFE_PARTS = frozenset(
+    {"took", "timed_out", "terminated_early", "num_reduce_phases", "phase_took", "pit_id"}
+    | {"_shards", "_clusters", "hits", "aggregations", "suggest"}
+)
 
 
-class TwoSteps:
-    def __init__(self, run: Run, ranker: Ranker) -> None:
-        self._run, self._ranker, self._upstream = run, ranker, run.service.upstream
-        self.search = normalise(run.visit, ranker.settings.window)
-        if (layout := run.catalog.layouts.get(run.index.name)) is None:
-            raise Degraded("index_not_ready", run.catalog.problems.get(run.index.name, ""))
-        self._layout = layout
-        # Replicas score and break ties differently; every step and page must see the same ones.
-        self.search.params.setdefault("preference", run.draw)
-        self._id_field = run.visit.id_field if run.index.logged else None
-        self._wants_ids = run.index.logged or ranker.explains(run.visit)
-        key = usable_key(layout, self.search, self._wants_ids, self._id_field)
+class TwoSteps(InCluster):
+    def __init__(self, run: Run, ranker: Ranker, search: Search, layout: Layout) -> None:
+        super().__init__(run, ranker, search, layout)
         # The cheap key comes first, and then `_id`, which always exists.
+        key = self._usable_key()
         self._keys = iter([key] * bool(key) + [None] * ATTEMPTS_BY_ID)
+        self._has_summaries = (
+            not run.is_after_the_answer
+            and search.start < ranker.settings.window
+            and search.has_plain_summaries()
+        )
 
     async def gather(self) -> Gathered:
-        for key in self._keys:
+        settings = self.ranker.settings
+        while True:
             with suppress(StaleWindow):
-                self._window = await fetch_window(
-                    self._upstream, self._ranker, self._layout, self.search, key, self._id_field
-                )
-                return self._gathered()
-        raise Degraded("index_changing")
+                await self._fetch_window()
+                shares = settings.shares if isinstance(settings.shares, dict) else None
+                counted = None
+                if settings.shares == "matches":
+                    body = self._window.reply.body
+                    shares = counted = matches.counts_in(body, self.reader, settings.intersect)
+                lineup = Lineup(self, self._lister, self._window.hits[: settings.window])
+                self._lineup = lineup
+                await lineup.take_turns()
+                candidates = self.reader.candidates(lineup.candidates)
+                await self.check_groups_arrived(candidates)
+                retrieved = None
+                if await lineup.top_up(candidates, shares):
+                    retrieved = len(candidates)
+                    candidates = self.reader.candidates(lineup.candidates)
+                gathered = self.gathered(lineup.candidates, candidates, counted)
+                gathered.retrieved = retrieved
+                return gathered
+
+    async def engines_window(self) -> Candidates:
+        """The first hits as the engine lists them, for the log of a search that was skipped."""
+        while True:
+            with suppress(StaleWindow):
+                await self._fetch_window()
+                hits = self._window.hits[: self.ranker.settings.window]
+                found = self.reader.candidates(hits)
+                return Candidates(found.scores, found.groups, ids=self.ids(hits))
 
     async def fetch_page(self, ranked: Ranked) -> Page | None:
-        search, window = self.search, self._window
-        end = search.start + search.size
-        positions = ranked.order[search.start : end].tolist()
-        if positions:
-            positions += range(len(ranked.order), min(end, len(window.hits)))
-        wanted = [window.hits[position] for position in positions]
-
-        answer: Answer[Any] = window.answer
-        if not (wanted and window.has_summaries):
-            paged = {**search.body, "from": search.start, "size": search.size}
-            answer = await ask(self._upstream, search.visit, search.params, paged, WHOLE_HITS)
-        hits = answer.parsed.hits.hits
-        if wanted:
-            try:
-                hits = await self._documents(wanted)
-            except StaleWindow:
-                return None
-            # Each position keeps the engine's score, so that scores never rise down the list.
-            for hit, in_its_place in zip(hits, window.hits[search.start :], strict=False):
-                hit["_score"] = in_its_place.score
-        response = answer.with_hits(hits)
-        if answer is window.answer and window.shares is not None:
-            matches.remove_from(response)
-        shown = self._ids(wanted)
-        if shown == []:
-            shown = shown_ids(response, self._id_field)
-        return Page(search.start, search.size, shown, response, answer.reply.headers)
-
-    def _gathered(self) -> Gathered:
-        layout = self._layout
-        hits = self._window.hits[: self._ranker.settings.window]
-        if self.search.visit.target != self._run.index.name and layout.indices:
-            ours = [hit.index in layout.indices for hit in hits]
-            # A model knows nothing of other indices' documents; a policy only needs their groups.
-            if hits and not (all(ours) if self._ranker.model else any(ours)):
-                raise Skipped("other_indices")
-        candidates = replace(layout.reader.candidates(hits), ids=self._ids(hits))
-        return Gathered(candidates, self._window.shares)
-
-    def _ids(self, hits: list[Hit]) -> list[str] | None:
-        if not self._wants_ids:
+        search = self.search
+        try:
+            start, places = await self._places()
+            order = ranked.order.tolist()
+            wanted = [self._lineup.occupant(start + n, at, order) for n, at in enumerate(places)]
+            hits = await self._documents(wanted) if wanted else []
+        except StaleWindow:
             return None
-        return [object_id(hit.id, hit.source, self._id_field) for hit in hits]
+        hits = [put_in_place(hit, place) for hit, place in zip(hits, places, strict=True)]
 
-    async def _documents(self, wanted: list[Hit]) -> list[PageHit]:
-        search, window = self.search, self._window
-        has_ids = window.key is None or window.key.is_id
-        is_direct = search.visit.target == self._run.index.name
-        is_routed = any(hit.routing for hit in wanted)
-        if has_ids and is_direct and not is_routed and can_look_up(self._layout, search):
-            hits = await look_up(self._upstream, self._layout, search, wanted)
-            if hits is not None:
-                return hits
-        return await search_page(self._upstream, search, window, wanted)
+        answer: Answer[Any] = self._window
+        response = answer.with_hits(hits)
+        if hits and self._has_summaries and response.keys() <= _SAFE_PARTS:
+            if ranked.gathered.shares is not None:
+                matches.remove_from(response)
+        else:
+            answer = await ask(self.upstream, self.visit, search.params, search.own_page, PAGE_HITS)
+            response = answer.with_hits(hits or answer.hits)
+        shown = self.ids(wanted)
+        if shown == []:
+            shown = shown_ids(response, self.id_field)
+        return Page(start, search.size, shown, response, answer.reply.headers)
+
+    async def _fetch_window(self) -> None:
+        search, window = self.search, self.ranker.settings.window
+        try:
+            key = next(self._keys)
+        except StopIteration:
+            raise Degraded("index_changing") from None
+        self._lister = Lister(self, key)
+        self._can_look_up = can_look_up(self, key)
+        self._size = max(window, search.start + search.size if search.start < window else 0)
+        needs_tags = self._can_look_up and key is not None and not self.layout.is_one_shard
+        self._window = await self._lister.window(self._size, self._has_summaries, needs_tags)
+        self.check_indices(self._window.hits[:window])
+
+    async def _places(self) -> tuple[int, list[Listed]]:
+        """The page's first position, and the hits that the engine has there.
+
+        There are none if the engine's own page is the answer.
+        """
+        search, known = self.search, self._window.hits
+        start = position_after(search.cursor, known) if search.cursor else search.start
+        if start is None:  # the walk is past the window, or the index has changed under it
+            places = await self._lister.further(
+                {"search_after": search.cursor, "size": search.size}
+            )
+            first = self._lister.identity(places[0]) if places else None
+            identities = [*map(self._lister.identity, known), first]
+            return identities.index(first), places
+        places = known[start : start + search.size]
+        is_ours = places or self._lineup.has_trades
+        if is_ours and len(places) < search.size and len(known) == self._size:
+            rest = {"from": start + len(places), "size": search.size - len(places)}
+            places += await self._lister.further(rest)
+        return start, places
+
+    async def _documents(self, wanted: list[Listed]) -> list[dict[str, Any]]:
+        key = self._lister.key
+        hits = await look_up(self, key, wanted) if self._can_look_up else None
+        return hits or await search_page(self, key, wanted)
+
+    def _usable_key(self) -> Key | None:
+        key = self.layout.key
+        if key is None or self.reader.source_paths or self.id_field:
+            return None
+        if self.pins or self.reader.needs_ids:
+            return key if key.is_id else None
+        return key if key.is_id or not self.reports_ids else None

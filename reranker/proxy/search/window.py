@@ -1,101 +1,110 @@
-"""Step one: fetch the window, with groups and features and nothing to display."""
+"""Ask for stretches of the engine's list, with groups and features and nothing to display."""
 
-from dataclasses import dataclass
 from typing import Any
 
-import msgspec
+from reranker.config import IndexSettings
+from reranker.engine import matches
+from reranker.engine.hits import WindowReader
+from reranker.proxy.indices.inspection import SEQ_NO, Key, tagged
+from reranker.proxy.protocol.search import DISPLAY, SUMMARIES
+from reranker.proxy.search.answers import LISTED_HITS, Answer, Listed, ask
+from reranker.proxy.search.in_cluster import InCluster
 
-from reranker.engine import matches as shares
-from reranker.engine.hits import Hit
-from reranker.proxy.cluster.upstream import Upstream
-from reranker.proxy.indices.inspection import SEQ_NO, Key, Layout
-from reranker.proxy.indices.ranker import Ranker
-from reranker.proxy.protocol.search import DISPLAY, SUMMARIES, Search
-from reranker.proxy.search.answers import Answer, Parsed, Shards, ask
-
-_WINDOW = msgspec.json.Decoder(Parsed[Hit])
 _JOINS = ("nested", "has_child", "has_parent")
-
-
-@dataclass(slots=True)
-class Window:
-    answer: Answer[Hit]
-    hits: list[Hit]  # may run past the window, to the end of the page
-    key: Key | None  # None: the hits carry `_id`
-    has_summaries: bool
-    shares: dict[str, Any] | None
 
 
 class StaleWindow(Exception):
     """The window does not lead to the page: a document changed, or its key is no good."""
 
 
-async def fetch_window(
-    upstream: Upstream,
-    ranker: Ranker,
-    layout: Layout,
-    search: Search,
-    key: Key | None,
-    id_field: str | None,
-) -> Window:
-    settings, reader = ranker.settings, layout.reader
-    # A profile would show our clauses, and top_hits their names.
-    summaries = search.start < settings.window and not _would_reveal(search, bool(reader.params))
-    dropped = DISPLAY if summaries else DISPLAY | SUMMARIES
-    params = {name: value for name, value in search.params.items() if name not in dropped}
-    body = {name: value for name, value in search.body.items() if name not in dropped}
-    if b"inner_hits" in search.reveals:
-        body = _without_inner_hits(body)
-    if search.collapse_field:
-        body["collapse"] = {"field": search.collapse_field}
-    if settings.shares == "matches":
-        name = "aggregations" if "aggregations" in body else "aggs"
-        ours = shares.counting(reader, body.get("post_filter"), settings.intersect)
-        body[name] = {**body.get(name, {}), **ours}
-    body = reader.request(body, search.visit.text if reader.params else "")
-    end = search.start + search.size if search.start < settings.window else 0
-    body.update(size=max(settings.window, end), seq_no_primary_term=True)
-    if key:
-        body["stored_fields"] = "_none_"  # reading `_id` would decompress every document
-        if key.field != SEQ_NO and key.field not in reader.doc_values:
-            body["docvalue_fields"] = [*reader.doc_values, key.field]
-    elif id_field:
-        body["_source"] = [*reader.source_paths, id_field]
+class Lister:
+    """Lists the hits of one search. With a `key`, they are named by it and not by `_id`."""
 
-    answer = await ask(upstream, search.visit, params | reader.params, body, _WINDOW)
-    hits = answer.parsed.hits.hits
-    if key:
-        _check_key(key, hits, answer.parsed.shards)
-    counts = None
-    if settings.shares == "matches":
-        counts = shares.counts_in(answer.reply.body, reader, settings.intersect)
-    return Window(answer, hits, key, summaries, counts)
+    def __init__(self, source: InCluster, key: Key | None) -> None:
+        self._source, self.key = source, key
+        search = source.search
+        self._params = {name: v for name, v in search.params.items() if name not in DISPLAY}
+        self.body = {name: v for name, v in search.body.items() if name not in DISPLAY}
+        if b"inner_hits" in search.reveals:
+            self.body = _without_inner_hits(self.body)
+        if search.collapse_field:
+            self.body["collapse"] = {"field": search.collapse_field}
 
-
-def usable_key(layout: Layout, search: Search, wants_ids: bool, id_field: str | None) -> Key | None:
-    key = layout.key
-    needs_source = layout.reader.source_paths or id_field
-    if key is None or needs_source or search.reveals & {b"percolate", b"wrapper"}:
-        return None
-    return key if key.is_id or not wants_ids else None
-
-
-def _check_key(key: Key, hits: list[Hit], shards: Shards) -> None:
-    if key.field == SEQ_NO:
-        if shards.total > 1:
+    async def window(self, size: int, summaries: bool, shard_tags: bool) -> Answer[Listed]:
+        """The first `size` hits, with the caller's totals and, if asked, `summaries`."""
+        source, settings = self._source, self._source.ranker.settings
+        params, body = self._params, {**self.body, "size": size}
+        if not summaries:
+            params, body = _without_summaries(params), _without_summaries(body)
+        if settings.shares == "matches":
+            body = with_counts(body, source.reader, settings)
+        answer = await self._ask(params, body, shard_tags)
+        # Only a default pipeline that we have not heard of yet would leave hits out.
+        is_short = len(answer.hits) < size and "collapse" not in body
+        if is_short and (answer.total or 0) > len(answer.hits):
             raise StaleWindow
-    elif not all(key.field in hit.fields for hit in hits):
-        raise StaleWindow
-    elif key.is_id:
-        for hit in hits:
-            hit.id = str(hit.fields[key.field][0])
+        return answer
+
+    async def further(self, changes: dict[str, Any]) -> list[Listed]:
+        """Other hits of the same search. `changes` replace keys of its body; None removes one."""
+        body = {**_without_summaries(self.body), **changes, "track_total_hits": False}
+        params = _without_summaries(self._params)
+        for counting in ("track_total_hits", "rest_total_hits_as_int"):
+            params.pop(counting, None)
+        kept = {name: value for name, value in body.items() if value is not None}
+        return (await self._ask(params, kept, shard_tags=False)).hits
+
+    def identity(self, hit: Listed) -> tuple[Any, ...]:
+        """What is the same wherever one version of a document is listed."""
+        key = hit.fields.get(self.key.field) if self.key else None
+        return hit.index, hit.seq_no, hit.primary_term, hit.id, hit.routing, key
+
+    async def _ask(
+        self, params: dict[str, str], body: dict[str, Any], shard_tags: bool
+    ) -> Answer[Listed]:
+        source, reader, key = self._source, self._source.reader, self.key
+        body = reader.request(body, source.visit.text if reader.params else "")
+        body["seq_no_primary_term"] = True
+        params = params | reader.params
+        if shard_tags:
+            params, body = tagged(params, body)
+        if key:
+            body["stored_fields"] = "_none_"  # reading `_id` would decompress every document
+            if key.field != SEQ_NO and key.field not in reader.doc_values:
+                body["docvalue_fields"] = [*reader.doc_values, key.field]
+        elif source.id_field:
+            body["_source"] = [*reader.source_paths, source.id_field]
+        answer = await ask(source.upstream, source.visit, params, body, LISTED_HITS)
+        if key:
+            _check_key(key, answer)
+        return answer
 
 
-def _would_reveal(search: Search, has_named_clauses: bool) -> bool:
-    aggregations = search.body.get("aggs") or search.body.get("aggregations")
-    if has_named_clauses and aggregations and b'"top_hits"' in msgspec.json.encode(aggregations):
-        return True
-    return search.asks_for("profile")
+def with_counts(
+    body: dict[str, Any], reader: WindowReader, settings: IndexSettings
+) -> dict[str, Any]:
+    """Add the aggregation that counts each group's matches."""
+    name = "aggregations" if "aggregations" in body else "aggs"
+    ours = matches.counting(reader, body.get("post_filter"), settings.intersect)
+    return {**body, name: {**body.get(name, {}), **ours}}
+
+
+def _check_key(key: Key, answer: Answer[Listed]) -> None:
+    if key.field == SEQ_NO:
+        if answer.parsed.shards.total > 1:
+            raise StaleWindow
+        return
+    try:
+        values = [hit.fields[key.field][0] for hit in answer.hits]
+    except KeyError:
+        raise StaleWindow from None
+    if key.is_id:
+        for hit, value in zip(answer.hits, values, strict=True):
+            hit.id = str(value)
+
+
+def _without_summaries(request: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in request.items() if name not in SUMMARIES}
 
 
 def _without_inner_hits(node: Any, parent: str = "") -> Any:

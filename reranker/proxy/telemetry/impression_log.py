@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import msgspec
+import numpy as np
 
+from reranker.config import DEFAULT_POLICY, NO_POLICY
+from reranker.core.candidates import Candidates
 from reranker.features import ENGINE_SCORE
 from reranker.impressions import FORMAT_VERSION, Impression, Served, Window
 from reranker.proxy.indices.fair_index import FairIndex
@@ -30,11 +33,14 @@ class Record:
 
     index: FairIndex
     visit: Visit
-    ranker: Ranker | None = None
+    ranker: Ranker  # under the policy `none`, the index's own
+    policy: str = DEFAULT_POLICY
+    is_assigned: bool = False  # `split` chose the policy
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
     outcome: Ranked | NotReranked = field(init=False)
     shown: list[str] | None = None  # the page's ids; without them the search is only counted
     offset: int = 0
+    engines_window: Candidates | None = None  # for a page that the engine ordered
 
     def ended(
         self, outcome: Ranked | NotReranked, shown: list[str] | None, offset: int
@@ -48,22 +54,24 @@ def impression(record: Record) -> Impression:
     served = Served(
         FORMAT_VERSION, record.index.name, outcome.status, record.offset, outcome.reason
     )
-    served.shadow = bool(ranker and ranker.settings.shadow)
-    if ranker and isinstance(outcome, Ranked):
+    served.policy_name, served.assigned = record.policy, record.is_assigned
+    served.shadow = ranker.settings.shadow and record.policy != NO_POLICY
+    if record.engines_window:
+        served.policy = ranker.settings.options
+        served.engines_window = _window(record.engines_window)
+    elif isinstance(outcome, Ranked):
         candidates, plan, shares = outcome.candidates, outcome.plan, outcome.gathered.shares
         served.draw, served.probability = outcome.draw, float(outcome.probability)
         served.model = ranker.model.version if ranker.model else None
         served.policy = ranker.settings.options | ({"shares": shares} if shares else {})
         served.ranking = outcome.order.tolist()
+        window = served.window = _window(candidates)
+        window.engine_scores = np.nan_to_num(candidates.scores).tolist()  # a sort may give none
+        window.utilities, window.exposure = plan.utilities.tolist(), plan.exposure.tolist()
         features = own_features(candidates)
-        served.window = Window(
-            ids=list(candidates.ids or ()),
-            groups={name: list(values) for name, values in candidates.groups.items()},
-            engine_scores=candidates.scores.tolist(),
-            utilities=plan.utilities.tolist(),
-            exposure=plan.exposure.tolist(),
-            features={n: v.tolist() for n, v in features.items() if n != ENGINE_SCORE},
-        )
+        window.features = {n: v.tolist() for n, v in features.items() if n != ENGINE_SCORE}
+        window.pinned, window.tiers = list(candidates.pinned), list(candidates.tiers or ())
+        window.retrieved = outcome.gathered.retrieved
     ubi = visit.ubi
     return Impression(
         user_query=visit.text.encode(errors="replace").decode(),  # half an emoji is not UTF-8
@@ -76,6 +84,11 @@ def impression(record: Record) -> Impression:
         object_id_field=ubi.object_id_field,
         query_attributes=ubi.query_attributes or {},
     )
+
+
+def _window(candidates: Candidates) -> Window:
+    groups = {name: list(values) for name, values in candidates.groups.items()}
+    return Window(list(candidates.ids or ()), groups)
 
 
 class ImpressionLog:

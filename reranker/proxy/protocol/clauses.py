@@ -1,0 +1,138 @@
+"""What a query's clauses say: the visitor's words, and whether we know every clause."""
+
+import re
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+
+from reranker.features import CLAUSES_WITH_FIELD_LIST, MATCH_CLAUSES
+
+# Clauses that hold other clauses, and the keys under which they hold them.
+_COMPOUNDS = {
+    "bool": ("must", "should", "filter", "must_not"),
+    "boosting": ("positive", "negative"),
+    "constant_score": ("filter",),
+    "dis_max": ("queries",),
+    "function_score": ("query",),
+    "has_child": ("query",),
+    "has_parent": ("query",),
+    "nested": ("query",),
+    "pinned": ("organic",),
+    "script_score": ("query",),
+}
+_FULL_TEXT = frozenset({*MATCH_CLAUSES, *CLAUSES_WITH_FIELD_LIST})
+_PLAIN_LEAVES = (
+    _FULL_TEXT
+    | {"match_all", "match_none", "term", "terms", "terms_set", "ids", "range", "exists"}
+    | {"prefix", "wildcard", "regexp", "fuzzy", "intervals", "more_like_this", "script"}
+    | {"rank_feature", "distance_feature", "parent_id"}
+    | {"geo_distance", "geo_bounding_box", "geo_polygon", "geo_shape"}
+    | {"span_term", "span_near", "span_or", "span_first", "span_not", "span_multi"}
+)
+_HAVE_A_QUERY = _FULL_TEXT | {"semantic", "sparse_vector", "rrf", "linear"}
+_TEXT_FOR_A_MODEL = ("query_text", "model_text", "inference_text")
+_NOT_WHAT_WAS_ASKED = ("must_not", "negative", "functions", "inner_hits")
+
+_QUERY_STRING = re.compile(
+    r"""
+      (?P<sign>     (?<![^\s(]) [-!] | \bNOT\b )
+    | (?P<bracket>  [()] )
+    | (?P<ignored>  (?:AND|OR)(?![^\s("]) | && | \|\| | [~^][\d.]* )
+    | (?P<pattern>  [\[{] [^\]}]* | / [^/]* /? | [<>] [^\s()]* | _exists_: [^\s()]* )
+    | " (?P<phrase> (?:\\.|[^"\\])* ) "?
+    | (?P<word>     (?:\\.|[^\s"():~^\\\]}+]) (?:\\.|[^\s"():~^\\\]}])* ) (?P<colon> :)?
+    """,
+    re.VERBOSE,
+)
+_SIMPLE_QUERY_STRING = re.compile(
+    r"""
+      (?P<sign>     (?<![^\s(+|]) - )
+    | (?P<bracket>  [()] )
+    | (?P<ignored>  ~\d* )
+    | " (?P<phrase> (?:\\.|[^"\\])* ) "?
+    | (?P<word>     (?:\\.|[^\s"()~+|\\])+ )
+    """,
+    re.VERBOSE,
+)
+_SYNTAXES = {"query_string": _QUERY_STRING, "simple_query_string": _SIMPLE_QUERY_STRING}
+
+
+def is_plain(query: object) -> bool:
+    """Whether we know every clause, and so that it runs no model and ignores `size`."""
+    if isinstance(query, list):
+        return all(map(is_plain, query))
+    if not isinstance(query, dict):
+        return query is None
+    for kind, clause in query.items():
+        if kind in _PLAIN_LEAVES:
+            continue
+        if kind not in _COMPOUNDS or not isinstance(clause, dict):
+            return False
+        children = [clause[key] for key in _COMPOUNDS[kind] if key in clause]
+        if isinstance(clause.get("functions"), list):
+            children += [f.get("filter") for f in clause["functions"] if isinstance(f, dict)]
+        if not is_plain(children):
+            return False
+    return True
+
+
+def asked_text(clauses: object) -> str:
+    """The words of the first clause that scores text, or else of the first that filters by it."""
+    return min(_texts(clauses, only_filters=False), key=itemgetter(0), default=(False, ""))[1]
+
+
+def words_of(text: str, kind: str = "query_string") -> str:
+    """What is left of a query string without field names, operators and excluded terms."""
+    words = []
+    depth, excluded_from, is_negated = 0, None, False
+    for token in _SYNTAXES[kind].finditer(text):
+        part = token.lastgroup
+        if part == "sign":
+            is_negated = True
+        elif token[0] == "(":
+            depth += 1
+            if is_negated and excluded_from is None:
+                excluded_from = depth
+            is_negated = False
+        elif token[0] == ")":
+            if excluded_from == depth:
+                excluded_from = None
+            depth -= 1
+        elif part in ("word", "phrase", "pattern"):
+            if part != "pattern" and not is_negated and excluded_from is None:
+                words.append(re.sub(r"\\(.)|[*?]", r"\1", token[part]))
+            is_negated = False
+    return " ".join(filter(None, words))
+
+
+def _texts(node: object, only_filters: bool) -> Iterator[tuple[bool, str]]:
+    """For each clause with text: whether it only filters, and its words."""
+    if isinstance(node, list):
+        if node and isinstance(node[0], dict | list):  # a list of terms can be very long
+            for child in node:
+                yield from _texts(child, only_filters)
+    elif isinstance(node, dict):
+        for kind, clause in node.items():
+            if kind in _TEXT_FOR_A_MODEL and isinstance(clause, str):
+                yield only_filters, clause
+            elif kind in _HAVE_A_QUERY and (text := _text_in(kind, clause)):
+                yield only_filters, text
+            elif kind not in _NOT_WHAT_WAS_ASKED:
+                yield from _texts(clause, only_filters or kind == "filter")
+
+
+def _text_in(kind: str, clause: Any) -> str | None:
+    if not isinstance(clause, dict):
+        return None
+    text = clause.get("query")
+    if text is None and kind in MATCH_CLAUSES:  # which name their field first
+        text = next(iter(clause.values()), None)
+    if isinstance(text, dict):
+        text = text.get("query")
+    if isinstance(text, int | msgspec.Raw):
+        return msgspec.json.encode(text).decode()
+    if not isinstance(text, str):
+        return None
+    return words_of(text, kind) if kind in _SYNTAXES else text

@@ -1,0 +1,67 @@
+"""Find the relevance order in a search's sort."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from reranker.proxy.protocol.outcomes import Skipped
+
+SCORE = "_score"
+_IDENTIFIER = re.compile(r"(^|[._])(id|uuid|key|sku|doc|seq_no)$|[a-z]Id$")
+
+SortKey = dict[str, Any]  # one field, with its direction or options
+
+
+@dataclass(frozen=True, slots=True)
+class Sort:
+    """Keys that still hold, then the key that stands for relevance, then tie-breakers."""
+
+    keys: Sequence[SortKey] = ()
+    leading: int = 0  # how many come before the relevance
+    is_by_score: bool = True  # or else by a field from `fair_sorts`
+
+    def deciding(self, values: Sequence[Any]) -> int:
+        """How many keys state a preference, given one hit's sort values.
+
+        "Newest first" does. An id or a name only keeps pages steady, so hits that differ in no
+        more than that are tied, and take turns.
+        """
+        for place in range(self.leading + 1, len(self.keys)):
+            [(field, options)] = self.keys[place].items()
+            is_date = isinstance(options, dict) and "format" in options
+            if _IDENTIFIER.search(field) or (isinstance(values[place], str) and not is_date):
+                return place
+        return len(self.keys)
+
+
+def sort_keys(in_body: object, in_url: str | None) -> list[SortKey]:
+    """The body's keys and then the URL's, as the engine joins them, each spelled as an object."""
+    keys: list[SortKey] = []
+    for entry in in_body if isinstance(in_body, list) else [in_body]:
+        if isinstance(entry, str):
+            keys.append({entry: {}})
+        elif isinstance(entry, dict):
+            keys += [{field: options} for field, options in entry.items()]
+        else:
+            raise Skipped("unreadable_body")
+    for entry in in_url.split(",") if in_url else ():
+        field, has_direction, direction = entry.partition(":")
+        if has_direction and direction not in ("asc", "desc"):
+            raise Skipped("unreadable_body")
+        keys.append({field: direction or {}})
+    return keys
+
+
+def relevance_order(keys: list[SortKey], fair_sorts: Collection[str]) -> Sort | None:
+    """None if the visitor chose the order, as with a sort by price."""
+    if not keys:
+        return Sort()
+    for place, key in enumerate(keys):
+        [(field, options)] = key.items()
+        if field == SCORE:
+            direction = options.get("order", "desc") if isinstance(options, dict) else options
+            return Sort(keys, place) if str(direction).lower() == "desc" else None
+        if field in fair_sorts:
+            return Sort(keys, place, is_by_score=False)
+    return None

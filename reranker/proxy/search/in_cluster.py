@@ -1,0 +1,166 @@
+"""What the sources that search the cluster share: from the engine's hits to candidates."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from reranker.core.candidates import Candidates
+from reranker.core.measures import discounts
+from reranker.engine.groups import GroupCounts
+from reranker.engine.hits import Identity
+from reranker.proxy.indices.inspection import Layout
+from reranker.proxy.indices.ranker import Gathered, Ranker
+from reranker.proxy.protocol.outcomes import Degraded, Skipped
+from reranker.proxy.protocol.search import Search, both
+from reranker.proxy.protocol.sorts import Sort
+from reranker.proxy.protocol.wire import write_object
+from reranker.proxy.search.answers import LISTED_HITS, Listed, PageHit, ask, object_id
+from reranker.proxy.search.path import Run
+
+# Elasticsearch keeps the highest exponent of a 32-bit float for pinned hits.
+PINNED_SCORE = 1e38
+
+
+class InCluster:
+    def __init__(self, run: Run, ranker: Ranker, search: Search, layout: Layout) -> None:
+        self.run, self.ranker, self.search, self.layout = run, ranker, search, layout
+        self.upstream, self.visit = run.service.upstream, run.visit
+        self.reader = layout.readers[ranker.name]
+        self.sort = search.sort or Sort()
+        self.pins = set(map(str, run.visit.options.pin))
+        self.id_field = run.visit.id_field if run.index.logged else None
+        self.reports_ids = run.index.logged or ranker.explains(run.visit) or ranker.needs_ids
+        if "pit" not in search.body:
+            # Replicas score and break ties differently; every request must see the same ones.
+            search.params.setdefault("preference", run.draw)
+
+    def ids(self, hits: Sequence[Listed]) -> list[str] | None:
+        if not self.reports_ids:
+            return None
+        if not self.id_field:
+            return [hit.id for hit in hits]
+        return [object_id(hit.id, hit.source, self.id_field) for hit in hits]
+
+    def is_pinned(self, hit: Listed) -> bool:
+        return hit.id in self.pins or (hit.score or 0.0) >= PINNED_SCORE
+
+    def check_indices(self, hits: Sequence[Identity]) -> None:
+        """A pattern may reach other indices too."""
+        if hits and self.visit.target != self.run.index.name and self.layout.indices:
+            ours = [hit.index in self.layout.indices for hit in hits]
+            # A model knows nothing of other indices' documents; a policy only needs their groups.
+            if not (all(ours) if self.ranker.model else any(ours)):
+                raise Skipped("other_indices")
+
+    def gathered(self, hits: Sequence[Listed], candidates: Candidates, shares: Any) -> Gathered:
+        """Add to what the reader found in `hits`: ids, text, and what pins and the sort fix."""
+        sort, pinned, tiers, preference = self.sort, [], None, None
+        if self.pins or candidates.scores.max(initial=0.0) >= PINNED_SCORE:
+            pinned = [place for place, hit in enumerate(hits) if self.is_pinned(hit)]
+        if hits and hits[0].sort:
+            if sort.leading:
+                tiers = _steps(hits, sort.leading)
+            deciding = sort.deciding(hits[0].sort)
+            if deciding > sort.leading + 1 or not sort.is_by_score:
+                preference = _steps(hits, deciding)
+        candidates = Candidates(
+            candidates.scores,
+            candidates.groups,
+            candidates.features,
+            ids=self.ids(hits),
+            text=self.visit.text if self.reader.params else "",
+            pinned=pinned,
+            tiers=tiers,
+        )
+        if sort.is_by_score:
+            return Gathered(candidates, shares, preference)
+        return by_rank(Gathered(candidates, shares), preference or range(len(hits)))
+
+    async def check_groups_arrived(self, candidates: Candidates) -> None:
+        """A role that masks or hides the group must not pass for a window with one group."""
+        for attribute in self.reader.in_index:
+            values = candidates.groups[attribute]
+            first = next(filter(None, values), None)
+            if first is None:
+                may_be_hidden = bool(values) and attribute not in self.layout.blank_attributes
+                if may_be_hidden and not await self._can_see(attribute):
+                    raise Degraded("group_hidden", f"The caller's role cannot read {attribute!r}.")
+            elif _is_hash(first) and attribute not in self.layout.hashed_attributes:
+                # Hashes still tell groups apart, which is enough unless a group is named.
+                tells_apart = len(set(values) - {None}) > 1
+                if self.ranker.names_groups or not tells_apart:
+                    raise Degraded("group_masked", f"The caller's role masks {attribute!r}.")
+
+    async def _can_see(self, attribute: str) -> bool:
+        location = self.reader.groups[attribute]
+        if location.in_source:  # `exists` does not look into nested fields
+            return True
+        query = {"exists": {"field": location.path}}
+        body = self.reader.request(self.beside({"query": query, "size": 10}), "")
+        answer = await ask(self.upstream, self.visit, self.params_beside(), body, LISTED_HITS)
+        return any(location.path in hit.fields for hit in answer.hits)
+
+    def beside(self, body: dict[str, Any]) -> dict[str, Any]:
+        """A search of our own, in the caller's point in time if there is one."""
+        pit = {"pit": self.search.body["pit"]} if "pit" in self.search.body else {}
+        return {**body, **pit, "track_total_hits": False}
+
+    def params_beside(self) -> dict[str, str]:
+        """The parameters for a search of our own: the caller's shards, and no pipeline."""
+        same = ("preference", "routing", "ignore_unavailable", "expand_wildcards")
+        params = {name: self.search.params[name] for name in same if name in self.search.params}
+        if self.layout.has_pipeline:
+            params["search_pipeline"] = "_none"
+        return params | self.reader.params
+
+
+def by_rank(gathered: Gathered, ranks: Sequence[int]) -> Gathered:
+    """For a list that no score explains: the worth of each hit falls with its rank."""
+    worth = discounts(len(gathered.candidates))[np.array(ranks, np.int64)]
+    return replace(gathered, worth_by_rank=worth)
+
+
+def position_after(cursor: list[Any], hits: Sequence[Listed]) -> int | None:
+    """Where a walk goes on, if `cursor` is the sort values of one of `hits`."""
+    values = msgspec.json.decode(write_object(cursor))
+    for position in range(len(hits), 0, -1):
+        if hits[position - 1].sort == values:
+            return position
+    return None
+
+
+def put_in_place(hit: PageHit, place: Listed) -> PageHit:
+    """Give a hit its position's score and sort values, so that scores fall and cursors work."""
+    hit["_score"] = place.score
+    if place.sort is not None:
+        hit["sort"] = place.sort
+    return hit
+
+
+def with_these_ids(hits: Sequence[Identity]) -> dict[str, Any]:
+    """A filter for exactly these documents. An id can repeat across indices and routings."""
+    ids: dict[tuple[str, str | None], list[str]] = {}
+    for hit in hits:
+        ids.setdefault((hit.index, hit.routing), []).append(hit.id)
+    each = []
+    for (index, routing), values in ids.items():
+        has_routing = {"exists": {"field": "_routing"}}
+        routed = {"term": {"_routing": routing}} if routing else {"bool": {"must_not": has_routing}}
+        each.append(both({"term": {"_index": index}}, both(routed, {"ids": {"values": values}})))
+    return {"bool": {"should": each}}
+
+
+def _is_hash(group: object) -> bool:
+    return isinstance(group, str) and GroupCounts({group: 1}, is_complete=True).look_masked
+
+
+def _steps(hits: Sequence[Listed], keys: int) -> list[int]:
+    """0 for the first hit, and one more wherever one of the first `keys` sort values changes."""
+    steps = [0]
+    for above, below in pairwise((hit.sort or ())[:keys] for hit in hits):
+        steps.append(steps[-1] + (above != below))
+    return steps

@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,8 +12,12 @@ if TYPE_CHECKING:
 
     from reranker.config import Settings
     from reranker.core.policy import PolicyDescription
+    from reranker.core.ranges import Derived
 
+# What each of a command's files is read for.
 _JUDGED = ("qid", "query", "docno", "label")
+_GROUPED = ("docno", "group")
+_RANKED = ("qid", "query", "docno", "score", "rank")
 
 
 def add_config_option(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +77,7 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
         "--groups-from", type=Path, metavar="FILE", help="join groups from a file, by document id"
     )
     source.add_argument(
-        "--groups-from-index", metavar="NAME", help="join groups from a configured index"
+        "--groups-from-index", metavar="NAME", help="join the groups of a configured index"
     )
     add_config_option(parser)
 
@@ -91,18 +94,17 @@ def read_input(
     """
     from reranker.tables import join_groups, read_table
 
-    # Each --column serves the files that have that column. If none has, this one says so.
-    columns = dict(arguments.column)
-    source_columns = _found_in(arguments.groups_from, columns, ["docno"])
-    elsewhere = source_columns | _found_in(getattr(arguments, "qrels", None), columns, _JUDGED)
-    for ours in elsewhere.keys() - _found_in(path, columns, elsewhere).keys():
-        del columns[ours]
-    read = partial(read_table, path, columns=columns, features=features)
+    columns = _columns_for_table(path, arguments)
     if not (arguments.groups_from or arguments.groups_from_index):
-        return read(require=require, groups=arguments.group)
-    table = read(require=[name for name in require if name != "group"])
+        return _read_with_groups(path, arguments, columns, require, features)
+    ungrouped = [name for name in require if name != "group"]
+    table = read_table(path, columns=columns, require=ungrouped, features=features)
     if arguments.groups_from:
-        return join_groups(table, arguments.groups_from, arguments.group, columns=source_columns)
+        source = arguments.groups_from
+        columns = _columns_for(source, arguments, _GROUPED)
+        if _derived(arguments):
+            return join_groups(table, _read_with_groups(source, arguments, columns, _GROUPED))
+        return join_groups(table, source, arguments.group, columns=columns)
     from reranker.engine.retrieval import Retriever
 
     retriever = Retriever.from_settings(settings(arguments), arguments.groups_from_index)
@@ -115,17 +117,76 @@ def read_qrels(arguments: argparse.Namespace) -> "pd.DataFrame | None":
 
     if not arguments.qrels:
         return None
-    columns = _found_in(arguments.qrels, dict(arguments.column), _JUDGED)
+    columns = _columns_for(arguments.qrels, arguments, _JUDGED)
     return read_table(arguments.qrels, columns=columns, require=("qid", "docno", "label"))
 
 
-def _found_in(
-    path: str | Path | None, columns: dict[str, str], wanted: Iterable[str]
-) -> dict[str, str]:
-    from reranker.tables import has_column
+def _read_with_groups(
+    path: str | Path,
+    arguments: argparse.Namespace,
+    columns: dict[str, str],
+    require: Sequence[str],
+    features: Sequence[str] = (),
+) -> "pd.DataFrame":
+    """Read a table whose own columns hold its groups, or the numbers that they are ranges of."""
+    from reranker.tables import read_table, standardize
+    from reranker.tables.grouping import with_ranges
 
-    asked = {ours: columns[ours] for ours in wanted if ours in columns}
-    return {ours: theirs for ours, theirs in asked.items() if path and has_column(path, theirs)}
+    groups, derived = arguments.group, _derived(arguments)
+    if not derived:
+        return read_table(path, columns=columns, require=require, groups=groups, features=features)
+    features = [*features, *(attribute.field for attribute in derived.values())]
+    ungrouped = [name for name in require if name != "group"]
+    table = read_table(path, columns=columns, require=ungrouped, features=features)
+    table = with_ranges(table, derived, str(path))
+    features = [name for name in features if name not in groups]
+    return standardize(table, require=require, groups=groups, features=features, source=str(path))
+
+
+def _derived(arguments: argparse.Namespace) -> dict[str, "Derived"]:
+    """The attributes that --group names and the settings define as ranges."""
+    if not arguments.group:
+        return {}
+    return {
+        name: attribute
+        for index in settings(arguments, required=False).indices.values()
+        for name, attribute in index.derived.items()
+        if name in arguments.group
+    }
+
+
+def _columns_for(
+    path: str | Path, arguments: argparse.Namespace, parts: Sequence[str]
+) -> dict[str, str]:
+    """The --column options that can be meant for this file."""
+    from reranker.tables.names import columns_that_fit
+    from reranker.tables.reading import column_names
+
+    columns = dict(arguments.column)
+    return columns and columns_that_fit(columns, column_names(path, columns.values()), parts)
+
+
+def _columns_for_table(path: str | Path, arguments: argparse.Namespace) -> dict[str, str]:
+    """The --column options for a command's main table: all but those meant for its other files."""
+    from reranker.tables.reading import column_names
+
+    columns = dict(arguments.column)
+    others = [(arguments.groups_from, _GROUPED), (getattr(arguments, "qrels", None), _JUDGED)]
+    for other, parts in others:
+        if other is None:
+            continue
+        for ours, theirs in _columns_for(other, arguments, parts).items():
+            if ours not in _columns_for(path, arguments, _RANKED):
+                columns.pop(ours, None)
+                continue
+            with_both = [file for file in (path, other) if ours in column_names(file, [theirs])]
+            if len(with_both) == 1 and theirs != ours:
+                raise EvenrankError(
+                    f"{with_both[0]} has the columns {ours!r} and {theirs!r}, so --column "
+                    f"{ours}={theirs} may or may not be meant for it too. Rename the one of the "
+                    "two that the other file does not match."
+                )
+    return columns
 
 
 def add_policy_options(

@@ -1,8 +1,6 @@
 """Give each group one spelling, and refuse names and values that cannot be groups."""
 
-import re
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any
 
 from indexer.basics.groups import group_key, group_names
@@ -12,16 +10,6 @@ from indexer.errors import EvenrankError, did_you_mean
 JOINER = " & "
 # Past this many, values are still folded but no longer remembered.
 MAX_REMEMBERED = 50_000
-
-_NUMBER = re.compile(r"[-+]?(\d+|\d*[.,]\d+)(e-\d+)?", re.IGNORECASE)
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DATE = re.compile(
-    r"(\d{4}[-/.]\d\d?[-/.]\d\d?"  # 2024-01-31
-    r"|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"  # 31.01.2024, 1/31/24
-    rf"|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})"  # 31 Jan 2024, Jan 31, 2024
-    r"([T ]\d.*)?",  # the time of day
-    re.IGNORECASE,
-)
 
 
 class Spellings:
@@ -92,33 +80,3 @@ def check_protected(
             f"No {holder} is in the protected group {name!r}.{did_you_mean(name, names)} "
             + (f"Groups: {listed}." if names else "There are no groups at all; see --group.")
         )
-
-
-def check_categories(values: Iterable[object], where: str) -> None:
-    """Refuse measurements as groups: fractions or dates would each become a group of their own.
-
-    Whole numbers pass, since they are often codes. So do two values, whatever they look like.
-
-    Args:
-        values: the distinct values of one attribute. The first thousand decide.
-        where: the subject of the message, as in "jobs.csv, column 'age'".
-    """
-    names = list(dict.fromkeys(group_names(list(islice(values, 1000)))))
-    if len(names) <= 2:
-        return
-    numbers = [name for name in names if _NUMBER.fullmatch(name)]
-    fractions = [name for name in numbers if not float(name.replace(",", ".")).is_integer()]
-    dates = [name for name in names if _DATE.fullmatch(name)]
-    if fractions and 2 * len(numbers) > len(names):
-        raise not_categories(where, f"numbers such as {fractions[0]}")
-    if 2 * len(dates) > len(names):
-        raise not_categories(where, f"dates such as {dates[0]}")
-
-
-def not_categories(where: str, holds: str) -> EvenrankError:
-    """The refusal of `check_categories`, for a caller that knows the type without any values."""
-    return EvenrankError(
-        f"{where} holds {holds}, and each value would be a group of its own. Divide them into "
-        "named ranges under [indices.NAME.derived.ATTRIBUTE] in the settings, as in "
-        "ranges = { low = { lt = 10 }, high = { gte = 10 } }, and use that attribute as the group."
-    )

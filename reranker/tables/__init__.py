@@ -2,7 +2,7 @@
 
 from reranker.tables.grouping import group_columns, group_frame, group_values
 from reranker.tables.joins import by_query, check_unique, join_groups, join_labels, zero_unlisted
-from reranker.tables.reading import has_column, read_batches, read_table
+from reranker.tables.reading import read_batches, read_table
 from reranker.tables.standard import AnyFrame, as_pandas, feature_names, is_frame, standardize
 from reranker.tables.writing import check_writable, write_table
 
@@ -16,7 +16,6 @@ __all__ = [
     "group_columns",
     "group_frame",
     "group_values",
-    "has_column",
     "is_frame",
     "join_groups",
     "join_labels",

@@ -43,10 +43,15 @@ def as_text(column: "pd.Series[Any]") -> "pd.Series[Any]":
     """Trimmed text, with blanks missing. The number 7.0 becomes "7"."""
     if column.dtype.kind in "iu":
         return from_arrow(pa.array(column).cast(pa.large_string()), column.index)
+    if column.dtype == "category":
+        categories = as_text(pd.Series(column.cat.categories)).array
+        codes = column.cat.codes.to_numpy()
+        return pd.Series(categories.take(codes, allow_fill=True), index=column.index)
     if not isinstance(column.dtype, pd.StringDtype):
         column = column.astype(object).map(_cell_text, na_action="ignore")
     text = pc.utf8_trim_whitespace(to_arrow(column.astype("str")))
-    if pc.any(blank := pc.equal(text, "")).as_py():
+    blank = pc.equal(text, "")
+    if pc.any(blank).as_py():
         text = pc.if_else(blank, None, text)
     return from_arrow(text, column.index)
 
@@ -64,7 +69,8 @@ def as_numbers(
     head = column.iloc[:PROBE_ROWS]
     if isinstance(column.dtype, pd.StringDtype):
         for kind in (pa.int64(),) if decimal_mark == "," else (pa.int64(), pa.float64()):
-            if _cast(to_arrow(head), kind) and (numbers := _cast(to_arrow(column), kind)):
+            numbers = _cast(to_arrow(head), kind) and _cast(to_arrow(column), kind)
+            if numbers:
                 return _series(numbers, column)
     if pc.any(pc.invert(_numberlike(_values(head)))).as_py():
         return None
@@ -79,6 +85,34 @@ def inferred(column: "pd.Series[Any]", decimal_mark: str | None = None) -> "pd.S
         return column
     # With no number beside it, NA is as likely to be Namibia.
     return column if column.dtype.kind == "O" and numbers.isna().all() else numbers
+
+
+def as_arrays(column: "pd.Series[Any]") -> Any | None:
+    """A column of arrays of numbers, or of text like "[0.5 2]", as Arrow lists; else None."""
+    try:
+        arrays = pa.array(column, from_pandas=True)
+        arrays = arrays.combine_chunks() if isinstance(arrays, pa.ChunkedArray) else arrays
+        if pa.types.is_string(arrays.type) or pa.types.is_large_string(arrays.type):
+            if not pc.all(pc.starts_with(arrays, "[")).as_py():
+                return None
+            numbers = pc.replace_substring(pc.utf8_trim(arrays, "[] \n"), "null", "nan")
+            arrays = pc.split_pattern_regex(numbers, r"[\s,]+")
+        arrays = arrays.cast(pa.large_list(pa.float64()))
+    except pa.ArrowException:
+        return None
+    return arrays if len(arrays.flatten()) else None
+
+
+def is_text(column: "pd.Series[Any]") -> bool:
+    """Whether a column holds text or mixed values, and was not declared to hold categories."""
+    return column.dtype.kind == "O" and column.dtype != "category"
+
+
+def is_blank(column: "pd.Series[Any]") -> bool:
+    """Whether no cell has a value, other than words such as N/A."""
+    if is_text(column) and not holds_words(column):
+        return bool(_values(column).null_count == len(column))
+    return bool(column.isna().all())
 
 
 def holds_words(column: "pd.Series[Any]") -> bool:
@@ -153,15 +187,19 @@ def _parse(values: Any, decimal_mark: str | None) -> Any | None:
 
     if all_match("^(true|false|0|1)$") and not all_match("^[01]$"):
         return values.cast(pa.bool_())
-    if decimal_mark == "," or not all_match(_PLAIN):
-        fits = [
-            m for m, style in ((".", _DECIMAL_POINT), (",", _DECIMAL_COMMA)) if all_match(style)
-        ]
-        if decimal_mark in fits or len(fits) == 1 or (fits and all_match("^[^,]*$")):
-            thousands = "." if (decimal_mark if decimal_mark in fits else fits[0]) == "," else ","
+    is_plain = all_match(_PLAIN)
+    if decimal_mark == "," or not is_plain:
+        styles = {".": _DECIMAL_POINT, ",": _DECIMAL_COMMA}
+        marks = [mark for mark, style in styles.items() if all_match(style)]
+        if decimal_mark in marks:
+            marks = [decimal_mark]
+        elif all_match("^[^,]*$"):  # as in 1 200, where the mark does not matter
+            marks = marks[:1]
+        if len(marks) == 1:
+            thousands = "." if marks == [","] else ","
             values = pc.replace_substring_regex(values, f"[{thousands}{SPACES}]", "")
             values = pc.replace_substring(values, ",", ".")
-        elif not all_match(_PLAIN):
+        elif not is_plain:
             return None
     return values.cast(pa.int64() if all_match(r"^-?\d{1,18}$") else pa.float64())
 

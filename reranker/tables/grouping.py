@@ -12,10 +12,34 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from indexer.basics.groups import SEVERAL
+from indexer.basics.groups import SEVERAL, check_categories
+from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
 from reranker.core.groups import JOINER, Spellings
+from reranker.core.ranges import Derived
 from reranker.tables.names import ATTRIBUTE
+
+SAMPLED_CELLS = 100  # enough to tell measurements from categories
+
+
+class GroupEncoder:
+    """Turns one attribute's raw cells into text, with one spelling per group in all batches."""
+
+    def __init__(self) -> None:
+        self._spellings = Spellings()
+        self._sample: dict[object, None] = {}
+
+    def encode(self, column: "pd.Series[Any]", where: str | None = None) -> Any:
+        """A text array. With `where`, which names the column, fractions and dates are refused."""
+        codes, cells = _factorize(column)
+        if where and len(self._sample) < SAMPLED_CELLS:
+            self._sample |= dict.fromkeys(cells[:SAMPLED_CELLS])
+            check_categories(self._sample, where)
+        return _spread(self._text, codes, cells)
+
+    def _text(self, cell: object) -> str | None:
+        value = self._spellings[cell]
+        return SEVERAL.join(value) if isinstance(value, tuple) else value
 
 
 def group_columns(frame: pd.DataFrame) -> dict[str, str]:
@@ -39,7 +63,7 @@ def group_values(frame: pd.DataFrame) -> dict[str, NDArray[np.object_]]:
 def group_frame(groups: Mapping[str, Sequence[GroupValue]]) -> dict[str, Any]:
     """The table columns that hold `groups`, which maps each attribute to one value per row."""
     columns = {
-        ATTRIBUTE + attribute: group_text(pd.Series(list(values), dtype=object), Spellings())
+        ATTRIBUTE + attribute: GroupEncoder().encode(pd.Series(list(values), dtype=object))
         for attribute, values in groups.items()
     }
     if not columns:
@@ -48,14 +72,21 @@ def group_frame(groups: Mapping[str, Sequence[GroupValue]]) -> dict[str, Any]:
     return combined if len(columns) == 1 else combined | columns
 
 
-def group_text(column: "pd.Series[Any]", spellings: Spellings) -> Any:
-    """Raw cells as a text array with one spelling per group, several joined by "|"."""
-
-    def text(cell: object) -> str | None:
-        value = spellings[cell]
-        return SEVERAL.join(value) if isinstance(value, tuple) else value
-
-    return _spread(text, *_factorize(column))
+def with_ranges(frame: pd.DataFrame, derived: Mapping[str, Derived], source: str) -> pd.DataFrame:
+    """Add a column for each attribute whose groups are ranges of a number or a date."""
+    columns = {}
+    for name, attribute in derived.items():
+        if ATTRIBUTE + name in frame or (name in frame and attribute.field not in frame):
+            continue  # the table holds the ranges' names already
+        if attribute.field not in frame:
+            raise EvenrankError(
+                f"{source} has no column {attribute.field!r}, from which the settings derive "
+                f"{name!r}. Add it, or take the groups from --groups-from-index."
+            )
+        codes, cells = _factorize(frame[attribute.field])
+        names = attribute.groups_of(attribute.numbers(cells))
+        columns[name] = np.array([*names, None], dtype=object)[codes]
+    return frame.assign(**columns)
 
 
 def intersection(attributes: Sequence[Any]) -> Any:

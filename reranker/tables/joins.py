@@ -26,8 +26,9 @@ def by_query(frame: pd.DataFrame) -> tuple[NDArray[np.int64], NDArray[np.int64]]
     return np.argsort(codes, kind="stable").astype(np.int64, copy=False), offsets.astype(np.int64)
 
 
-def check_unique(frame: pd.DataFrame, source: str = "The table") -> None:
+def check_unique(frame: AnyFrame, source: str = "The table") -> None:
     """Refuse a table that lists a document twice for one query."""
+    frame = as_pandas(frame)
     queries, _ = pd.factorize(frame["qid"], use_na_sentinel=False)
     documents, distinct = pd.factorize(frame["docno"], use_na_sentinel=False)
     pairs = queries * len(distinct) + documents
@@ -110,11 +111,12 @@ def join_labels(frame: AnyFrame, qrels: AnyFrame) -> pd.DataFrame:
     return frame.assign(label=labels.to_numpy())
 
 
-def zero_unlisted(labelled: pd.DataFrame, qrels: AnyFrame) -> pd.DataFrame:
+def zero_unlisted(labelled: AnyFrame, qrels: AnyFrame) -> pd.DataFrame:
     """After `join_labels`, give 0 to the rows of judged queries that `qrels` does not list.
 
     A blank rating is listed: a rater saw it and left it open, so it stays blank.
     """
+    labelled = as_pandas(labelled)
     listed = standardize(qrels, require=("qid", "docno", "label")).assign(label=0.0)
     unlisted = join_labels(labelled, listed)["label"].isna()
     unlisted &= labelled["label"].notna().groupby(labelled["qid"].array).transform("any")

@@ -1,17 +1,17 @@
 """Which of a table's columns plays which part."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from indexer.basics.fields import ID_NAMES, is_row_number, name_key
+from indexer.basics.fields import is_row_number, name_key
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.features import ENGINE_SCORE
 
 # Letter case, spaces, "_" and "-" do not matter. An earlier spelling wins over a later one.
 SPELLINGS = {
     "qid": ("qid", "query_id", "topic_id"),
-    "docno": ID_NAMES,
+    "docno": ("docno", "doc_id", "document_id", "corpus_id", "id"),
     "query": ("query", "query_text", "keywords", "user_query", "search_term"),
     "label": ("label", "grade", "relevance", "judgment", "judgement", "rel", "rating"),
     "group": ("group",),
@@ -20,7 +20,7 @@ SPELLINGS = {
     "search_id": ("search_id",),
     ENGINE_SCORE: (ENGINE_SCORE,),
 }
-NUMBER_COLUMNS = ("label", "score", "rank")
+NUMBER_COLUMNS = ("label", "score", "rank", "logged_rank")
 ATTRIBUTE = "group."
 # Put before the name of a column whose part was given to another.
 DISPLACED = "original."
@@ -62,27 +62,9 @@ class Naming:
         self, names: Sequence[str], source: str, holds_words: Callable[[str], bool]
     ) -> dict[str, str]:
         """Map standard name -> the table's name, for every column to keep, in the table's order."""
-        chosen = {
-            ours: self._asked_for(theirs, names, source) for ours, theirs in self.columns.items()
-        }
-        for attribute in self.groups:
-            ours = ATTRIBUTE + attribute.removeprefix(ATTRIBUTE)
-            theirs = ours if ours in names else self._asked_for(attribute, names, source)
-            chosen[ours if len(self.groups) > 1 else "group"] = theirs
+        chosen = self._named(names, source)
         regrouped = any(map(is_group, chosen))
-
-        wanted: dict[str, Sequence[str]] = {name: (name,) for name in self.features}
-        wanted |= SPELLINGS | {name: (name,) for name in self.require if name not in SPELLINGS}
-        if ENGINE_SCORE in names:  # retrieval wrote this table, so its `rating` is a feature
-            wanted["label"] = ("label",)
-        for ours, spellings in wanted.items():
-            free = [name for name in names if name not in chosen.values()]
-            skip = ours in chosen or (regrouped and ours == "group")
-            if not skip and (found := _find(spellings, free)):
-                # A film's `rating` of PG-13 is no label, unless a label must be found.
-                guess = ours == "label" and name_key(found) != ours and ours not in self.require
-                if not (guess and holds_words(found)):
-                    chosen[ours] = found
+        chosen |= self._recognised(names, chosen, holds_words)
 
         kept: dict[str, str] = {}
         for name in names:
@@ -91,14 +73,51 @@ class Naming:
                 displaced = name in chosen or (regrouped and is_group(name))
                 parts = [DISPLACED + name if displaced else name]
             kept |= dict.fromkeys(parts, name)
-        for ours in filter(is_group, chosen if len(self.groups) > 1 else ()):
-            kept[ours] = kept.pop(ours)  # the order asked for is the order in an intersection
+        if len(self.groups) > 1:  # the order asked for is the order in an intersection
+            for ours in filter(is_group, chosen):
+                kept[ours] = kept.pop(ours)
         if "qid" not in kept and "query" in kept:
             kept = {"qid": kept["query"], **kept}
+        # BEIR's judgments call their grade `score`. With other columns beside it, it is a ranking.
+        only_scores = kept.keys() - {"qid", "query", "docno"} == {"score"}
+        if only_scores and "label" in self.require and "score" not in self.require:
+            kept["label"] = kept.pop("score")
         self._check_required(kept, names, source)
         if self.only_required:
             return {ours: kept[ours] for ours in kept if ours in self.require or is_group(ours)}
         return kept
+
+    def _named(self, names: Sequence[str], source: str) -> dict[str, str]:
+        """The parts that the caller gave to columns."""
+        chosen = {ours: _asked_for(theirs, names, source) for ours, theirs in self.columns.items()}
+        for attribute in self.groups:
+            ours = ATTRIBUTE + attribute.removeprefix(ATTRIBUTE)
+            theirs = ours if ours in names else _asked_for(attribute, names, source)
+            chosen[ours if len(self.groups) > 1 else "group"] = theirs
+        return chosen
+
+    def _recognised(
+        self, names: Sequence[str], named: Mapping[str, str], holds_words: Callable[[str], bool]
+    ) -> dict[str, str]:
+        """The parts that the other columns have by their spelling."""
+        wanted: dict[str, Sequence[str]] = {name: (name,) for name in self.features}
+        wanted |= SPELLINGS | {name: (name,) for name in self.require if name not in SPELLINGS}
+        if ENGINE_SCORE in names:  # retrieval wrote this table, so its `rating` is a feature
+            wanted["label"] = ("label",)
+        if any(map(is_group, named)):
+            del wanted["group"]
+        free = {name: name_key(name) for name in names if name not in named.values()}
+        recognised = {}
+        for ours, spellings in wanted.items():
+            found = None if ours in named else _find(spellings, free)
+            if found is None:
+                continue
+            # A film's `rating` of PG-13 is no label, unless a label must be found.
+            is_guess = ours == "label" and name_key(found) != ours and ours not in self.require
+            if not (is_guess and holds_words(found)):
+                recognised[ours] = found
+                del free[found]
+        return recognised
 
     def _check_required(self, kept: Mapping[str, str], names: Sequence[str], source: str) -> None:
         present = {"group" if is_group(ours) else ours for ours in kept} | kept.keys()
@@ -114,18 +133,38 @@ class Naming:
                 f"{_missing(missing[0], names, source)} Say which to use with {options}{ids}."
             )
 
-    @staticmethod
-    def _asked_for(theirs: str, names: Sequence[str], source: str) -> str:
-        if found := _find([theirs], names):
-            return found
+
+def columns_that_fit(
+    columns: Mapping[str, str], names: Sequence[str], parts: Collection[str]
+) -> dict[str, str]:
+    """Of `columns`, which were given for several tables, those that can be meant for this one.
+
+    The table has the columns `names`, and is read for `parts`. It must have the column, and not
+    need it for another part: `qid=id` is not meant for a table whose `id` is the document's.
+    """
+    keys = {name: name_key(name) for name in names}
+    present = {ours: _find([theirs], keys) for ours, theirs in columns.items() if ours in parts}
+    usual = {part: _find(SPELLINGS[part], keys) for part in parts if not present.get(part)}
+    needed = {name for part, name in usual.items() if part != "query"}  # it may serve as qid too
+    return {ours: name for ours, name in present.items() if name and name not in needed}
+
+
+def _asked_for(theirs: str, names: Sequence[str], source: str) -> str:
+    found = _find([theirs], {name: name_key(name) for name in names})
+    if found is None:
         raise EvenrankError(_missing(theirs, names, source))
+    return found
 
 
-def _find(spellings: Iterable[str], names: Sequence[str]) -> str | None:
-    by_key = {name_key(name): name for name in reversed(names)}
+def _find(spellings: Iterable[str], keys: Mapping[str, str]) -> str | None:
+    """The column with the earliest of these spellings. `keys` has each column's `name_key`."""
     for spelling in spellings:
-        if found := spelling if spelling in names else by_key.get(name_key(spelling)):
-            return found
+        if spelling in keys:
+            return spelling
+        wanted = name_key(spelling)
+        for name, key in keys.items():
+            if key == wanted:
+                return name
     return None
 
 

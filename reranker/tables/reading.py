@@ -1,17 +1,20 @@
 """Tell a table's format, and read it whole or in batches."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+from pandas.api.types import union_categoricals
 
 from indexer.basics import files
-from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
 from indexer.formats.delimited import sniff
 from indexer.formats.json_files import read_json
@@ -30,31 +33,29 @@ def read_table(
     groups: Sequence[str] = (),
     features: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """Read any supported file, or a folder of Parquet parts, into the standard columns.
+    """Read a file, or a folder of Parquet parts, as a table with the standard columns.
 
-    `columns` maps a standard name to the file's. `require` lists the columns that must exist.
-    `groups` names the file's group columns, if not `group`. `features` names columns that must be
-    numbers and play no other part, such as a model's: `rating` is then not taken for the label.
+    Args:
+        path: CSV, TSV, JSON, JSON Lines, Parquet, a TREC run or qrels, or RankLib or SVMlight.
+        columns: Maps a standard name to the file's, as in `{"docno": "sku"}`.
+        require: The standard columns that must exist.
+        groups: The file's group columns, if not `group`.
+        features: Columns that play no other part, such as a model's features: `rating` is then
+            not taken for the label.
+
+    Returns:
+        One row per query and document. Ids and groups are text, and `label` and `score` floats.
     """
-    batches = list(
-        read_batches(path, columns=columns, require=require, groups=groups, features=features)
-    )
-    if len(batches) == 1:
-        return batches[0]
-    # A column can be numbers in one batch and text or blanks in another, so all rows decide.
-    kinds = {
-        (name, kind.kind.replace("i", "f")) for b in batches for name, kind in b.dtypes.items()
-    }
-    mixed = [str(name) for name, count in Counter(name for name, _ in kinds).items() if count > 1]
+    batches = read_batches(path, columns=columns, require=require, groups=groups, features=features)
+    gathered: dict[str, _Column] = defaultdict(_Column)
+    rows = 0
     for batch in batches:
-        for name in batch.columns.intersection(mixed):
-            if batch[name].dtype.kind != "O":
-                batch[name] = cells.as_text(batch[name])
-    frame = pd.concat(batches, ignore_index=True)
-    for name in frame.columns:
-        if may_be_feature(name) and (name in mixed or frame[name].dtype == object):
-            frame[name] = cells.inferred(frame[name].infer_objects())
-    return frame
+        for name, piece in batch.items():
+            gathered[str(name)].add(piece, start=rows)
+        rows += len(batch)
+    whole = {name: gathered.pop(name).whole(name, rows) for name in list(gathered)}
+    pa.default_memory_pool().release_unused()
+    return pd.DataFrame(whole, index=pd.RangeIndex(rows), copy=False)
 
 
 def read_batches(
@@ -69,10 +70,10 @@ def read_batches(
     return standard_batches(Path(path), Naming(columns or {}, require, groups, features))
 
 
-def has_column(path: str | Path, name: str) -> bool:
-    """Whether the file's first rows have this column, whatever its letter case and spacing."""
-    first = next(iter(_open(Path(path), Naming(require=[name])).frames), pd.DataFrame())
-    return name_key(name) in map(name_key, first.columns)
+def column_names(path: str | Path, expected: Iterable[str] = ()) -> list[str]:
+    """The columns of a file's first rows. `expected` names help to find a header."""
+    first = next(iter(_open(Path(path), Naming(require=list(expected))).frames), pd.DataFrame())
+    return [str(name).strip() for name in first.columns]
 
 
 def standard_batches(path: Path, naming: Naming) -> Iterator[pd.DataFrame]:
@@ -83,6 +84,54 @@ def standard_batches(path: Path, naming: Naming) -> Iterator[pd.DataFrame]:
         batch = standardizer.convert(frame, drop_empty=True)
         yield batch.set_axis(pd.RangeIndex(done, done + len(batch)))
         done += len(batch)
+
+
+class _Column:
+    """Gathers one column from a table's batches.
+
+    Numbers grow in place, so that a table never takes twice its size while it is joined.
+    """
+
+    def __init__(self) -> None:
+        self._number_type: np.dtype[Any] | None = None
+        self._numbers = bytearray()  # the first rows, for as long as they have that type
+        self._pieces: list[pd.Series[Any]] = []  # the other rows
+        self._rows = 0
+
+    def add(self, piece: "pd.Series[Any]", start: int) -> None:
+        self._pad(start)
+        if start == 0 and isinstance(piece.dtype, np.dtype) and piece.dtype.kind in "iufb":
+            self._number_type = piece.dtype
+        if not self._pieces and self._number_type is not None and piece.dtype == self._number_type:
+            self._numbers += np.ascontiguousarray(piece).data
+        else:
+            self._pieces.append(piece.copy())  # a view would keep its whole batch alive
+        self._rows += len(piece)
+
+    def whole(self, name: str, rows: int) -> "pd.Series[Any]":
+        self._pad(rows)
+        pieces = self._pieces
+        if self._number_type is not None:
+            numbers = np.frombuffer(self._numbers, self._number_type)
+            pieces = [pd.Series(numbers, copy=False), *pieces]
+        if len(pieces) == 1:
+            return pieces[0].reset_index(drop=True)
+        if all(piece.dtype == "category" for piece in pieces):
+            return pd.Series(union_categoricals(pieces, ignore_order=True))
+        # A column can be numbers in one batch and text or blanks in another, so all rows decide.
+        is_mixed = len({piece.dtype.kind.replace("i", "f") for piece in pieces}) > 1
+        if is_mixed:
+            pieces = [p if p.dtype.kind == "O" else cells.as_text(p) for p in pieces]
+        column = pd.concat(pieces, ignore_index=True)
+        if may_be_feature(name) and (is_mixed or column.dtype == object):
+            return cells.inferred(column.infer_objects())
+        return column
+
+    def _pad(self, rows: int) -> None:
+        """Add blanks for the batches that lacked this column."""
+        if rows > self._rows:
+            self._pieces.append(pd.Series(np.nan, index=range(rows - self._rows)))
+            self._rows = rows
 
 
 @dataclass(frozen=True)

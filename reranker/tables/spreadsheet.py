@@ -13,12 +13,15 @@ from pyarrow import csv
 
 from indexer.basics.files import is_gzipped, refuse
 from indexer.formats.delimited import Dialect, read_rows
+from indexer.formats.numbers import PLAIN
 from reranker.tables.cells import from_arrow
 
 BLOCK_BYTES = 2**20  # Arrow reads dozens of blocks ahead
 BATCH_ROWS = 50_000
+BATCH_BYTES = 2**24
 # Text that a spreadsheet would run. It is saved behind an apostrophe, which reading removes.
-FORMULA = r"'*(=|[-+@].*[(|!])"
+_SIGNS = "-=+@\uff0d\uff1d\uff0b\uff20"  # also in their full-width forms
+_FORMULA = rf"'*\s*[{_SIGNS}]"
 
 
 def spreadsheet_batches(path: Path, dialect: Dialect) -> Iterator[pd.DataFrame]:
@@ -42,7 +45,7 @@ def line_of(path: Path, dialect: Dialect, row: int) -> int:
 def _text_columns(path: Path, dialect: Dialect) -> Iterator[list[Any]]:
     done = 0
     try:
-        for batch in _regular_batches(path, dialect):
+        for batch in _joined(_regular_batches(path, dialect)):
             done += len(batch)
             yield batch.columns
         if done:
@@ -87,12 +90,37 @@ def _regular_batches(path: Path, dialect: Dialect) -> Iterator[Any]:
 
 
 def has_byte(text: Any, characters: str) -> bool:
-    """Whether any cell may hold one of these ASCII characters: one pass over the raw bytes."""
+    """Whether any cell may hold one of these characters: one pass over the raw bytes."""
     data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
-    return any((data == code).any() for code in characters.encode())
+    return any((data == code).any() for code in {character.encode()[0] for character in characters})
+
+
+def escaped(text: Any) -> Any:
+    """Put an apostrophe before formulas. A number such as -5 needs none, nor does a lone dash."""
+    if not has_byte(text, _SIGNS):
+        return text
+    is_formula = pc.match_substring_regex(text, f"^{_FORMULA}")
+    if not is_formula.true_count:
+        return text
+    is_harmless = pc.match_substring_regex(text, f"^(-|{PLAIN})$")
+    quoted = pc.utf8_replace_slice(text, 0, 0, "'")
+    return pc.if_else(pc.and_not(is_formula, is_harmless), quoted, text)
 
 
 def _unescaped(text: Any) -> Any:
     if has_byte(text, "'"):
-        return pc.replace_substring_regex(text, f"^'({FORMULA})", r"\1")
+        return pc.replace_substring_regex(text, f"^'({_FORMULA})", r"\1")
     return text
+
+
+def _joined(batches: Iterator[Any]) -> Iterator[Any]:
+    """Join Arrow's small batches, since pandas takes a while over each column of each one."""
+    waiting, rows, size = [], 0, 0
+    for batch in batches:
+        waiting.append(batch)
+        rows, size = rows + len(batch), size + batch.get_total_buffer_size()
+        if rows >= BATCH_ROWS or size >= BATCH_BYTES:
+            yield pa.concat_batches(waiting)
+            waiting, rows, size = [], 0, 0
+    if waiting:
+        yield pa.concat_batches(waiting)

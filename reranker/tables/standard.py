@@ -1,6 +1,5 @@
 """Give a table its standard column names and types."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Protocol
@@ -8,15 +7,16 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from indexer.basics.fields import value_at
 from indexer.errors import EvenrankError
-from reranker.core.groups import Spellings
 from reranker.tables import cells, names
-from reranker.tables.grouping import group_text, intersection
+from reranker.tables.grouping import GroupEncoder, intersection
 from reranker.tables.names import Naming
 
-log = logging.getLogger(__name__)
+# PyTerrier keeps a row's features as one array, in this column.
+PACKED_FEATURES = "features"
 
 
 class ArrowStream(Protocol):
@@ -36,7 +36,9 @@ def as_pandas(frame: AnyFrame, source: str = "the table") -> pd.DataFrame:
         kind = type(frame).__name__
         advice = " Call .collect() on it first." if kind == "LazyFrame" else ""
         raise EvenrankError(f"{source} must be a pandas or polars DataFrame, not {kind}.{advice}")
-    return cells.frame_from_arrow(pa.table(frame))
+    # polars' stream has types of text that Arrow cannot hand to pandas; its own export has not.
+    export = getattr(frame, "to_arrow", None)
+    return cells.frame_from_arrow(export() if export else pa.table(frame))
 
 
 def is_frame(value: object) -> bool:
@@ -53,20 +55,25 @@ def standardize(
     features: Sequence[str] = (),
     source: str = "the table",
 ) -> pd.DataFrame:
-    """Do for a DataFrame what `read_table` does for a file. Rows and their index are kept."""
+    """Do for a pandas or polars DataFrame what `read_table` does for a file.
+
+    The options are those of `read_table`, and `source` names the frame in messages. The result is
+    a new pandas DataFrame, with the same rows and index.
+    """
     frame = as_pandas(frame, source)
     naming = Naming(columns or {}, require, groups, features)
     return Standardizer(naming, source, lambda row: f"row {row}").convert(frame)
 
 
-def feature_names(frame: pd.DataFrame) -> list[str]:
+def feature_names(frame: AnyFrame) -> list[str]:
     """The numeric columns that play no other part. One spoilt by stray text is an error."""
+    frame = as_pandas(frame)
     features = []
     for name in filter(names.may_be_feature, map(str, frame.columns)):
         column = frame[name]
         if column.dtype.kind in "iufb":
             features.append(name)
-        elif column.dtype.kind == "O" and cells.is_spoilt_numbers(column):
+        elif cells.is_text(column) and cells.is_spoilt_numbers(column):
             position, problem = cells.first_non_number(column)
             ids = [
                 f"{id_} {frame[id_].iloc[position]!r}" for id_ in ("qid", "docno") if id_ in frame
@@ -75,8 +82,6 @@ def feature_names(frame: pd.DataFrame) -> list[str]:
                 f"Column {name!r} looks like a feature, but in the row with {' and '.join(ids)}, "
                 f"{problem} If it is no feature, remove the column."
             )
-        elif cells.holds_codes(column) and not cells.holds_words(column):
-            log.info("Column %r holds codes such as 007, so it is no feature.", name)
     return features
 
 
@@ -92,7 +97,8 @@ class Standardizer:
     ) -> None:
         self._decimal_mark = decimal_mark
         self._naming, self._source, self._where = naming, source, where
-        self._spellings: defaultdict[str, Spellings] = defaultdict(Spellings)
+        self._encoders: defaultdict[str, GroupEncoder] = defaultdict(GroupEncoder)
+        self._is_numeric: dict[str, bool] = {}  # for named features, once a batch has shown it
 
     def convert(self, frame: pd.DataFrame, *, drop_empty: bool = False) -> pd.DataFrame:
         raw = self._raw_columns(frame)
@@ -105,7 +111,8 @@ class Standardizer:
             table["query"] = table["query"].str.replace("\u00a0", " ")
             if kept.get("qid") == kept["query"]:
                 table["qid"] = table["query"]
-        if attributes := [table[name].array for name in table if name.startswith(names.ATTRIBUTE)]:
+        attributes = [table[name].array for name in table if name.startswith(names.ATTRIBUTE)]
+        if attributes:
             table["group"] = pd.Series(intersection(attributes), index=frame.index)
         result = pd.DataFrame(table, index=frame.index, copy=False)
         if drop_empty:
@@ -126,16 +133,60 @@ class Standardizer:
                 values = [value_at({head: cell}, path) for cell in raw[head]]
                 if any(value is not None for value in values):
                     raw[path] = pd.Series(values, index=frame.index, dtype=object)
+        if PACKED_FEATURES in raw and not self._naming.only_required:
+            raw = self._unpacked(raw)
         return raw
+
+    def _unpacked(self, raw: dict[str, "pd.Series[Any]"]) -> dict[str, "pd.Series[Any]"]:
+        """Replace PyTerrier's arrays of features by the columns f0, f1 and so on."""
+        packed = raw[PACKED_FEATURES]
+        arrays = cells.as_arrays(packed)
+        if arrays is None:
+            return raw
+        lengths = pc.list_value_length(arrays).fill_null(0).to_numpy()
+        width = lengths.max()
+        uneven = np.flatnonzero((lengths != width) & (lengths > 0))
+        if len(uneven):
+            problem = f"it holds {lengths[uneven[0]]} features, and other rows hold {width}."
+            self._refuse(packed.index[uneven[0]], PACKED_FEATURES, problem)
+        values = np.full((width, len(packed)), np.nan)
+        numbers = arrays.flatten().to_numpy(zero_copy_only=False)
+        values[:, lengths > 0] = numbers.reshape(-1, width).T
+        unpacked = {
+            f"f{number}": pd.Series(column, index=packed.index, copy=False)
+            for number, column in enumerate(values)
+        }
+        for name in unpacked.keys() & raw.keys():
+            raise EvenrankError(
+                f"{self._source} has the column {name!r}, and `features` would fill one of that "
+                "name too. Rename or remove one of the two."
+            )
+        return {name: raw[name] for name in raw if name != PACKED_FEATURES} | unpacked
 
     def _typed(self, name: str, column: "pd.Series[Any]", theirs: str) -> "pd.Series[Any]":
         if names.is_group(name):
-            return pd.Series(group_text(column, self._spellings[name]), index=column.index)
-        if name in names.NUMBER_COLUMNS or name in self._naming.features:
+            text = self._encoders[name].encode(column, f"{self._source}, column {theirs!r}")
+            return pd.Series(text, index=column.index)
+        if name in names.NUMBER_COLUMNS:
             return self._numbers(name, column, theirs)
-        if names.is_text(name):
+        if names.is_text(name) and name not in self._naming.features:
             return cells.as_text(column)
+        if column.dtype == "category":
+            return column
+        if name in self._naming.features:
+            return self._feature(name, column, theirs)
         return cells.inferred(column, self._decimal_mark)
+
+    def _feature(self, name: str, column: "pd.Series[Any]", theirs: str) -> "pd.Series[Any]":
+        """A named feature holds numbers or categories. Numbers with a stray word are refused."""
+        if name not in self._is_numeric:
+            typed = cells.inferred(column, self._decimal_mark)
+            if cells.is_blank(typed):
+                return self._numbers(name, column, theirs)
+            is_spoilt = cells.is_text(typed) and cells.is_spoilt_numbers(typed)
+            self._is_numeric[name] = typed.dtype.kind in "iufb" or is_spoilt
+            column = typed
+        return self._numbers(name, column, theirs) if self._is_numeric[name] else column
 
     def _numbers(self, name: str, column: "pd.Series[Any]", theirs: str) -> "pd.Series[Any]":
         numbers = cells.as_numbers(column, self._decimal_mark)
@@ -145,7 +196,8 @@ class Standardizer:
         if name not in ("label", "score"):
             return numbers
         numbers = numbers.astype("float64")
-        if (infinite := np.isinf(numbers.to_numpy())).any():
+        infinite = np.isinf(numbers.to_numpy())
+        if infinite.any():
             row = column.index[infinite][0]
             self._refuse(row, theirs, "the number is infinite. Give a finite one.")
         return numbers

@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
 from indexer.basics.atomic import atomic_path
@@ -15,7 +14,8 @@ from indexer.basics.files import is_gzipped, named_format, suffix
 from indexer.errors import EvenrankError
 from indexer.formats.json_files import to_json
 from reranker.tables.headerless import run_columns
-from reranker.tables.spreadsheet import BATCH_ROWS, FORMULA, has_byte
+from reranker.tables.spreadsheet import BATCH_ROWS, escaped, has_byte
+from reranker.tables.standard import AnyFrame, as_pandas
 
 _WRITABLE = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq", ".run", ".trec")
 
@@ -26,9 +26,12 @@ def check_writable(path: str | Path) -> None:
         raise EvenrankError(f"Cannot write {path}: end its name in one of {', '.join(_WRITABLE)}.")
 
 
-def write_table(frame: pd.DataFrame, path: str | Path) -> None:
-    """Write CSV, TSV, JSON Lines, Parquet or a TREC run, gzipped if the name ends in .gz."""
-    path = Path(path)
+def write_table(frame: AnyFrame, path: str | Path) -> None:
+    """Write a pandas or polars DataFrame, without its index. A failed write leaves the old file.
+
+    The extension chooses CSV, TSV, JSON Lines, Parquet or a TREC run; add .gz to compress it.
+    """
+    frame, path = as_pandas(frame), Path(path)
     check_writable(path)
     kind = named_format(path)
     table = _arrow_table(run_columns(frame, path) if kind == "run" else frame)
@@ -65,7 +68,8 @@ def _arrow_table(frame: pd.DataFrame) -> Any:
 def _write_delimited(table: Any, stream: Any, separator: str) -> None:
     def write(rows: Any, texts: list[Any]) -> None:
         # Arrow quotes all text or none, so quotes appear only in the batches that need some.
-        quoted = any(has_byte(text, separator + '"\r\n') for text in texts)
+        # Spreadsheets also split at tabs and semicolons, after which a formula could start.
+        quoted = any(has_byte(text, separator + '"\r\n\t;') for text in texts)
         style = "needed" if quoted else "none"
         options = csv.WriteOptions(include_header=False, delimiter=separator, quoting_style=style)
         csv.write_csv(rows, stream, options)
@@ -84,6 +88,4 @@ def _as_cells(column: Any) -> Any:
     if pa.types.is_primitive(column.type):
         return column
     text = pa.concat_arrays([column.cast(pa.large_string())])  # a copy, without other rows' bytes
-    if has_byte(text, "=(|!"):
-        return pc.replace_substring_regex(text, f"^{FORMULA}", r"'\0")
-    return text
+    return escaped(text)

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from indexer.basics.groups import check_categories
 from reranker import EvenrankError
-from reranker.core.groups import check_categories, check_protected
+from reranker.core.groups import check_protected
 from reranker.core.order import check_order
 
 

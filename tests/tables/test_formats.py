@@ -1,3 +1,4 @@
+import csv
 import gzip
 
 import ir_measures
@@ -14,7 +15,7 @@ from reranker.tables import feature_names, read_batches, read_table, write_table
 
 characters = st.characters(codec="utf-8", exclude_categories=["Cc", "Z"])
 ids = st.text(characters | st.sampled_from("\",;'=0"), min_size=1) | st.sampled_from(
-    ["007", "null", "NA", "1.0", "a\nb", "a\tb", "=1+1", "'=1", "-f(x)"]
+    ["007", "null", "NA", "1.0", "a\nb", "a\tb", "=1+1", "'=1", "-f(x)", "+A1", "-5", "'-5"]
 )
 numbers = st.floats(allow_infinity=False)
 
@@ -136,7 +137,7 @@ def test_a_partitioned_parquet_folder(tmp_path):
 def test_formulas_are_saved_as_text_and_a_failed_write_keeps_the_old_file(tmp_path):
     table = pd.DataFrame({"qid": ["=cmd(1)", "-minus"], "docno": ["a", "b"], "score": [-1.5, 2]})
     write_table(table, tmp_path / "out.csv")
-    assert (tmp_path / "out.csv").read_text() == "qid,docno,score\n'=cmd(1),a,-1.5\n-minus,b,2\n"
+    assert (tmp_path / "out.csv").read_text() == "qid,docno,score\n'=cmd(1),a,-1.5\n'-minus,b,2\n"
 
     (tmp_path / "out.run").write_text("old")
     with pytest.raises(EvenrankError, match="cannot hold the qid 'a b'"):
@@ -192,3 +193,18 @@ def test_quepid_blanks_stay_unjudged(public_data):
     table, plain = read_table(path), pd.read_csv(path).dropna(subset="docid")
     assert np.array_equal(table["label"], plain["rating"], equal_nan=True)
     assert table["qid"].tolist() == plain["query"].tolist()
+
+
+@pytest.mark.parametrize("extension", ["csv", "tsv"])
+def test_no_cell_is_a_formula_wherever_a_spreadsheet_splits_the_line(tmp_path, extension):
+    formulas = ["+A1", "-A1&B1", "\t=1+1", "\r=1", " =1", "@SUM", "\uff1d1", "-1+A1"]
+    others = ["a\t=1", "a;=1", "-5", "a-b", "-"]
+    path = tmp_path / f"out.{extension}"
+    for text in [*formulas, *others]:
+        write_table(pd.DataFrame({"qid": [text], "docno": "a", "=B1": text}), path)
+        with path.open(newline="") as file:
+            header, row = csv.reader(file, delimiter="," if extension == "csv" else "\t")
+        saved = f"'{text}" if text in formulas else text
+        assert (header[2], row) == ("'=B1", [saved, "a", saved])
+        assert ("=" not in text[1:]) or f'"{saved}"' in path.read_bytes().decode() or " " in text
+        assert read_table(path)["qid"].tolist() == [text.strip()]

@@ -65,3 +65,66 @@ def test_column_options_reach_a_spreadsheet_of_ratings(tmp_path):
 
     joined = join_labels(options.read_input(run, arguments), options.read_qrels(arguments))
     assert joined["label"].tolist() == [1, 3]
+
+
+def read_both(tmp_path, run, qrels, *columns):
+    (tmp_path / "run.csv").write_text(run)
+    (tmp_path / "qrels.tsv").write_text(qrels.replace(",", "\t"))
+    parser = argparse.ArgumentParser()
+    options.add_table_options(parser)
+    given = [f"--column={pair}" for pair in columns]
+    arguments = parser.parse_args(given, argparse.Namespace(qrels=tmp_path / "qrels.tsv"))
+    table = options.read_input(tmp_path / "run.csv", arguments)
+    return join_labels(table, options.read_qrels(arguments))
+
+
+BEIR = "query-id,corpus-id,score\n1,b,2\n1,a,0\n"
+SCORED = "qid,docno,score\n1,a,9.5\n1,b,3.5\n"
+
+
+@pytest.mark.parametrize(
+    ("run", "qrels", "columns"),
+    [
+        (SCORED, BEIR, []),
+        (SCORED, BEIR, ["qid=query-id", "docno=corpus-id", "label=score"]),
+        (SCORED.replace("qid,docno", "query-id,corpus-id"), BEIR, ["label=score"]),
+        (SCORED.replace("docno", "id"), "id,docno,label\n1,b,2\n1,a,0\n", ["qid=id"]),
+        (SCORED.replace("qid", "id"), "qid,id,label\n1,b,2\n1,a,0\n", ["qid=id"]),
+        (SCORED.replace("score", "grade"), "qid,id,grade\n1,b,2\n1,a,0\n", ["score=grade"]),
+    ],
+)
+def test_an_option_meant_for_one_file_leaves_the_other_alone(tmp_path, run, qrels, columns):
+    assert read_both(tmp_path, run, qrels, *columns).to_dict("list") == {
+        "qid": ["1", "1"],
+        "docno": ["a", "b"],
+        "score": [9.5, 3.5],
+        "label": [0, 2],
+    }
+
+
+def test_an_option_that_may_be_meant_for_either_file_is_refused(tmp_path):
+    with pytest.raises(EvenrankError, match=r"run\.csv has the columns 'docno' and 'sku'"):
+        read_both(tmp_path, "qid,docno,sku\n1,a,b\n", "qid,sku,label\n1,a,1\n", "docno=sku")
+
+
+def test_only_a_table_of_judgments_has_its_score_for_a_label(read):
+    assert join_labels(RUN, read("query-id,corpus-id,score\n1,7,2\n"))["label"].tolist()[1] == 2
+    with pytest.raises(EvenrankError, match="no column 'label'"):
+        read("qid,docno,score,bm25\n1,7,2,3\n", require=["label"])
+
+
+@pytest.mark.parametrize("source", [[], ["--groups-from", "shops.csv"]])
+def test_a_group_may_be_ranges_that_the_settings_define(evenrank, tmp_path, source):
+    (tmp_path / "evenrank.toml").write_text(
+        '[indices.shop]\ngroup = ["size", "age"]\n'
+        '[indices.shop.derived.size]\nfield = "size"\n'
+        "ranges = { small = { lt = 0.1 }, large = { gte = 0.1 } }\n"
+        '[indices.shop.derived.age]\nfield = "listed"\n'
+        'ranges = { old = { lt = "2024-01-02" }, new = { gte = "2024-01-02" } }\n'
+    )
+    shops = "qid,docno,score,size,listed\n1,a,4,0.04,2024-01-01\n1,b,3,0.5,2024-01-02\n"
+    (tmp_path / "shops.csv").write_text(shops + "1,c,2,0.25,2024-01-03\n1,d,1,,2024-01-04\n")
+    given = ["--group", "size", "--group", "age", "--constraint", "none", *source]
+    assert evenrank("rerank", "shops.csv", "--out", "out.csv", *given).code == 0
+    groups = pd.read_csv(tmp_path / "out.csv")["group"].fillna("?").tolist()
+    assert groups == ["small & old", "large & new", "large & new", "?"]

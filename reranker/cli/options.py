@@ -94,7 +94,7 @@ def read_input(
     """
     from reranker.tables import join_groups, read_table
 
-    columns = _columns_for_table(path, arguments)
+    columns = columns_for_table(path, arguments)
     if not (arguments.groups_from or arguments.groups_from_index):
         return _read_with_groups(path, arguments, columns, require, features)
     ungrouped = [name for name in require if name != "group"]
@@ -166,7 +166,7 @@ def _columns_for(
     return columns and columns_that_fit(columns, column_names(path, columns.values()), parts)
 
 
-def _columns_for_table(path: str | Path, arguments: argparse.Namespace) -> dict[str, str]:
+def columns_for_table(path: str | Path, arguments: argparse.Namespace) -> dict[str, str]:
     """The --column options for a command's main table: all but those meant for its other files."""
     from reranker.tables.reading import column_names
 

@@ -65,7 +65,8 @@ def _line_values(text: IO[str], path: Path, reject: Reject) -> Iterator[tuple[in
                 reject(number, r"a \ud... escape is half of a character. Remove or complete it.")
                 continue
             except (ValueError, RecursionError):
-                reject(number, f"{error}. Each line must be one JSON object.")
+                problem = "this is a Markdown fence" if line.startswith("```") else error
+                reject(number, f"{problem}. Each line must be one JSON object.")
                 continue
         yield number, value, line.rstrip()
 

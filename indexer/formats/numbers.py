@@ -6,6 +6,7 @@ from collections.abc import Iterable
 # How programs write "no value" among numbers, in lower case. Among text, they are just words.
 NO_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n")
 
+MINUS = "\u2212"  # as typeset, and as some locales export it
 SPACES = " '\u2019\u00a0\u202f"  # and other marks that only ever separate thousands
 _EXPONENT = r"(?:[eE][+-]?[0-9]{1,3})?"
 

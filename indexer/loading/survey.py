@@ -54,7 +54,9 @@ class Field:
         self.types += types
         if str in types and self.shapes:
             self.quoted |= not cells
-            self._add_text(list(dict.fromkeys([v.strip() for v in values if type(v) is str])))
+            texts = list(dict.fromkeys([v.strip() for v in values if type(v) is str]))
+            # Only a spreadsheet's cells are rewritten, so only they may have a typeset minus.
+            self._add_text([t.replace(numbers.MINUS, "-") for t in texts] if cells else texts)
 
     def _add_text(self, distinct: list[str]) -> None:
         texts = [text for text in distinct if text.lower() not in numbers.NO_NUMBER]
@@ -110,11 +112,8 @@ class Field:
             return "boolean"
         if not typed and "date" in self.shapes:
             return "date"
-        if (
-            bool in typed
-            or (self.quoted and not typed and not self.marks)
-            or not self._number_style
-        ):
+        only_quoted_digits = self.quoted and not typed and not self.marks  # such as "12345"
+        if bool in typed or only_quoted_digits or not self._number_style:
             return "text"
         if self.codes or (self.largest >= 2**63 and not self.decimals):
             return "code"
@@ -127,7 +126,8 @@ class Field:
             return self.decimal_mark
         if "plain" in styles:
             return "plain"
-        return min(styles) if len(styles) == 1 or (styles and not self.marks) else None
+        is_doubtful = len(styles) > 1 and self.marks  # as 1,234 is
+        return min(styles) if styles and not is_doubtful else None
 
     def cell_reader(self) -> Callable[[str], Any] | None:
         """How to turn a spreadsheet's cell into this field's value, unless it stays text."""
@@ -135,7 +135,7 @@ class Field:
         marks = numbers.to_plain(style) if style in (".", ",") else None
 
         def read(cell: str) -> Any:
-            text = cell.strip().lower()
+            text = cell.strip().lower().replace(numbers.MINUS, "-")
             if text in numbers.NO_NUMBER:
                 return None
             if kind in ("boolean", "date"):

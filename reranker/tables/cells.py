@@ -7,7 +7,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from indexer.formats.numbers import CODE, DECIMAL_COMMA, DECIMAL_POINT, NO_NUMBER, PLAIN, SPACES
+from indexer.formats.numbers import (
+    CODE,
+    DECIMAL_COMMA,
+    DECIMAL_POINT,
+    MINUS,
+    NO_NUMBER,
+    PLAIN,
+    SPACES,
+)
 
 _PLAIN = f"^({PLAIN}|[+-]?(inf|infinity))$"
 _DECIMAL_POINT, _DECIMAL_COMMA, _CODE = (f"^({p})$" for p in (DECIMAL_POINT, DECIMAL_COMMA, CODE))
@@ -171,7 +179,7 @@ def _cell_text(value: object) -> str:
 
 
 def _values(column: "pd.Series[Any]") -> Any:
-    text = pc.replace_substring(pc.utf8_lower(to_arrow(as_text(column))), "\u2212", "-")
+    text = pc.replace_substring(pc.utf8_lower(to_arrow(as_text(column))), MINUS, "-")
     return pc.if_else(pc.is_in(text, pa.array(NO_NUMBER, text.type)), None, text)
 
 

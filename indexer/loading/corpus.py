@@ -55,7 +55,10 @@ class Corpus:
                     progress.update(len(batch))
         names = ", ".join(name for _, name in sources)
         for group, sample in self._group_samples.items():
-            check_categories(sorted(sample), f"{names}: the group field {group!r}")
+            try:
+                check_categories(sorted(sample), f"{names}: the group field {group!r}")
+            except EvenrankError as error:
+                raise EvenrankError(f"{error} To index the field, leave out --group.") from None
 
     def require(self, path: str, role: str) -> None:
         """Refuse a field that no document fills: it is far more often a slip than the truth."""

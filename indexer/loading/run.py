@@ -30,7 +30,7 @@ def index_files(
     paths: str | Path | Iterable[str | Path],
     *,
     index: str,
-    group: str | Sequence[str],
+    group: str | Sequence[str] = (),
     id_field: str | None = None,
     mapping: Mapping[str, Any] | None = None,
     analyzer: str | None = None,
@@ -42,7 +42,7 @@ def index_files(
         client: From `indexer.connection.connect`, or any opensearch-py client.
         paths: CSV, TSV, JSON, JSON Lines, `_bulk` or Parquet files.
         index: The name that searches will use.
-        group: The group field, or several. A field may be a dotted path.
+        group: The group field, or several, or none. A field may be a dotted path.
         id_field: The default is `_id`, else `id`, `docno`, `doc_id` or `document_id`.
         mapping: A create-index body, or its mappings. Fields that it leaves out are inferred.
         analyzer: For text fields. The default is "english".
@@ -61,7 +61,7 @@ def index_documents(
     documents: Iterable[Mapping[str, Any]],
     *,
     index: str,
-    group: str | Sequence[str],
+    group: str | Sequence[str] = (),
     id_field: str | None = None,
     mapping: Mapping[str, Any] | None = None,
     analyzer: str | None = None,

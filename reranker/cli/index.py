@@ -19,10 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--index", required=True, metavar="NAME", help="the name that searches will use")
     add(
         "--group",
-        required=True,
         action="append",
+        default=[],
         metavar="FIELD",
-        help="the group field, such as gender or profile.gender; repeatable",
+        help="the group field, such as gender or profile.gender; repeatable, and may be left out",
     )
     add("--id", metavar="FIELD", help="the id field (default: _id, id, docno or doc_id)")
     add("--mapping", type=Path, metavar="FILE", help="your own mappings and settings, as JSON")

@@ -173,3 +173,11 @@ def test_measurements_are_refused_as_groups(index, values):
     for content in (rows, "id,gender\n" + "".join(f"{r['id']},{r['gender']}\n" for r in rows)):
         result = index.load(content)
         assert (result.code, "derived" in result.err, index.concrete()) == (1, True, [])
+
+
+def test_documents_whose_groups_come_from_elsewhere_need_none(
+    index, evenrank, engine_url, tmp_path
+):
+    (tmp_path / "shops.csv").write_text("id,share\n1,0.04\n2,0.5\n")
+    assert evenrank("index", "shops.csv", "--index", index.name, "--url", engine_url).code == 0
+    assert list(index.find({"range": {"share": {"lt": 0.1}}})) == ["1"]

@@ -212,7 +212,7 @@ def add_policy_options(
         metavar="X",
         help="no search gives up more than this share of its best utility, as in 0.05",
     )
-    add("--depth", type=_depth, metavar="N|all", help="ranks that count as seen (default: 10)")
+    add("--depth", type=depth, metavar="N|all", help="ranks that count as seen (default: 10)")
     add("--tolerance", type=float, default=0.0, metavar="T", help="0.2 is the four-fifths rule")
     add(
         "--protected",
@@ -271,13 +271,15 @@ def _share(text: str) -> tuple[str, float]:
         raise argparse.ArgumentTypeError(f"write {text!r} like female=0.5") from None
 
 
-def _depth(text: str) -> int | str:
+def depth(text: str) -> int | str:
+    """Parse --depth."""
     if text != "all" and not (text.isdecimal() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"{text!r} is neither a positive whole number nor `all`")
     return text if text == "all" else int(text)
 
 
 def attention(text: str) -> str | list[float]:
+    """Parse --attention: a list of weights, else the name of a curve or of a file."""
     try:
         return [float(weight) for weight in text.split(",")]
     except ValueError:

@@ -94,6 +94,8 @@ class Naming:
             ours = ATTRIBUTE + attribute.removeprefix(ATTRIBUTE)
             theirs = ours if ours in names else _asked_for(attribute, names, source)
             chosen[ours if len(self.groups) > 1 else "group"] = theirs
+            if attribute in self.features and attribute in names:  # a model reads it by that name
+                chosen.setdefault(attribute, attribute)
         return chosen
 
     def _recognised(

@@ -107,3 +107,8 @@ def test_a_column_may_start_late_or_end_early(tmp_path):
         "early": [1, -1, -1],
         "late": ["", "x", "y"],
     }
+
+
+def test_a_group_that_a_model_names_as_a_feature_keeps_its_own_column_too(read):
+    table = read("qid,docno,gender\n1,a,0\n1,b,1\n", groups=["gender"], features=["gender"])
+    assert table[["group", "gender"]].to_dict("list") == {"group": ["0", "1"], "gender": [0, 1]}

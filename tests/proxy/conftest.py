@@ -9,7 +9,7 @@ from indexer import index_documents
 from reranker import Retriever
 from reranker.features import Provenance
 from reranker.training import DELTR
-from tests.proxy.support import proxy_for, shim_for
+from tests.proxy.support import proxy_for, send, shim_for
 
 WORDS = ["python", "java", "data", "cloud", "senior", "lead", "remote", "design", "sales"]
 KEYWORD = {"type": "keyword"}
@@ -18,6 +18,7 @@ MAPPING = {
         **dict.fromkeys(("sku", "gender", "age", "employer"), KEYWORD),
         "title": {"type": "text"},
         "summary": {"type": "text"},
+        "typed": {"type": "completion"},
         "votes": {"type": "integer"},
         "salary": {"type": "double"},
         "posted": {"type": "date"},
@@ -52,7 +53,7 @@ def generated_jobs(count=240):
             "city": rng.choice(["north", "south"]),
             "skills": [{"name": word} for word in rng.sample(WORDS, 2)],
         }
-        yield {"_id": f"job-{number}", **job}
+        yield {"_id": f"job-{number}", **job, "typed": f"{job['title'][:12]} {number}"}
 
 
 @pytest.fixture(scope="session")
@@ -67,6 +68,23 @@ def load(client, new_index_name):
         return name
 
     return build
+
+
+@pytest.fixture(scope="session")
+def with_pipeline(engine_url, client, new_index_name):
+    """Give an index a default search pipeline."""
+    made = []
+
+    def attach(index, pipeline):
+        made.append(new_index_name())
+        if send(engine_url, f"/_search/pipeline/{made[-1]}", pipeline, "PUT").code != 200:
+            pytest.skip("this engine has no search pipelines")
+        client.indices.put_settings(index=index, body={"index.search.default_pipeline": made[-1]})
+        return made[-1]
+
+    yield attach
+    for name in made:
+        send(engine_url, f"/_search/pipeline/{name}", method="DELETE")
 
 
 @pytest.fixture(scope="session")

@@ -91,6 +91,7 @@ RERANKED = {
     "post_filter": with_query(post_filter={"term": {"city": "south"}}, aggs=BY_CITY),
     "suggest": with_query(suggest={"s": {"text": "pythn", "term": {"field": "title"}}}),
     "suggest in the URL": with_query("suggest_field=title&suggest_text=pythn&suggest_mode=always"),
+    "completion": with_query(suggest={"s": {"prefix": "py", "completion": {"field": "typed"}}}),
     "min_score": with_query(min_score=0.5),
     "function_score": (
         "",

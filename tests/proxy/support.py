@@ -55,6 +55,15 @@ def send(url, path, body=None, method="POST", headers=None, tls=None):
         connection.close()
 
 
+def routing_apart_from(routing, client, index):
+    """A routing that leads to another shard, if the index has one."""
+
+    def shard_of(value):
+        return client.search_shards(index=index, routing=value)["shards"][0][0]["shard"]
+
+    return next((other for other in "bcdefghijk" if shard_of(other) != shard_of(routing)), "b")
+
+
 def ndjson(*lines):
     return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
@@ -76,7 +85,9 @@ class Seen:
 
     @property
     def is_window(self):
-        return b'"docvalue_fields"' in self.body and b'"seq_no_primary_term"' in self.body
+        if b'"docvalue_fields"' not in self.body or b'"seq_no_primary_term"' not in self.body:
+            return False
+        return b'"_index":"' not in self.body  # a page that shows doc values names its index
 
     @property
     def is_page(self):
@@ -92,6 +103,22 @@ class Shim:
     seen: list = field(default_factory=list)
     before: object = None
     headers: dict = field(default_factory=dict)
+
+    def way(self):
+        """How the proxy got its last page, going by the requests since `seen` was cleared."""
+        sent = [request for request in self.seen if request.method == "POST"]
+        if not any(request.is_window for request in sent):
+            is_described = any(b'"_routing"' in request.body for request in sent)
+            return "widened" if is_described else "the engine's"
+        last_window = max(at for at, request in enumerate(sent) if request.is_window)
+        pages = [
+            request
+            for request in sent[last_window + 1 :]
+            if "/_mget" in request.path or request.body.endswith(b'"track_total_hits":false}')
+        ]
+        if not pages:
+            return "the engine's"
+        return "by id" if "/_mget" in pages[-1].path else "by search"
 
 
 @contextmanager

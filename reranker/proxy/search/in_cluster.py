@@ -21,8 +21,8 @@ from reranker.proxy.protocol.wire import write_object
 from reranker.proxy.search.answers import LISTED_HITS, Listed, PageHit, ask, object_id
 from reranker.proxy.search.path import Run
 
-# Elasticsearch keeps the highest exponent of a 32-bit float for pinned hits.
-PINNED_SCORE = 1e38
+# Elasticsearch scores pinned hits at about 1.7e38. A boost around them may scale that down.
+PINNED_SCORE = 1e30
 
 
 class InCluster:

@@ -170,7 +170,8 @@ def _restrict(
     only = _with_these_keys(key, wanted) if key else with_these_ids(wanted)
     is_exact = key is None or key.field == SEQ_NO
     shows_the_query = search.reveals or body.get("highlight") or body.get("script_fields")
-    if search.asks_for("explain") or (key and _may_highlight(body.get("highlight"), key.field)):
+    filtered_by = key.field if key else "_routing" if any(hit.routing for hit in wanted) else None
+    if search.asks_for("explain") or _may_highlight(body.get("highlight"), filtered_by):
         # Slower, but inside the query the filter would be explained or highlighted.
         body["post_filter"] = both(body.get("post_filter"), only)
     elif is_exact and not shows_the_query:
@@ -181,9 +182,9 @@ def _restrict(
         body["query"] = {"bool": {"must": [body.get("query", {"match_all": {}})], "filter": [only]}}
 
 
-def _may_highlight(highlight: Any, field: str) -> bool:
+def _may_highlight(highlight: Any, field: str | None) -> bool:
     """Whether a filter on `field` might show in the highlights."""
-    if not highlight or field == SEQ_NO:
+    if not (highlight and field) or field == SEQ_NO:
         return False
     text = msgspec.json.encode(highlight).decode()
     return any(sign in text for sign in ("*", "require_field_match", field.partition(".")[0]))

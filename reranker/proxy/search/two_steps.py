@@ -98,11 +98,11 @@ class TwoSteps(InCluster):
             key = next(self._keys)
         except StopIteration:
             raise Degraded("index_changing") from None
-        self._lister = Lister(self, key)
         self._can_look_up = can_look_up(self, key)
-        self._size = max(window, search.start + search.size if search.start < window else 0)
         needs_tags = self._can_look_up and key is not None and not self.layout.is_one_shard
-        self._window = await self._lister.window(self._size, self._has_summaries, needs_tags)
+        self._lister = Lister(self, key, needs_tags)
+        self._size = max(window, search.start + search.size if search.start < window else 0)
+        self._window = await self._lister.window(self._size, self._has_summaries)
         self.check_indices(self._window.hits[:window])
 
     async def _places(self) -> tuple[int, list[Listed]]:

@@ -5,7 +5,7 @@ from typing import Any
 from reranker.config import IndexSettings
 from reranker.engine import matches
 from reranker.engine.hits import WindowReader
-from reranker.proxy.indices.inspection import SEQ_NO, Key, tagged
+from reranker.proxy.indices.inspection import SEQ_NO, Key, shard_tag, tagged
 from reranker.proxy.protocol.search import DISPLAY, SUMMARIES
 from reranker.proxy.search.answers import LISTED_HITS, Answer, Listed, ask
 from reranker.proxy.search.in_cluster import InCluster
@@ -20,8 +20,8 @@ class StaleWindow(Exception):
 class Lister:
     """Lists the hits of one search. With a `key`, they are named by it and not by `_id`."""
 
-    def __init__(self, source: InCluster, key: Key | None) -> None:
-        self._source, self.key = source, key
+    def __init__(self, source: InCluster, key: Key | None, shard_tags: bool) -> None:
+        self._source, self.key, self._shard_tags = source, key, shard_tags
         search = source.search
         self._params = {name: v for name, v in search.params.items() if name not in DISPLAY}
         self.body = {name: v for name, v in search.body.items() if name not in DISPLAY}
@@ -30,7 +30,7 @@ class Lister:
         if search.collapse_field:
             self.body["collapse"] = {"field": search.collapse_field}
 
-    async def window(self, size: int, summaries: bool, shard_tags: bool) -> Answer[Listed]:
+    async def window(self, size: int, summaries: bool) -> Answer[Listed]:
         """The first `size` hits, with the caller's totals and, if asked, `summaries`."""
         source, settings = self._source, self._source.ranker.settings
         params, body = self._params, {**self.body, "size": size}
@@ -38,7 +38,7 @@ class Lister:
             params, body = _without_summaries(params), _without_summaries(body)
         if settings.shares == "matches":
             body = with_counts(body, source.reader, settings)
-        answer = await self._ask(params, body, shard_tags)
+        answer = await self._ask(params, body)
         # Only a default pipeline that we have not heard of yet would leave hits out.
         is_short = len(answer.hits) < size and "collapse" not in body
         if is_short and (answer.total or 0) > len(answer.hits):
@@ -52,21 +52,19 @@ class Lister:
         for counting in ("track_total_hits", "rest_total_hits_as_int"):
             params.pop(counting, None)
         kept = {name: value for name, value in body.items() if value is not None}
-        return (await self._ask(params, kept, shard_tags=False)).hits
+        return (await self._ask(params, kept)).hits
 
     def identity(self, hit: Listed) -> tuple[Any, ...]:
         """What is the same wherever one version of a document is listed."""
         key = hit.fields.get(self.key.field) if self.key else None
-        return hit.index, hit.seq_no, hit.primary_term, hit.id, hit.routing, key
+        return hit.index, hit.seq_no, hit.primary_term, hit.id, hit.routing, key, shard_tag(hit)
 
-    async def _ask(
-        self, params: dict[str, str], body: dict[str, Any], shard_tags: bool
-    ) -> Answer[Listed]:
+    async def _ask(self, params: dict[str, str], body: dict[str, Any]) -> Answer[Listed]:
         source, reader, key = self._source, self._source.reader, self.key
         body = reader.request(body, source.visit.text if reader.params else "")
         body["seq_no_primary_term"] = True
         params = params | reader.params
-        if shard_tags:
+        if self._shard_tags:
             params, body = tagged(params, body)
         if key:
             body["stored_fields"] = "_none_"  # reading `_id` would decompress every document

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from indexer.basics.groups import group_name
+from indexer.basics.groups import check_categories, group_name
 from indexer.errors import EvenrankError
 from reranker.config import MAX_WINDOW
 from reranker.core.candidates import Candidates, GroupValue
-from reranker.core.groups import Spellings, check_categories
+from reranker.core.groups import Spellings
 from reranker.core.order import check_order
 from reranker.engine.hits import transformed
 from reranker.features import ENGINE_SCORE

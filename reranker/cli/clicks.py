@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from indexer.basics.atomic import write_text
     from reranker.clicks import LogIndex, click_table
-    from reranker.clicks.labels import DEFAULT_CLIP
+    from reranker.clicks.position_bias import DEFAULT_CLIP
     from reranker.core.policy import read_attention
     from reranker.tables import check_writable, write_table
 

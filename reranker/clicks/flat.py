@@ -7,9 +7,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
-from reranker.clicks.options import ReadOptions
 from reranker.clicks.spill import BUCKETS, Spill, temporary_spill
-from reranker.clicks.tally import MAX_POSITION, Tally
+from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions
 from reranker.tables import feature_names, group_columns
 
 REQUIRED = ("qid", "docno", "position")
@@ -23,7 +22,7 @@ _ROW = np.dtype([("search", "u8"), ("pair", "i8"), ("position", "i2"), ("taken",
 
 
 def count_flat(
-    batches: Iterable[pd.DataFrame], source: str, tally: Tally, options: ReadOptions
+    batches: Iterable[pd.DataFrame], source: str, tally: ClickTally, options: ReadOptions
 ) -> None:
     """Rows of one file that repeat a search, document and position count once."""
     with temporary_spill() as spill:
@@ -36,9 +35,12 @@ def count_flat(
             _count(np.frombuffer(chunk, _ROW), tally, options)
 
 
-def _rows(batch: pd.DataFrame, source: str, tally: Tally, options: ReadOptions) -> NDArray[np.void]:
+def _rows(
+    batch: pd.DataFrame, source: str, tally: ClickTally, options: ReadOptions
+) -> NDArray[np.void]:
     positions = _positions(batch["position"], source, options.position_base)
-    if blank := int(positions.isna().sum()):
+    blank = int(positions.isna().sum())
+    if blank:
         tally.skipped["rows without a position"] += blank
         batch, positions = batch[positions.notna()], positions.dropna()
 
@@ -81,7 +83,7 @@ def _search_keys(batch: pd.DataFrame) -> NDArray[np.uint64]:
 
 
 def _actions(
-    batch: pd.DataFrame, source: str, tally: Tally, options: ReadOptions
+    batch: pd.DataFrame, source: str, tally: ClickTally, options: ReadOptions
 ) -> NDArray[np.uint16]:
     columns = {str(name).casefold(): name for name in batch.columns}
     if columns.keys().isdisjoint(options.actions):
@@ -93,7 +95,8 @@ def _actions(
     for bit, action in enumerate(options.actions):
         if action in columns:
             counts = _numbers(batch[columns[action]], source, f"1 or 0 for {action!r}")
-            if (negative := counts < 0).any():
+            negative = counts < 0
+            if negative.any():
                 row = int(negative[negative].index[0])
                 raise EvenrankError(
                     f"{source}, row {row}: {action!r} is {counts[row]:g}. Write 1 or 0."
@@ -109,7 +112,8 @@ def _numbers(column: pd.Series, source: str, expected: str) -> pd.Series:
         return column.astype(float)
     text = column.astype("str").str.strip().str.lower().replace(_WORDS)
     numbers = pd.to_numeric(text, errors="coerce")
-    if (wrong := numbers.isna() & text.notna() & (text != "")).any():
+    wrong = numbers.isna() & text.notna() & (text != "")
+    if wrong.any():
         row = int(wrong[wrong].index[0])
         raise EvenrankError(f"{source}, row {row}: expected {expected}, not {column[row]!r}.")
     return numbers.astype(float)
@@ -124,7 +128,7 @@ def _file(rows: NDArray[np.void], spill: Spill) -> None:
             spill.add(bucket, data[end - size : end])
 
 
-def _count(rows: NDArray[np.void], tally: Tally, options: ReadOptions) -> None:
+def _count(rows: NDArray[np.void], tally: ClickTally, options: ReadOptions) -> None:
     rows = rows[np.lexsort((rows["pair"] * (MAX_POSITION + 1) + rows["position"], rows["search"]))]
     changed = {name: rows[name][1:] != rows[name][:-1] for name in ("search", "pair", "position")}
     starts = np.flatnonzero(np.r_[True, changed["search"] | changed["pair"] | changed["position"]])

@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 
 from indexer.basics.groups import group_key
-from reranker.clicks.join import SHOWN, Event, Page
-from reranker.clicks.options import ReadOptions
+from reranker.clicks.join import SHOWN, LoggedEvent, LoggedPage
 from reranker.clicks.spill import BUCKETS, Spill
-from reranker.clicks.tally import MAX_POSITION, Tally
-from reranker.clicks.ubi import LoggedSearch, LoggedWindow, Record
+from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions
+from reranker.clicks.ubi import LoggedSearch, LoggedWindow, UbiRecord
 from reranker.core.candidates import GroupValue
 from reranker.features import ENGINE_SCORE
 from reranker.impressions import TORN, UNREADABLE, check_format, decode_impression, is_torn
@@ -24,14 +23,14 @@ NO_TEXT = "(no text)"  # the qid of searches that only browse or filter
 MAX_ACTION_NAMES = 1000
 _ROWS_AT_ONCE = 10_000
 
-_decode = msgspec.json.Decoder(Record, strict=False).decode
+_decode = msgspec.json.Decoder(UbiRecord, strict=False).decode
 _ids = msgspec.json.Decoder(list[str]).decode
 _numbers = msgspec.json.Decoder(list[float | None], strict=False).decode
 _groups = msgspec.json.Decoder(list[GroupValue]).decode
 _encode = msgspec.json.Encoder().encode
 
 
-class _Layout:
+class _NewDocuments:
     """Documents first seen in windows with one set of attributes and features."""
 
     def __init__(self) -> None:
@@ -59,7 +58,7 @@ class _Layout:
         self.pairs += [(qid, ids[place]) for place in places]
         seen.update(ids[place] for place in places)
 
-    def hand_over(self, tally: Tally) -> None:
+    def hand_over(self, tally: ClickTally) -> None:
         if self.pairs:
             numbers = {name: np.array(values, float) for name, values in self.numbers.items()}
             tally.describe(
@@ -74,10 +73,12 @@ class _Layout:
 
 
 class Intake:
-    def __init__(self, tally: Tally, spill: Spill, options: ReadOptions) -> None:
+    def __init__(self, tally: ClickTally, spill: Spill, options: ReadOptions) -> None:
         self._tally, self._spill, self._index = tally, spill, options.index
         self._bits = {name: 1 << bit for bit, name in enumerate(options.actions)}
-        self._layouts: defaultdict[tuple[str, ...], _Layout] = defaultdict(_Layout)
+        self._new_documents: defaultdict[tuple[str, ...], _NewDocuments] = defaultdict(
+            _NewDocuments
+        )
 
     def read(self, lines: Iterable[tuple[int, bytes]], source: str) -> None:
         """Take numbered JSON records, queries and events in any order."""
@@ -97,10 +98,10 @@ class Intake:
                 torn = is_torn(line, error)
                 self._tally.skipped[TORN if torn else "records that are not valid UBI"] += 1
                 self._tally.example = self._tally.example or f"{source}, line {number}: {error}"
-        for layout in self._layouts.values():
-            layout.hand_over(self._tally)
+        for documents in self._new_documents.values():
+            documents.hand_over(self._tally)
 
-    def _event(self, record: Record, action: str) -> None:
+    def _event(self, record: UbiRecord, action: str) -> None:
         tally, target = self._tally, record.target
         if action in tally.actions or action in self._bits or len(tally.actions) < MAX_ACTION_NAMES:
             tally.actions[action] += 1
@@ -114,7 +115,7 @@ class Intake:
                 tally.id_fields.add(target.object_id_field)
             named = bit == SHOWN and record.user_query is not None
             self._file(
-                Event(
+                LoggedEvent(
                     str(record.query_id),
                     bit,
                     str(target.object_id),
@@ -124,7 +125,7 @@ class Intake:
                 )
             )
 
-    def _query(self, record: Record) -> None:
+    def _query(self, record: UbiRecord) -> None:
         tally, served, ids = self._tally, record.evenrank, record.hit_ids
         if record.query_id in (None, ""):
             if not (isinstance(record.index, dict) or isinstance(record.create, dict)):
@@ -133,7 +134,7 @@ class Intake:
         query_id, offset = str(record.query_id), record.offset
         if reason := self._reason_to_leave_out(served, offset or 0, len(ids)):
             tally.skipped[reason] += 1
-            self._file(Page(query_id, None))
+            self._file(LoggedPage(query_id, None))
             return
         qid = self._qid(record)
         if record.object_id_field:
@@ -141,11 +142,11 @@ class Intake:
         if served:
             tally.indices.add(served.index)
             if window := served.window:
-                layout = self._layouts[(*window.groups, "", *window.features)]
-                layout.add(qid, window, ids)
-                if len(layout.pairs) > _ROWS_AT_ONCE:
-                    layout.hand_over(tally)
-        self._file(Page(query_id, qid, ids, offset, record.timestamp))
+                documents = self._new_documents[(*window.groups, "", *window.features)]
+                documents.add(qid, window, ids)
+                if len(documents.pairs) > _ROWS_AT_ONCE:
+                    documents.hand_over(tally)
+        self._file(LoggedPage(query_id, qid, ids, offset, record.timestamp))
 
     def _reason_to_leave_out(self, served: LoggedSearch | None, offset: int, hits: int) -> str:
         if served and self._index not in (None, served.index):
@@ -157,12 +158,12 @@ class Intake:
             return f"pages outside positions 1 to {MAX_POSITION:,}"
         return ""
 
-    def _qid(self, record: Record) -> str:
+    def _qid(self, record: UbiRecord) -> str:
         """Searches that differ only in letter case or spacing are one query."""
         qid = group_key(record.user_query)
         if qid:
             self._tally.texts.setdefault(qid, str(record.user_query).strip())
         return qid or NO_TEXT
 
-    def _file(self, entry: Page | Event) -> None:
+    def _file(self, entry: LoggedPage | LoggedEvent) -> None:
         self._spill.add(crc32(entry.query_id.encode()) % BUCKETS, _encode(entry) + b"\n")

@@ -6,9 +6,8 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from reranker.clicks.options import ReadOptions
 from reranker.clicks.spill import Spill
-from reranker.clicks.tally import MAX_POSITION, Tally
+from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions
 from reranker.clicks.ubi import Time, seconds
 
 SHOWN = 0  # the `action` of an impression event
@@ -19,7 +18,7 @@ OVERUSED = f"records whose query_id occurs over {MAX_RECORDS_PER_SEARCH:,} times
 Result = tuple[str, str, int]  # qid, docno, position
 
 
-class Page(Struct, array_like=True, tag=0, gc=False):
+class LoggedPage(Struct, array_like=True, tag=0, gc=False):
     query_id: str
     qid: str | None  # None if the search is left out
     ids: list[str] = []
@@ -27,7 +26,7 @@ class Page(Struct, array_like=True, tag=0, gc=False):
     time: Time = None
 
 
-class Event(Struct, array_like=True, tag=1, gc=False):
+class LoggedEvent(Struct, array_like=True, tag=1, gc=False):
     query_id: str
     action: int  # its bit
     object_id: str
@@ -36,13 +35,13 @@ class Event(Struct, array_like=True, tag=1, gc=False):
     qid: str | None
 
 
-_decode_lines = msgspec.json.Decoder(Page | Event).decode_lines
+_decode_lines = msgspec.json.Decoder(LoggedPage | LoggedEvent).decode_lines
 
 
-def join(spill: Spill, tally: Tally, options: ReadOptions) -> None:
+def join(spill: Spill, tally: ClickTally, options: ReadOptions) -> None:
     """Count every result that the spilled searches showed."""
     for chunk in spill.chunks():
-        searches: defaultdict[str, list[Page | Event]] = defaultdict(list)
+        searches: defaultdict[str, list[LoggedPage | LoggedEvent]] = defaultdict(list)
         for entry in _decode_lines(chunk):
             searches[entry.query_id].append(entry)
         results: list[Result] = []
@@ -61,11 +60,13 @@ def join(spill: Spill, tally: Tally, options: ReadOptions) -> None:
         )
 
 
-def _join_search(entries: list[Page | Event], tally: Tally, base: int | None) -> dict[Result, int]:
+def _join_search(
+    entries: list[LoggedPage | LoggedEvent], tally: ClickTally, base: int | None
+) -> dict[Result, int]:
     """The actions, as bits, on each result shown under one query_id."""
     skipped = tally.skipped
-    logged = [entry for entry in entries if isinstance(entry, Page)]
-    events = [entry for entry in entries if isinstance(entry, Event)]
+    logged = [entry for entry in entries if isinstance(entry, LoggedPage)]
+    events = [entry for entry in entries if isinstance(entry, LoggedEvent)]
     pages = _placed([page for page in logged if page.qid and page.ids], skipped)
     if not pages and all(page.qid for page in logged):
         pages = _from_impressions(logged, events, base, skipped)
@@ -88,15 +89,15 @@ def _join_search(entries: list[Page | Event], tally: Tally, base: int | None) ->
     return actions
 
 
-def _result(page: Page, slot: int) -> Result:
+def _result(page: LoggedPage, slot: int) -> Result:
     return page.qid or "", page.ids[slot], (page.offset or 0) + slot + 1
 
 
-def _placed(pages: list[Page], skipped: Counter[str]) -> list[Page]:
+def _placed(pages: list[LoggedPage], skipped: Counter[str]) -> list[LoggedPage]:
     """The distinct pages in order of time, each with an offset."""
     if len(pages) < 2:
         return pages
-    distinct: dict[tuple[object, ...], Page] = {}
+    distinct: dict[tuple[object, ...], LoggedPage] = {}
     for page in sorted(pages, key=lambda page: seconds(page.time)):
         distinct.setdefault((page.qid, page.offset, *page.ids), page)
     if len(distinct) < len(pages):
@@ -114,8 +115,8 @@ def _placed(pages: list[Page], skipped: Counter[str]) -> list[Page]:
 
 
 def _from_impressions(
-    logged: list[Page], events: list[Event], base: int | None, skipped: Counter[str]
-) -> list[Page]:
+    logged: list[LoggedPage], events: list[LoggedEvent], base: int | None, skipped: Counter[str]
+) -> list[LoggedPage]:
     """Without a list of hits, each impression event stands for a page of one result."""
     qid = logged[0].qid if logged else None
     seen = [
@@ -135,12 +136,12 @@ def _from_impressions(
         skipped[NO_BASE] += 1
         return []
     return [
-        Page(event.query_id, qid or event.qid, [event.object_id], ordinal - base, event.time)
+        LoggedPage(event.query_id, qid or event.qid, [event.object_id], ordinal - base, event.time)
         for event, ordinal in sorted(seen, key=lambda pair: seconds(pair[0].time))
     ]
 
 
-def _target(event: Event, pages: list[Page]) -> Result | None:
+def _target(event: LoggedEvent, pages: list[LoggedPage]) -> Result | None:
     """The result that an event is about: the last showing before it, if there were several."""
     found = [page for page in pages if event.object_id in page.ids]
     if len(found) > 1:

@@ -8,16 +8,15 @@ import pandas as pd
 
 from reranker.clicks.intake import Intake
 from reranker.clicks.join import join
-from reranker.clicks.options import ReadOptions
 from reranker.clicks.sources import Part, read_part
 from reranker.clicks.spill import BUCKETS, temporary_spill
-from reranker.clicks.tally import Tally
+from reranker.clicks.tally import ClickTally, ReadOptions
 from reranker.core.scheduler import connected
 
 _MERGED_AT_ONCE = 8
 
 
-def tally_on_dask(parts: Sequence[Part], options: ReadOptions, scheduler: str) -> Tally:
+def tally_on_dask(parts: Sequence[Part], options: ReadOptions, scheduler: str) -> ClickTally:
     with connected(scheduler) as client:
         import dask
         import dask.dataframe
@@ -40,12 +39,12 @@ def tally_on_dask(parts: Sequence[Part], options: ReadOptions, scheduler: str) -
                 tallies = [
                     dask.delayed(_merge)(tallies[at : at + _MERGED_AT_ONCE]) for at in starts
                 ]
-            tally: Tally = client.compute(tallies[0]).result()
+            tally: ClickTally = client.compute(tallies[0]).result()
     return tally
 
 
-def _read(part: Part, options: ReadOptions, number: int) -> tuple[Tally, pd.DataFrame]:
-    tally = Tally()
+def _read(part: Part, options: ReadOptions, number: int) -> tuple[ClickTally, pd.DataFrame]:
+    tally = ClickTally()
     with temporary_spill() as spill:
         read_part(part, tally, Intake(tally, spill, options), options)
         return tally, _frame(number, list(spill.buckets()))
@@ -56,8 +55,8 @@ def _frame(number: int, buckets: list[tuple[int, bytes]]) -> pd.DataFrame:
     return frame.astype({"bucket": "int64", "data": object, "part": "int64"})
 
 
-def _join(options: ReadOptions, filed: pd.DataFrame) -> Tally:
-    tally = Tally()
+def _join(options: ReadOptions, filed: pd.DataFrame) -> ClickTally:
+    tally = ClickTally()
     filed = filed.sort_values("part")  # the order that one machine reads them in
     with temporary_spill() as spill:
         for bucket, data in zip(filed["bucket"], filed["data"], strict=True):
@@ -66,6 +65,6 @@ def _join(options: ReadOptions, filed: pd.DataFrame) -> Tally:
     return tally
 
 
-def _merge(tallies: list[Tally]) -> Tally:
+def _merge(tallies: list[ClickTally]) -> ClickTally:
     # Into a new one, since Dask may hand the same inputs to a retry.
-    return reduce(Tally.merge, tallies, Tally())
+    return reduce(ClickTally.merge, tallies, ClickTally())

@@ -1,4 +1,4 @@
-"""Estimate how often each rank is seen, from documents that were shown at several ranks.
+"""Estimate how often each rank is seen, and correct clicks for it.
 
 The position-based model says P(click) = attention[rank] * relevance[query, document]. Given a
 document's total clicks, their split between ranks depends on attention alone, so that split is
@@ -6,6 +6,7 @@ what we fit. A joint fit (EM) must guess each relevance from a handful of clicks
 curve on sparse logs; this one has no relevance to guess.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,8 @@ from scipy.optimize import isotonic_regression
 from scipy.sparse.csgraph import connected_components
 from threadpoolctl import threadpool_limits
 
-from reranker.clicks.tally import Cells
+from reranker.clicks.tally import PositionCounts
+from reranker.core.policy import position_weights
 
 Vector = NDArray[np.float64]
 
@@ -25,6 +27,12 @@ MAX_ERROR = 0.25
 # How fast the curve's slope may drift on log-log axes: from a power law to almost no restraint.
 _ROUGHNESS = np.geomspace(0.02, 20, 13)
 _SLOPE_SPREAD = 10.0
+
+DEFAULT_CLIP = 0.02
+# One click on a document that was hardly seen is mostly luck, and under a softmax it would rule
+# its query. Cutting at the typical rate itself would undo the correction on a sparse log.
+LUCK = 2.0  # the most that one click is worth, in typical rates
+MAX_LABEL = 10.0
 
 
 @dataclass(frozen=True)
@@ -40,10 +48,47 @@ class PositionBias:
         return cls(attention / attention[0], np.zeros(ranks, bool), np.zeros(ranks), reason)
 
 
-def estimate_position_bias(cells: Cells, stated: Vector) -> PositionBias:
+def fit_position_bias(
+    counts: PositionCounts, attention: str | Sequence[float] | None = None
+) -> PositionBias:
+    """How often each rank is seen: as `attention` states, or else as the clicks show."""
+    curve = position_weights(attention, int(counts.position.max()), None)
+    # Ranks past the end of a list were shown too, so they keep its last weight.
+    curve = np.maximum(curve, curve[curve > 0].min())
+    return _estimate(counts, curve) if attention is None else PositionBias.stated(curve)
+
+
+def corrected_labels(
+    counts: PositionCounts, attention: NDArray[np.float64], clip: float
+) -> NDArray[np.float64]:
+    """Each pair's gain for each time that it was seen, on the scale of graded judgments.
+
+    One factor scales all labels, so ratios hold. It puts the typical clicked document at 1,
+    however rare clicks are, unless that would lift another above `MAX_LABEL`.
+    """
+    seen = np.maximum(attention, clip)[counts.position - 1]
+    looks, squares, clicks, gain = (
+        np.bincount(counts.pair, weights)
+        for weights in (counts.shown * seen, counts.shown * seen**2, counts.clicks, counts.gain)
+    )
+    # How often a clicked document is clicked again, per further look. Unlike the mean rate of
+    # clicked documents, this is not inflated by those that were shown only once or twice.
+    again = (clicks * (clicks - 1) / looks).sum()
+    chances = (clicks * (1 - squares / looks**2)).sum()
+    typical = min(1.0, (again + 1) / (chances + 1))
+
+    # Luck seldom repeats, so the limit rises fast with further clicks, up to what is possible.
+    highest_rate = LUCK * np.minimum(1, typical * np.maximum(clicks, 1) ** 2)
+    relevance = gain / np.maximum(looks, clicks / highest_rate)
+    unit = max(typical * gain.sum() / clicks.sum(), relevance.max() / MAX_LABEL)
+    # Rounding hides the order of summation, so that equal records give equal labels.
+    return np.asarray(np.round(relevance / unit, 12), np.float64)
+
+
+def _estimate(counts: PositionCounts, stated: Vector) -> PositionBias:
     """Fit attention where the log identifies it; elsewhere it falls as `stated` does."""
     ranks = min(len(stated), MAX_FITTED_RANK)
-    shown, clicks = _moved_and_clicked(cells, ranks)
+    shown, clicks = _moved_and_clicked(counts, ranks)
     if not shown.shape[0]:
         return PositionBias.stated(stated, "no clicked document was shown at two ranks")
 
@@ -73,18 +118,20 @@ def estimate_position_bias(cells: Cells, stated: Vector) -> PositionBias:
     )
 
 
-def _moved_and_clicked(cells: Cells, ranks: int) -> tuple[sparse.csr_array, sparse.csr_array]:
+def _moved_and_clicked(
+    counts: PositionCounts, ranks: int
+) -> tuple[sparse.csr_array, sparse.csr_array]:
     """Showings and clicks by pair and rank, for the pairs that say something about attention."""
-    kept = cells.position <= ranks
-    pairs = int(cells.pair.max()) + 1
-    moved = np.bincount(cells.pair, kept, pairs) > 1
-    useful = moved & (np.bincount(cells.pair, cells.clicks * kept, pairs) > 0)
-    kept &= useful[cells.pair]
-    where = ((np.cumsum(useful) - 1)[cells.pair[kept]], cells.position[kept] - 1)
+    kept = counts.position <= ranks
+    pairs = int(counts.pair.max()) + 1
+    moved = np.bincount(counts.pair, kept, pairs) > 1
+    useful = moved & (np.bincount(counts.pair, counts.clicks * kept, pairs) > 0)
+    kept &= useful[counts.pair]
+    where = ((np.cumsum(useful) - 1)[counts.pair[kept]], counts.position[kept] - 1)
     shape = (int(useful.sum()), ranks)
     return (
-        sparse.csr_array((cells.shown[kept], where), shape=shape),
-        sparse.csr_array((cells.clicks[kept], where), shape=shape),
+        sparse.csr_array((counts.shown[kept], where), shape=shape),
+        sparse.csr_array((counts.clicks[kept], where), shape=shape),
     )
 
 

@@ -18,8 +18,7 @@ from indexer.formats.json_files import to_json
 from indexer.formats.readers import read_documents
 from reranker.clicks.flat import REQUIRED, count_flat
 from reranker.clicks.intake import Intake
-from reranker.clicks.options import ReadOptions
-from reranker.clicks.tally import Tally
+from reranker.clicks.tally import ClickTally, ReadOptions
 from reranker.config import ClusterSettings
 from reranker.impressions import read_lines
 from reranker.tables import read_batches, standardize
@@ -28,8 +27,7 @@ from reranker.tables.names import SPELLINGS, is_group
 Lines = Iterator[tuple[int, bytes]]
 
 _ROWS_AT_ONCE = 50_000
-_LINE_SUFFIXES = (".jsonl", ".ndjson", ".bulk")
-_LOG_SUFFIXES = (*files.JSON_SUFFIXES, *files.PARQUET_SUFFIXES, ".csv", ".tsv")
+_LOG_SUFFIXES = [end for end, kind in files.FORMATS.items() if kind not in ("run", "workbook")]
 _HIT_LISTS = ("query_response_hit_ids", "query_response_object_ids", "query_response_objects_ids")
 _ONLY_IN_UBI = {"action_name", "evenrank", *_HIT_LISTS}
 _HEADER_NAMES = (*REQUIRED, "action_name", "query_id", "user_query")
@@ -59,7 +57,7 @@ def find_parts(logs: Log | Iterable[Log], options: ReadOptions) -> list[Part]:
     return list(parts.values())
 
 
-def read_part(part: Part, tally: Tally, intake: Intake, options: ReadOptions) -> None:
+def read_part(part: Part, tally: ClickTally, intake: Intake, options: ReadOptions) -> None:
     """Count a flat table into `tally`, or hand UBI records to `intake`."""
     naming: dict[str, Any] = {"columns": options.columns, "groups": options.groups}
     naming["features"] = ["rating"]  # a log has no judgments, so this is the document's own
@@ -71,10 +69,12 @@ def read_part(part: Part, tally: Tally, intake: Intake, options: ReadOptions) ->
         count_flat(
             (table.iloc[at : at + _ROWS_AT_ONCE] for at in starts), "the log", tally, options
         )
-    elif not part.is_dir() and (lines := _ubi_lines(part, options)) is not None:
-        intake.read(lines, str(part))
     else:
-        count_flat(read_batches(part, require=REQUIRED, **naming), str(part), tally, options)
+        lines = None if part.is_dir() else _ubi_lines(part, options)
+        if lines is None:
+            count_flat(read_batches(part, require=REQUIRED, **naming), str(part), tally, options)
+        else:
+            intake.read(lines, str(part))
 
 
 def _files(path: Path, options: ReadOptions) -> list[Path]:
@@ -101,12 +101,13 @@ def _files(path: Path, options: ReadOptions) -> list[Path]:
 
 def _ubi_lines(path: Path, options: ReadOptions) -> Lines | None:
     """The file's records as JSON, or None if it is a flat table."""
-    if files.suffix(path) not in files.PARQUET_SUFFIXES and not files.holds_json(path):
+    if files.stored_as(path) == "text":
         names = set(sniff(path, _HEADER_NAMES).names)
-    elif first := next(read_documents(path, reject=lambda line, reason: None), None):
-        names = set(first.document)
     else:
-        return read_lines(path) if files.suffix(path) in _LINE_SUFFIXES else iter(())
+        first = next(read_documents(path, reject=lambda line, reason: None), None)
+        if first is None:
+            return read_lines(path) if files.named_format(path) == "jsonl" else iter(())
+        names = set(first.document)
     position = name_key(options.columns.get("position", "position"))
     is_query = "user_query" in names and position not in map(name_key, names)
     if not (is_query or names & _ONLY_IN_UBI):
@@ -119,7 +120,7 @@ def _ubi_lines(path: Path, options: ReadOptions) -> Lines | None:
 
 def _has_a_record_on_each_line(path: Path) -> bool:
     """Such a file needs no second parse, and a damaged line in it spoils only itself."""
-    if files.suffix(path) in files.PARQUET_SUFFIXES:
+    if files.named_format(path) == "parquet":
         return False
     lines = [line.rstrip() for _, line in islice(read_lines(path), 3)]
     whole = any(line.startswith(b"{") and line.endswith(b"}") for line in lines)
@@ -146,22 +147,7 @@ def _nested(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _index_lines(log: LogIndex) -> Lines:
-    from opensearchpy import NotFoundError, helpers
+    from reranker.engine.hits import every_hit  # a log in files needs no client
 
-    from indexer.connection import explained
-
-    client = log.cluster.connect()
-    with explained(client, f"read the index {log.name!r}"):
-        try:
-            for number, hit in enumerate(helpers.scan(client, index=log.name, size=500), 1):
-                yield number, to_json(hit.get("_source"))
-        except NotFoundError as error:
-            if error.error != "index_not_found_exception":
-                raise
-            raise EvenrankError(
-                f"The cluster has no index {log.name!r}. Check the name, and that records reach it."
-            ) from error
-        except helpers.ScanError as error:
-            raise EvenrankError(
-                f"Cannot read all of the index {log.name!r}: {error} Check the cluster's health."
-            ) from error
+    for number, hit in enumerate(every_hit(log.cluster.connect(), log.name, {}, 500), 1):
+        yield number, to_json(hit.get("_source"))

@@ -2,28 +2,65 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from msgspec.structs import replace
 from tqdm import tqdm
 
 from indexer.errors import EvenrankError, did_you_mean
-from reranker.clicks.feature_source import with_features
+from reranker.clicks.features import with_features
 from reranker.clicks.intake import Intake
 from reranker.clicks.join import join
-from reranker.clicks.labels import DEFAULT_CLIP, corrected_labels
-from reranker.clicks.options import ReadOptions
-from reranker.clicks.position_bias import PositionBias, estimate_position_bias
-from reranker.clicks.result import ClickTable
+from reranker.clicks.position_bias import (
+    DEFAULT_CLIP,
+    PositionBias,
+    corrected_labels,
+    fit_position_bias,
+)
 from reranker.clicks.sources import Log, Part, find_parts, read_part
 from reranker.clicks.spill import temporary_spill
-from reranker.clicks.tally import Cells, Tally
+from reranker.clicks.tally import ClickTally, PositionCounts, ReadOptions
 from reranker.config import Settings
 from reranker.core.policy import position_weights
-from reranker.tables import standardize
+from reranker.features import Provenance
+from reranker.tables import feature_names, standardize
 from reranker.tables.names import is_group
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_CURVE = "1/log2(1+rank)"
+
+
+@dataclass(frozen=True)
+class ClickTable:
+    table: pd.DataFrame  # one row per query and document that was shown
+    bias: PositionBias
+    provenance: Provenance
+    searches: int
+    shown: int  # results
+    clicks: int  # results that drew a counted action
+    skipped: dict[str, int]  # by what was skipped and why
+
+    @property
+    def attention(self) -> list[float]:
+        """How often each rank is seen, relative to the first; the fair stage accepts it."""
+        return [float(weight) for weight in self.bias.attention]
+
+    def summary(self) -> str:
+        """What was used, what was skipped and why, and where the attention comes from."""
+        features = ", ".join(feature_names(self.table)) or "none"
+        return "\n".join(
+            [
+                f"Used {self.searches:,} searches: {self.shown:,} results shown, "
+                f"{self.clicks:,} clicked.",
+                *(f"Skipped {count:,} {what}." for what, count in self.skipped.items()),
+                *_describe_bias(self.bias),
+                f"Table: {len(self.table):,} rows, {self.table['qid'].nunique():,} queries. "
+                f"Features: {features}.",
+            ]
+        )
 
 
 def click_table(
@@ -60,12 +97,12 @@ def click_table(
         tally = tally_on_dask(parts, options, scheduler)
     else:
         tally = _tally_here(parts, options)
-    cells = tally.cells()
-    _check_usable(tally, cells, options)
+    counts = tally.counts()
+    _check_usable(tally, counts, options)
 
-    bias = _position_bias(cells, attention)
+    bias = fit_position_bias(counts, attention)
     table = tally.descriptions()
-    table["label"] = corrected_labels(cells, bias.attention, clip)
+    table["label"] = corrected_labels(counts, bias.attention, clip)
     table, provenance = with_features(table, tally, parts, settings, index)
     provenance = replace(provenance, shown_only=True)
     first = ["qid", "query", "docno", "label", *filter(is_group, table.columns)]
@@ -76,14 +113,14 @@ def click_table(
         bias,
         provenance,
         tally.searches,
-        int(cells.shown.sum()),
-        int(cells.clicks.sum()),
+        int(counts.shown.sum()),
+        int(counts.clicks.sum()),
         dict(sorted(tally.skipped.items(), key=lambda item: (-item[1], item[0]))),
     )
 
 
-def _tally_here(parts: Sequence[Part], options: ReadOptions) -> Tally:
-    tally = Tally()
+def _tally_here(parts: Sequence[Part], options: ReadOptions) -> ClickTally:
+    tally = ClickTally()
     with temporary_spill() as spill:
         intake = Intake(tally, spill, options)
         for part in tqdm(parts, "Reading", leave=False, disable=None):
@@ -92,7 +129,7 @@ def _tally_here(parts: Sequence[Part], options: ReadOptions) -> Tally:
     return tally
 
 
-def _check_usable(tally: Tally, cells: Cells, options: ReadOptions) -> None:
+def _check_usable(tally: ClickTally, counts: PositionCounts, options: ReadOptions) -> None:
     skipped = "".join(f"\n  skipped {n:,} {what}" for what, n in tally.skipped.most_common())
     if tally.example:
         logger.warning("The first record that could not be read: %s", tally.example)
@@ -108,24 +145,38 @@ def _check_usable(tally: Tally, cells: Cells, options: ReadOptions) -> None:
             f"No event has the action {' or '.join(map(repr, absent))}."
             f"{did_you_mean(absent[0], seen)} Actions seen: {names}. Choose with --action NAME."
         )
-    if not len(cells.pair):
+    if not len(counts.pair):
         problem = "shows no results" if skipped or seen else "is empty"
         raise EvenrankError(
             f"The log {problem}. Give both the searches and their events, or a flat table.{skipped}"
         )
-    if not cells.clicks.any():
+    if not counts.clicks.any():
         raise EvenrankError(
-            f"None of the {cells.shown.sum():,.0f} results shown has a click. Give the events too "
+            f"None of the {counts.shown.sum():,.0f} results shown has a click. Give the events too "
             f"(a file, or --ubi-index ubi_events), and check their query_id and object_id.{skipped}"
         )
     for name in absent:
         logger.warning("No event has the action %r.%s", name, did_you_mean(name, seen))
 
 
-def _position_bias(cells: Cells, attention: str | Sequence[float] | None) -> PositionBias:
-    curve = position_weights(attention, int(cells.position.max()), None)
-    # Ranks past the end of a list were shown too, so they keep its last weight.
-    curve = np.maximum(curve, curve[curve > 0].min())
-    if attention is None:
-        return estimate_position_bias(cells, curve)
-    return PositionBias.stated(curve)
+def _describe_bias(bias: PositionBias) -> list[str]:
+    top = " ".join(f"{weight:.3g}" for weight in bias.attention[:10])
+    curve = f"Attention by rank: {top}{' ...' if len(bias.attention) > 10 else ''}"
+    if bias.reason:
+        return [
+            f"The log cannot identify position bias: {bias.reason}. "
+            f"Assuming {DEFAULT_CURVE}; state another curve with --attention.",
+            curve,
+        ]
+    if not bias.estimated.any():
+        return ["Position bias is as stated.", curve]
+    margin = np.expm1(1.96 * bias.error[:10].max())
+    lines = [
+        f"Position bias is estimated from the log, within about {margin:.0%} on the top ranks."
+    ]
+    if len(assumed := np.flatnonzero(~bias.estimated[1:]) + 2):
+        lines.append(
+            f"The log cannot identify the fall to {len(assumed):,} of {len(bias.attention):,} "
+            f"ranks, the first being rank {assumed[0]}; there it follows {DEFAULT_CURVE}."
+        )
+    return [*lines, curve]

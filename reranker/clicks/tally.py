@@ -1,21 +1,52 @@
 """All that is kept of a log. It grows with the distinct queries and documents, not with traffic."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from indexer.errors import EvenrankError
+
 # The engines refuse to page further, by default.
 MAX_POSITION = 10_000
 _STRIDE = MAX_POSITION + 1
 _MIN_PENDING = 1 << 16
+MAX_ACTIONS = 16
 
 
 @dataclass(frozen=True)
-class Cells:
+class ReadOptions:
+    """How a log is to be read. `click_table` explains each field."""
+
+    actions: Mapping[str, float]  # weights, by lower-case name
+    position_base: int | None = None
+    index: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    groups: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.actions) <= MAX_ACTIONS:
+            raise EvenrankError(f"Name 1 to {MAX_ACTIONS} actions, not {len(self.actions)}.")
+        for name, weight in self.actions.items():
+            if not 0 < weight < math.inf:
+                raise EvenrankError(f"The action {name!r} needs a weight above 0, not {weight}.")
+        if self.position_base not in (None, 0, 1):
+            raise EvenrankError(f"The position base is 0 or 1, not {self.position_base!r}.")
+
+    def gains(self, taken: NDArray[np.integer]) -> NDArray[np.float64]:
+        """Weigh sets of actions. Bit i stands for action i, so a repeated one counts once."""
+        gains = np.zeros(len(taken))
+        for bit, weight in enumerate(self.actions.values()):
+            gains += weight * (taken >> bit & 1)
+        return gains
+
+
+@dataclass(frozen=True)
+class PositionCounts:
     """One entry per pair (a query and a document) and position."""
 
     pair: NDArray[np.int64]
@@ -25,7 +56,9 @@ class Cells:
     gain: NDArray[np.float64]  # the actions' weights, summed
 
 
-class Tally:
+class ClickTally:
+    """What has been read so far. A pair is a query and a document; each has a number."""
+
     def __init__(self) -> None:
         self.pairs: dict[tuple[str, str], int] = {}
         self.texts: dict[str, str] = {}  # by qid, as first spelled in a UBI record
@@ -69,7 +102,7 @@ class Tally:
         """Add shown results."""
         self._add(pairs * _STRIDE + positions, np.c_[np.ones(len(gains)), gains > 0, gains])
 
-    def merge(self, other: "Tally") -> "Tally":
+    def merge(self, other: "ClickTally") -> "ClickTally":
         """Take in a later part of the log."""
         pairs = self.number(other.pairs)
         for values in other._descriptions:
@@ -86,9 +119,9 @@ class Tally:
         self.id_fields |= other.id_fields
         return self
 
-    def cells(self) -> Cells:
+    def counts(self) -> PositionCounts:
         self._settle()
-        return Cells(*np.divmod(self._cells, _STRIDE), *self._totals.T)
+        return PositionCounts(*np.divmod(self._cells, _STRIDE), *self._totals.T)
 
     def descriptions(self) -> pd.DataFrame:
         """`qid`, `docno` and whatever was noted; row i is pair i."""

@@ -43,7 +43,7 @@ class _Request(Struct, gc=False):
     offset: int = msgspec.field(name="from", default=0)
 
 
-class Record(Struct, gc=False):
+class UbiRecord(Struct, gc=False):
     """A query or an event."""
 
     query_id: Id | None = None
@@ -57,7 +57,7 @@ class Record(Struct, gc=False):
     object_id_field: str | None = None
     query: Any = None  # the search request, which the plugin adds
     evenrank: LoggedSearch | None = None
-    source: "Record | None" = msgspec.field(name="_source", default=None)  # an exported hit
+    source: "UbiRecord | None" = msgspec.field(name="_source", default=None)  # an exported hit
     index: Any = None  # with `create`: the action lines of a _bulk file
     create: Any = None
 

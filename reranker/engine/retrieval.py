@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -110,6 +111,19 @@ class Retriever:
             return pd.DataFrame({"docno": pd.array(ids, dtype="str"), **groups})
         jobs = [("", "", _by_id(some, {"match_all": {}})) for some in _batches(ids)]
         return self._table(self._reader_of({}), jobs).filter(regex=r"^(docno|group(\..*)?)$")
+
+    def ids_by_field(self, fields: Iterable[str], values: list[str]) -> dict[str, str]:
+        """For each of `values` that some document has in one of `fields`, that document's `_id`."""
+        names = sorted(set(fields) - {"_id", self._schema.id_field})
+        paths = [path for name in names for path in (name, f"{name}.keyword")]
+        ids: dict[str, str] = {}
+        for path, some in product(filter(self._schema.has_doc_values, paths), _batches(values)):
+            body = {"query": {"terms": {path: some}}, "docvalue_fields": [path], "_source": False}
+            with explained(self.client, f"look documents up by {path!r} in {self.index!r}"):
+                response = self.client.search(index=self.index, body=body, size=len(some))
+            for hit in response["hits"]["hits"]:
+                ids |= dict.fromkeys(map(str, hit["fields"][path]), hit["_id"])
+        return ids
 
     @cached_property
     def _schema(self) -> Schema:

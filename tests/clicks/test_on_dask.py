@@ -46,4 +46,4 @@ def test_a_missing_extra_gives_the_line_that_installs_it(evenrank, tmp_path, mon
     monkeypatch.setitem(sys.modules, "distributed", None)
     (tmp_path / "log.csv").touch()
     done = evenrank("clicks", "log.csv", "--out", "t.csv", "--scheduler", "tcp://127.0.0.1:1")
-    assert "pip install 'evenrank[dask]'" in done.err
+    assert "pip install '.[dask]'" in done.err

@@ -1,24 +1,28 @@
 """Decide where a click table's features come from: the log, the index, or both."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from indexer.errors import EvenrankError
 from reranker.clicks.sources import Part
-from reranker.clicks.tally import Tally
+from reranker.clicks.tally import ClickTally
 from reranker.config import Settings
-from reranker.features import ENGINE_SCORE, Provenance
+from reranker.features import ENGINE_SCORE, FieldFeature, Provenance, parse_feature
 from reranker.tables import feature_names
+
+if TYPE_CHECKING:
+    from reranker.engine.retrieval import Retriever
 
 logger = logging.getLogger(__name__)
 
 
 def with_features(
     table: pd.DataFrame,
-    tally: Tally,
+    tally: ClickTally,
     parts: Sequence[Part],
     settings: Settings | None,
     index: str | None,
@@ -62,10 +66,9 @@ def _has_features(table: pd.DataFrame) -> bool:
 
 
 def _from_index(
-    table: pd.DataFrame, tally: Tally, settings: Settings, index: str | None, served: bool
+    table: pd.DataFrame, tally: ClickTally, settings: Settings, index: str | None, served: bool
 ) -> tuple[pd.DataFrame, Provenance]:
     # Imported here, since a log that brings its own features needs no client.
-    from reranker.clicks.from_index import described_by_index
     from reranker.engine.retrieval import Retriever
 
     retriever = Retriever.from_settings(settings, index)
@@ -76,4 +79,33 @@ def _from_index(
             raise
         logger.warning("%s Going on with the features in the log.", error)
         return table, Provenance({n: d for n, d in retriever.features.items() if n in table})
-    return described_by_index(table, retriever, tally.id_fields), provenance
+    return _described_by_index(table, retriever, tally.id_fields), provenance
+
+
+def _described_by_index(
+    table: pd.DataFrame, retriever: "Retriever", id_fields: Collection[str]
+) -> pd.DataFrame:
+    """Fill gaps from today's index. Rows that it cannot describe keep a blank `engine_score`.
+
+    `id_fields` are the fields that the log says its document ids come from.
+    """
+    lacking = table.reindex(columns=[ENGINE_SCORE, *retriever.features]).isna()
+    for name, definition in retriever.features.items():
+        # A document may well lack a field, so only a log that never had the feature lacks it.
+        if isinstance(parse_feature(name, definition), FieldFeature):
+            lacking[name] = name not in table
+    pairs = table.reindex(columns=["qid", "query", "docno"])[lacking.any(axis=1)].dropna()
+    if pairs.empty:
+        return table
+    logger.info("Fetching features for %s rows from %s.", f"{len(pairs):,}", retriever.index)
+    ids = retriever.ids_by_field(id_fields, pairs["docno"].unique().tolist())
+    pairs["docno"] = pd.array([ids.get(docno, docno) for docno in pairs["docno"]], dtype="str")
+    found = retriever.describe(pairs).drop(columns=["query", "rank", "score"])
+    found = found.drop_duplicates(["qid", "docno"]).set_index(["qid", "docno"])
+    fetched = pairs.join(found, on=["qid", "docno"], how="inner")[found.columns]
+    return table.assign(
+        **{
+            str(name): table[name].fillna(column) if name in table else column
+            for name, column in fetched.items()
+        }
+    )

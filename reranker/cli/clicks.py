@@ -62,6 +62,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COLUMN",
         help="a flat table's group column, if it is not `group`; repeatable",
     )
+    add(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="a flat table's column that is a feature, though it looks like an outcome; repeatable",
+    )
     options.add_config_option(parser)
 
 
@@ -85,6 +92,7 @@ def run(arguments: argparse.Namespace) -> None:
         position_base=arguments.position_base,
         columns=dict(arguments.column),
         groups=arguments.group,
+        keep=arguments.keep,
         settings=settings if settings.indices else None,
         index=arguments.index,
         scheduler=arguments.scheduler,

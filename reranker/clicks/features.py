@@ -12,7 +12,7 @@ from reranker.clicks.sources import Part
 from reranker.clicks.tally import ClickTally
 from reranker.config import Settings
 from reranker.features import ENGINE_SCORE, FieldFeature, Provenance, parse_feature
-from reranker.tables import feature_names
+from reranker.tables import feature_names, join_groups
 
 if TYPE_CHECKING:
     from reranker.engine.retrieval import Retriever
@@ -47,6 +47,8 @@ def with_features(
                 "The log holds no features, so the table cannot train a model yet. To get them "
                 "from the index, run `evenrank init`, then this command again."
             )
+        if settings and not (tally.indices or "group" in table):
+            table = _with_outside_groups(table, settings)
         if not served:
             return table, provenance
 
@@ -56,7 +58,8 @@ def with_features(
             f"The index describes none of the log's documents, such as {table['docno'][0]!r}. The "
             "log needs query text, and ids that are `_id`s or values of its `object_id_field`."
         )
-    if bare := int((~described).sum()):
+    bare = int((~described).sum())
+    if bare:
         tally.skipped["query-document pairs with no features in the log or the index"] += bare
     return table[described], provenance
 
@@ -65,13 +68,24 @@ def _has_features(table: pd.DataFrame) -> bool:
     return bool(feature_names(table)) or "score" in table
 
 
-def _from_index(
-    table: pd.DataFrame, tally: ClickTally, settings: Settings, index: str | None, served: bool
-) -> tuple[pd.DataFrame, Provenance]:
+def _with_outside_groups(table: pd.DataFrame, settings: Settings) -> pd.DataFrame:
+    """Where groups are kept out of the index, the application's own log cannot have them."""
+    if [bool(index.groups_from) for index in settings.indices.values()] != [True]:
+        return table
+    return join_groups(table, _retriever(settings, None).groups_of(table["docno"]))
+
+
+def _retriever(settings: Settings, index: str | None) -> "Retriever":
     # Imported here, since a log that brings its own features needs no client.
     from reranker.engine.retrieval import Retriever
 
-    retriever = Retriever.from_settings(settings, index)
+    return Retriever.from_settings(settings, index)
+
+
+def _from_index(
+    table: pd.DataFrame, tally: ClickTally, settings: Settings, index: str | None, served: bool
+) -> tuple[pd.DataFrame, Provenance]:
+    retriever = _retriever(settings, index)
     try:
         provenance = retriever.provenance
     except EvenrankError as error:
@@ -94,6 +108,7 @@ def _described_by_index(
         # A document may well lack a field, so only a log that never had the feature lacks it.
         if isinstance(parse_feature(name, definition), FieldFeature):
             lacking[name] = name not in table
+    lacking["group"] = "group" not in table
     pairs = table.reindex(columns=["qid", "query", "docno"])[lacking.any(axis=1)].dropna()
     if pairs.empty:
         return table
@@ -103,9 +118,7 @@ def _described_by_index(
     found = retriever.describe(pairs).drop(columns=["query", "rank", "score"])
     found = found.drop_duplicates(["qid", "docno"]).set_index(["qid", "docno"])
     fetched = pairs.join(found, on=["qid", "docno"], how="inner")[found.columns]
-    return table.assign(
-        **{
-            str(name): table[name].fillna(column) if name in table else column
-            for name, column in fetched.items()
-        }
-    )
+    columns = {str(name): column for name, column in fetched.items()}
+    for name in columns.keys() & set(table.dropna(axis=1, how="all").columns):
+        columns[name] = table[name].fillna(columns[name])
+    return table.assign(**columns)

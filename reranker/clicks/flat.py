@@ -7,15 +7,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
+from reranker.clicks.outcomes import ENOUGH, Showings, objection_to_name
 from reranker.clicks.spill import BUCKETS, Spill, temporary_spill
 from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions
-from reranker.tables import feature_names, group_columns
+from reranker.tables import group_columns
+from reranker.tables.names import may_be_feature
 
 REQUIRED = ("qid", "docno", "position")
-# Numbers that are known only during or after a search. A model that read them could not be served.
-USUAL_ACTIONS = ("click", "add_to_cart", "apply", "purchase", "view", "watch")
-NOT_FEATURES = {*USUAL_ACTIONS, "position", "timestamp", "dwell_time"}
-NOT_FEATURES |= {"search_id", "session_id", "client_id", "user_id"}
 
 _WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _ROW = np.dtype([("search", "u8"), ("pair", "i8"), ("position", "i2"), ("taken", "u2")])
@@ -26,18 +24,27 @@ def count_flat(
 ) -> None:
     """Rows of one file that repeat a search, document and position count once."""
     with temporary_spill() as spill:
-        done = 0
-        for batch in batches:
-            batch = batch.set_axis(pd.RangeIndex(done + 1, done + 1 + len(batch)))
-            done += len(batch)
-            _file(_rows(batch, source, tally, options), spill)
+        done, is_checked = 0, False
+        for whole_batch in batches:
+            numbered = whole_batch.set_axis(pd.RangeIndex(done + 1, done + 1 + len(whole_batch)))
+            done += len(numbered)
+            batch, rows = _rows(numbered, source, tally, options)
+            features = _features(batch, tally, options)
+            if not is_checked:
+                is_checked = _check_values(batch[features], rows, tally, options)
+            kept = dict.fromkeys(
+                ["query", "group", *group_columns(batch).values(), "score", *features]
+            )
+            tally.describe(rows["pair"], batch[[name for name in kept if name in batch]])
+            _file(rows, spill)
         for chunk in spill.chunks():
             _count(np.frombuffer(chunk, _ROW), tally, options)
 
 
 def _rows(
     batch: pd.DataFrame, source: str, tally: ClickTally, options: ReadOptions
-) -> NDArray[np.void]:
+) -> tuple[pd.DataFrame, NDArray[np.void]]:
+    """The batch without its rows that have no position, and what is counted of each."""
     positions = _positions(batch["position"], source, options.position_base)
     blank = int(positions.isna().sum())
     if blank:
@@ -47,16 +54,40 @@ def _rows(
     rows = np.zeros(len(batch), _ROW)
     rows["position"] = positions
     rows["search"] = _search_keys(batch)
-    rows["pair"] = pairs = tally.number(
-        zip(batch["qid"].tolist(), batch["docno"].tolist(), strict=True)
-    )
+    rows["pair"] = tally.number(zip(batch["qid"].tolist(), batch["docno"].tolist(), strict=True))
     rows["taken"] = _actions(batch, source, tally, options)
+    return batch, rows
 
-    excluded = NOT_FEATURES | set(options.actions)
-    features = [name for name in feature_names(batch) if name.casefold() not in excluded]
-    kept = dict.fromkeys(["query", "group", *group_columns(batch).values(), "score", *features])
-    tally.describe(pairs, batch[[name for name in kept if name in batch]])
-    return rows
+
+def _features(batch: pd.DataFrame, tally: ClickTally, options: ReadOptions) -> list[str]:
+    """The columns that play no other part, less those that their names rule out."""
+    for name in batch.columns.intersection(["label", "rank"]):
+        tally.left_out[name] = "the clicks and their positions take its place"
+    features = []
+    for name in filter(may_be_feature, map(str, batch.columns)):
+        if name == "position" or name.casefold() in options.actions or name in tally.left_out:
+            continue
+        objection = None if name in options.keep else objection_to_name(name, batch[name])
+        if objection:
+            tally.left_out[name] = objection
+        else:
+            features.append(name)
+    return features
+
+
+def _check_values(
+    features: pd.DataFrame, rows: NDArray[np.void], tally: ClickTally, options: ReadOptions
+) -> bool:
+    """Leave out the columns that behave like outcomes. False if these rows are too few to tell."""
+    clicked = rows["taken"] > 0
+    if min(clicked.sum(), (~clicked).sum()) < ENOUGH:
+        return False
+    showings = Showings(rows["pair"], rows["position"], clicked)
+    for name in features.columns.difference(list(options.keep), sort=False):
+        objection = showings.objection(features[name])
+        if objection:
+            tally.left_out[name] = objection
+    return True
 
 
 def _positions(column: pd.Series, source: str, base: int | None) -> pd.Series:

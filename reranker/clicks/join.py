@@ -1,6 +1,7 @@
 """Second pass over UBI records: match each search's events to the results that it showed."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import msgspec
 import numpy as np
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from reranker.clicks.spill import Spill
 from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions
-from reranker.clicks.ubi import Time, seconds
+from reranker.clicks.ubi import NO_ID, Time, seconds
 
 SHOWN = 0  # the `action` of an impression event
 NO_BASE = "searches whose positions may start at 0 or 1 (say which with --position-base)"
@@ -70,13 +71,14 @@ def _join_search(
     pages = _placed([page for page in logged if page.qid and page.ids], skipped)
     if not pages and all(page.qid for page in logged):
         pages = _from_impressions(logged, events, base, skipped)
-    actions = {_result(page, slot): 0 for page in pages for slot in range(len(page.ids))}
+    actions = {_result(page, slot): 0 for page in pages for slot in _slots(page, skipped)}
     tally.searches += len({page.qid for page in pages})
 
     for event in events:
         if event.action == SHOWN:
             continue
-        if result := _target(event, pages):
+        result = _target(event, pages)
+        if result:
             if actions[result] & event.action:
                 skipped["repeated events"] += 1
             actions[result] |= event.action
@@ -87,6 +89,14 @@ def _join_search(
         else:
             skipped["events on searches that were never logged"] += 1
     return actions
+
+
+def _slots(page: LoggedPage, skipped: Counter[str]) -> Sequence[int]:
+    """The places on a page whose hits have ids."""
+    if NO_ID not in page.ids:
+        return range(len(page.ids))
+    skipped["hits without an id"] += page.ids.count(NO_ID)
+    return [slot for slot, docno in enumerate(page.ids) if docno != NO_ID]
 
 
 def _result(page: LoggedPage, slot: int) -> Result:
@@ -103,14 +113,15 @@ def _placed(pages: list[LoggedPage], skipped: Counter[str]) -> list[LoggedPage]:
     if len(distinct) < len(pages):
         skipped["repeated search records"] += len(pages) - len(distinct)
     # Plain UBI has no offset. A later list of wholly new hits for the same text is the next page.
-    earlier: defaultdict[str | None, set[str]] = defaultdict(set)
+    earlier: defaultdict[str | None, list[str]] = defaultdict(list)
     for page in distinct.values():
         above = earlier[page.qid]
         if page.offset is None:
-            if not above.isdisjoint(page.ids) or len(above) + len(page.ids) > MAX_POSITION:
+            repeated = set(above).intersection(page.ids) - {NO_ID}
+            if repeated or len(above) + len(page.ids) > MAX_POSITION:
                 above.clear()
             page.offset = len(above)
-        above.update(page.ids)
+        above += page.ids
     return list(distinct.values())
 
 

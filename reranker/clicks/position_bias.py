@@ -6,7 +6,6 @@ what we fit. A joint fit (EM) must guess each relevance from a handful of clicks
 curve on sparse logs; this one has no relevance to guess.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +16,7 @@ from scipy.sparse.csgraph import connected_components
 from threadpoolctl import threadpool_limits
 
 from reranker.clicks.tally import PositionCounts
-from reranker.core.policy import position_weights
+from reranker.core.policy import Attention, position_weights
 
 Vector = NDArray[np.float64]
 
@@ -37,6 +36,8 @@ MAX_LABEL = 10.0
 
 @dataclass(frozen=True)
 class PositionBias:
+    """How often each rank is seen, and how well the log could tell."""
+
     attention: Vector  # from rank 1: starts at 1 and never rises
     estimated: NDArray[np.bool_]  # whether the log told the fall to this rank from the one above
     error: Vector  # the relative standard error of the estimated falls down to this rank
@@ -49,13 +50,27 @@ class PositionBias:
 
 
 def fit_position_bias(
-    counts: PositionCounts, attention: str | Sequence[float] | None = None
+    pair: NDArray[np.int64],
+    position: NDArray[np.int64],
+    shown: Vector,
+    clicks: Vector,
+    attention: Attention = None,
 ) -> PositionBias:
-    """How often each rank is seen: as `attention` states, or else as the clicks show."""
-    curve = position_weights(attention, int(counts.position.max()), None)
+    """How often each rank is seen. The arrays have one entry for each pair and position.
+
+    Args:
+        pair: a number, from 0, for each query and document.
+        position: where it was shown, from 1.
+        shown: how often it was shown there.
+        clicks: how many of those showings drew a click.
+        attention: a curve to take as it is, in place of an estimate.
+    """
+    curve = position_weights(attention, int(position.max()), None)
     # Ranks past the end of a list were shown too, so they keep its last weight.
     curve = np.maximum(curve, curve[curve > 0].min())
-    return _estimate(counts, curve) if attention is None else PositionBias.stated(curve)
+    if attention is not None:
+        return PositionBias.stated(curve)
+    return _estimate(PositionCounts(pair, position, shown, clicks, clicks), curve)
 
 
 def corrected_labels(

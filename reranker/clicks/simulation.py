@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from indexer.errors import EvenrankError
 from reranker.core.policy import position_weights
 from reranker.features import ENGINE_SCORE
-from reranker.tables import by_query, standardize
+from reranker.tables import AnyFrame, by_query, standardize
 
 _DRAWS_AT_ONCE = 1 << 20
 
 
 def simulate_clicks(
-    judged: pd.DataFrame,
+    judged: AnyFrame,
     *,
     searches: int,
     shown: int = 10,
@@ -64,7 +64,7 @@ def simulate_clicks(
     rows, ranks, search = rows[in_time], ranks[in_time], search[in_time]
     chance = seen[ranks] / seen[0] * (noise + (1 - noise) * labels[rows] / labels.max())
 
-    replaced = ["label", "rank", "search_id", "position", "click"]
+    replaced = ["label", "rank", "logged_rank", "search_id", "position", "click"]
     log = judged.drop(columns=replaced, errors="ignore").iloc[rows].reset_index(drop=True)
     log.insert(0, "search_id", pd.Series(search).astype("str"))
     log.insert(1, "position", ranks + 1)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import pandas as pd
@@ -21,7 +21,8 @@ from reranker.clicks.intake import Intake
 from reranker.clicks.tally import ClickTally, ReadOptions
 from reranker.config import ClusterSettings
 from reranker.impressions import read_lines
-from reranker.tables import read_batches, standardize
+from reranker.tables import AnyFrame, as_pandas, is_frame, read_batches, standardize
+from reranker.tables.grouping import with_ranges
 from reranker.tables.names import SPELLINGS, is_group
 
 Lines = Iterator[tuple[int, bytes]]
@@ -42,39 +43,56 @@ class LogIndex:
     cluster: ClusterSettings
 
 
-Log = str | Path | pd.DataFrame | LogIndex
+Log = str | Path | AnyFrame | LogIndex
 Part = Path | pd.DataFrame | LogIndex
 
 
 def find_parts(logs: Log | Iterable[Log], options: ReadOptions) -> list[Part]:
     """Each file once, in a fixed order."""
     parts: dict[object, Part] = {}
-    for log in [logs] if isinstance(logs, Log) else logs:
+    is_one = is_frame(logs) or isinstance(logs, str) or not isinstance(logs, Iterable)
+    for log in list(cast(Iterable[Log], [logs] if is_one else logs)):
         if isinstance(log, str | Path):
             parts |= {path.resolve(): path for path in _files(Path(log), options)}
         else:
-            parts[id(log)] = log
+            parts[id(log)] = log if isinstance(log, LogIndex) else as_pandas(log, "the log")
     return list(parts.values())
 
 
 def read_part(part: Part, tally: ClickTally, intake: Intake, options: ReadOptions) -> None:
     """Count a flat table into `tally`, or hand UBI records to `intake`."""
-    naming: dict[str, Any] = {"columns": options.columns, "groups": options.groups}
+    lines = ubi_lines(part, options)
+    if lines is not None:
+        intake.read(lines, f"the index {part.name}" if isinstance(part, LogIndex) else str(part))
+        return
+    source = "the log" if isinstance(part, pd.DataFrame) else str(part)
+    count_flat(_flat_batches(part, source, options), source, tally, options)
+
+
+def _flat_batches(part: Part, source: str, options: ReadOptions) -> Iterator[pd.DataFrame]:
+    naming: dict[str, Any] = {"require": REQUIRED, "columns": options.columns}
+    naming["groups"] = () if options.derived else options.groups
     naming["features"] = ["rating"]  # a log has no judgments, so this is the document's own
-    if isinstance(part, LogIndex):
-        intake.read(_index_lines(part), f"the index {part.name}")
-    elif isinstance(part, pd.DataFrame):
-        table = standardize(part, require=REQUIRED, source="the log", **naming)
+    if isinstance(part, pd.DataFrame):
+        table = standardize(part, source=source, **naming)
         starts = range(0, len(table), _ROWS_AT_ONCE)
-        count_flat(
-            (table.iloc[at : at + _ROWS_AT_ONCE] for at in starts), "the log", tally, options
-        )
+        batches: Iterator[pd.DataFrame] = (table.iloc[at : at + _ROWS_AT_ONCE] for at in starts)
     else:
-        lines = None if part.is_dir() else _ubi_lines(part, options)
-        if lines is None:
-            count_flat(read_batches(part, require=REQUIRED, **naming), str(part), tally, options)
-        else:
-            intake.read(lines, str(part))
+        batches = read_batches(source, **naming)
+    if not options.derived:
+        return batches
+    ranged = (with_ranges(batch, options.derived, source) for batch in batches)
+    naming |= {"columns": {}, "groups": options.groups}
+    return (standardize(batch, source=source, **naming) for batch in ranged)
+
+
+def ubi_lines(part: Part, options: ReadOptions) -> Lines | None:
+    """A part's UBI records as numbered lines of JSON, or None if it is a flat table."""
+    if isinstance(part, LogIndex):
+        return _index_lines(part)
+    if isinstance(part, pd.DataFrame) or part.is_dir():
+        return None
+    return _file_lines(part, options)
 
 
 def _files(path: Path, options: ReadOptions) -> list[Path]:
@@ -96,11 +114,11 @@ def _files(path: Path, options: ReadOptions) -> list[Path]:
     partitions = {name.partition("=")[0] for name in folders if "=" in name}
     needed = {*REQUIRED, "search_id", *SPELLINGS["qid"], *SPELLINGS["query"], *options.actions}
     needed |= {*options.columns.values(), *options.groups, *filter(is_group, partitions)}
+    needed |= {attribute.field for attribute in options.derived.values()}
     return [path] if partitions & needed else found
 
 
-def _ubi_lines(path: Path, options: ReadOptions) -> Lines | None:
-    """The file's records as JSON, or None if it is a flat table."""
+def _file_lines(path: Path, options: ReadOptions) -> Lines | None:
     if files.stored_as(path) == "text":
         names = set(sniff(path, _HEADER_NAMES).names)
     else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from msgspec import UNSET
 from msgspec.structs import replace
 from tqdm import tqdm
 
@@ -21,7 +22,7 @@ from reranker.clicks.position_bias import (
 )
 from reranker.clicks.sources import Log, Part, find_parts, read_part
 from reranker.clicks.spill import temporary_spill
-from reranker.clicks.tally import ClickTally, PositionCounts, ReadOptions
+from reranker.clicks.tally import ClickTally, PositionCounts, ReadOptions, actions_seen
 from reranker.config import Settings
 from reranker.core.policy import position_weights
 from reranker.features import Provenance
@@ -35,6 +36,8 @@ DEFAULT_CURVE = "1/log2(1+rank)"
 
 @dataclass(frozen=True)
 class ClickTable:
+    """What `click_table` made of a log."""
+
     table: pd.DataFrame  # one row per query and document that was shown
     bias: PositionBias
     provenance: Provenance
@@ -42,6 +45,7 @@ class ClickTable:
     shown: int  # results
     clicks: int  # results that drew a counted action
     skipped: dict[str, int]  # by what was skipped and why
+    left_out: dict[str, str]  # a flat log's columns that did not become features, and why
 
     @property
     def attention(self) -> list[float]:
@@ -50,7 +54,10 @@ class ClickTable:
 
     def summary(self) -> str:
         """What was used, what was skipped and why, and where the attention comes from."""
-        features = ", ".join(feature_names(self.table)) or "none"
+        features = ", ".join([*feature_names(self.table), *(self.provenance.categories or ())])
+        left_out = [f"Left out the column {name!r}: {why}." for name, why in self.left_out.items()]
+        if left_out:
+            left_out.append("If one of those is known before the search, name it with --keep.")
         return "\n".join(
             [
                 f"Used {self.searches:,} searches: {self.shown:,} results shown, "
@@ -58,7 +65,8 @@ class ClickTable:
                 *(f"Skipped {count:,} {what}." for what, count in self.skipped.items()),
                 *_describe_bias(self.bias),
                 f"Table: {len(self.table):,} rows, {self.table['qid'].nunique():,} queries. "
-                f"Features: {features}.",
+                f"Features: {features or 'none'}.",
+                *left_out,
             ]
         )
 
@@ -72,24 +80,37 @@ def click_table(
     position_base: int | None = None,
     columns: Mapping[str, str] | None = None,
     groups: Sequence[str] = (),
+    keep: Sequence[str] = (),
     settings: Settings | None = None,
     index: str | None = None,
     scheduler: str | None = None,
 ) -> ClickTable:
     """Label each shown document by its clicks, corrected for where it was shown.
 
-    `logs` are files, folders, flat DataFrames or `LogIndex`es. `actions` weighs what counts;
-    the default is `{"click": 1}`. `attention` states the position bias instead of estimating it,
-    and no rank counts as seen less often than `clip`; `clip=1` turns the correction off.
-    With `settings`, features that the log lacks come from the index. `scheduler` is the address
-    of a Dask scheduler, whose workers then read the logs.
+    Args:
+        logs: files, folders, flat pandas or polars tables, or `LogIndex`es.
+        actions: the weight of each action that counts. The default is `{"click": 1}`.
+        attention: the position bias, stated in place of an estimate.
+        clip: no rank counts as seen less often than this. 1 turns the correction off.
+        position_base: whether a flat log's positions, or impression events', start at 0 or 1.
+        columns: a flat log's own name for a standard column, as in `{"docno": "sku"}`.
+        groups: a flat log's group columns, if they are not called `group`.
+        keep: a flat log's columns that are features, though they look like outcomes.
+        settings: with these, the features and groups that the log lacks are fetched.
+        index: the configured index that was searched, if there are several.
+        scheduler: the address of a Dask scheduler, whose workers then read the logs.
+
+    Returns:
+        The training table, the position bias, and counts of what was used and skipped.
     """
     if not 0 < clip <= 1:
         raise EvenrankError(f"`clip` must be above 0 and at most 1, not {clip}.")
     position_weights(attention, 1, None)  # a bad curve is refused before the long read
     weights = {"click": 1.0} if actions is None else actions
     weights = {name.strip().casefold(): weight for name, weight in weights.items()}
-    options = ReadOptions(weights, position_base, index, columns or {}, groups)
+    indices = settings.indices.values() if settings else ()
+    derived = {name: one.derived[name] for one in indices for name in groups if name in one.derived}
+    options = ReadOptions(weights, position_base, index, columns or {}, groups, keep, derived)
     parts = find_parts(logs, options)
     if scheduler:
         from reranker.clicks.on_dask import tally_on_dask
@@ -100,14 +121,21 @@ def click_table(
     counts = tally.counts()
     _check_usable(tally, counts, options)
 
-    bias = fit_position_bias(counts, attention)
+    bias = fit_position_bias(counts.pair, counts.position, counts.shown, counts.clicks, attention)
     table = tally.descriptions()
     table["label"] = corrected_labels(counts, bias.attention, clip)
+    # The order that was logged, which a trained model has to beat.
+    showings = np.bincount(counts.pair, counts.shown)
+    table["logged_rank"] = np.bincount(counts.pair, counts.shown * counts.position) / showings
     table, provenance = with_features(table, tally, parts, settings, index)
-    provenance = replace(provenance, shown_only=True)
-    first = ["qid", "query", "docno", "label", *filter(is_group, table.columns)]
+    names = sorted({*tally.categories, *(provenance.categories or ())})
+    provenance = replace(provenance, shown_only=True, categories=names or UNSET)
+    first = ["qid", "query", "docno", "label", "logged_rank", *filter(is_group, table.columns)]
     order = [name for name in dict.fromkeys([*first, *table.columns]) if name in table]
-    table = standardize(table[order].sort_values(["qid", "docno"], ignore_index=True))
+    table = table[order].sort_values(["qid", "docno"], ignore_index=True)
+    # Standardizing would take a category such as "12" for a number.
+    categories = {name: table[name] for name in names if name in table}
+    table = standardize(table).assign(**categories)
     return ClickTable(
         provenance.attach(table),
         bias,
@@ -116,6 +144,7 @@ def click_table(
         int(counts.shown.sum()),
         int(counts.clicks.sum()),
         dict(sorted(tally.skipped.items(), key=lambda item: (-item[1], item[0]))),
+        tally.left_out,
     )
 
 
@@ -140,10 +169,10 @@ def _check_usable(tally: ClickTally, counts: PositionCounts, options: ReadOption
     seen = [name for name, count in tally.actions.most_common() if count]
     absent = [name for name in options.actions if name not in seen]
     if seen and len(absent) == len(options.actions):
-        names = ", ".join(f"{name[:40]!r} ({tally.actions[name]:,})" for name in seen[:30])
         raise EvenrankError(
             f"No event has the action {' or '.join(map(repr, absent))}."
-            f"{did_you_mean(absent[0], seen)} Actions seen: {names}. Choose with --action NAME."
+            f"{did_you_mean(absent[0], seen)} Actions seen: {actions_seen(tally.actions)}. "
+            "Choose with --action NAME."
         )
     if not len(counts.pair):
         problem = "shows no results" if skipped or seen else "is empty"
@@ -174,7 +203,8 @@ def _describe_bias(bias: PositionBias) -> list[str]:
     lines = [
         f"Position bias is estimated from the log, within about {margin:.0%} on the top ranks."
     ]
-    if len(assumed := np.flatnonzero(~bias.estimated[1:]) + 2):
+    assumed = np.flatnonzero(~bias.estimated[1:]) + 2
+    if len(assumed):
         lines.append(
             f"The log cannot identify the fall to {len(assumed):,} of {len(bias.attention):,} "
             f"ranks, the first being rank {assumed[0]}; there it follows {DEFAULT_CURVE}."

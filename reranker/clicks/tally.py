@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
+from reranker.core.ranges import Derived
 
 # The engines refuse to page further, by default.
 MAX_POSITION = 10_000
@@ -27,6 +28,8 @@ class ReadOptions:
     index: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     groups: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    derived: Mapping[str, Derived] = field(default_factory=dict)  # those among `groups`
 
     def __post_init__(self) -> None:
         if not 0 < len(self.actions) <= MAX_ACTIONS:
@@ -68,6 +71,8 @@ class ClickTally:
         self.actions: Counter[str] = Counter()  # every name seen, counted or not
         self.indices: set[str] = set()  # of our own log's records
         self.id_fields: set[str] = set()  # what UBI records say their ids are
+        self.categories: set[str] = set()  # features that the proxy logged as text
+        self.left_out: dict[str, str] = {}  # a flat log's columns that are no features, and why
         self._descriptions: list[pd.DataFrame] = []
         self._known_values = np.zeros(0, np.int32)  # by pair
         self._cells = np.zeros(0, np.int64)  # sorted
@@ -117,6 +122,8 @@ class ClickTally:
         self.actions += other.actions
         self.indices |= other.indices
         self.id_fields |= other.id_fields
+        self.categories |= other.categories
+        self.left_out = other.left_out | self.left_out
         return self
 
     def counts(self) -> PositionCounts:
@@ -129,6 +136,9 @@ class ClickTally:
         if self._descriptions:
             noted = pd.concat(self._descriptions)
             table = table.join(noted if noted.index.is_unique else noted.groupby(level=0).first())
+        table = table.drop(columns=list(self.left_out), errors="ignore")
+        # A column may have been text in one part of the log, and blank or numbers in another.
+        table = table.astype(dict.fromkeys(table.columns[table.dtypes == np.dtype(object)], "str"))
         if self.texts:
             texts = table["qid"].map(self.texts).astype("str")
             table["query"] = texts.fillna(table["query"]) if "query" in table else texts
@@ -155,3 +165,8 @@ class ClickTally:
         if not old.all():
             self._cells = np.insert(self._cells, at[~old], cells[~old])
             self._totals = np.insert(self._totals, at[~old], totals[~old], axis=0)
+
+
+def actions_seen(actions: Counter[str]) -> str:
+    """The commonest actions with their counts, for a message."""
+    return ", ".join(f"{name[:40]!r} ({n:,})" for name, n in actions.most_common(30) if n) or "none"

@@ -6,8 +6,12 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from indexer.basics.fields import values_at
+
 Id = str | int
 Time = str | float | None
+
+NO_ID = ""
 
 
 class LoggedWindow(Struct, gc=False):
@@ -15,7 +19,7 @@ class LoggedWindow(Struct, gc=False):
 
     ids: Raw
     groups: dict[str, Raw]
-    engine_scores: Raw
+    engine_scores: Raw = msgspec.field(default_factory=Raw)  # none in `engines_window`
     features: dict[str, Raw] = {}
 
 
@@ -26,21 +30,40 @@ class LoggedSearch(Struct, gc=False):
     index: str
     status: str
     offset: int
+    reason: str | None = None
     window: LoggedWindow | None = None
+    engines_window: LoggedWindow | None = None
+
+    @property
+    def is_by_relevance(self) -> bool:
+        """Whether the page was in an order of relevance, be it ours or the engine's."""
+        return self.window is not None or self.reason in ("control", "beyond_window")
 
 
-class _Object(Struct, gc=False):
+class _EventObject(Struct, gc=False):
     object_id: Id | None = None
     object_id_field: str | None = None
 
 
-class _Attributes(Struct, gc=False):
-    object: _Object | None = None
+class _EventAttributes(Struct, gc=False):
+    object: _EventObject | None = None
     position: Any = None
 
 
-class _Request(Struct, gc=False):
+class _PluginRequest(Struct, gc=False):
+    """The search request, as the UBI plugin adds it to a record."""
+
     offset: int = msgspec.field(name="from", default=0)
+    ext: Any = None
+
+    @property
+    def object_id_field(self) -> str | None:
+        """Some versions of the plugin leave out the `ubi` level."""
+        named = [
+            *values_at(self.ext, "object_id_field"),
+            *values_at(self.ext, "ubi.object_id_field"),
+        ]
+        return str(named[0]) if named else None
 
 
 class UbiRecord(Struct, gc=False):
@@ -50,10 +73,10 @@ class UbiRecord(Struct, gc=False):
     user_query: Id | None = None
     timestamp: Time = None
     action_name: str | None = None
-    event_attributes: _Attributes | None = None
-    query_response_hit_ids: list[Id] | None = None
-    query_response_object_ids: list[Id] | None = None  # older plugins
-    query_response_objects_ids: list[Id] | None = None  # OpenSearch's documentation
+    event_attributes: _EventAttributes | None = None
+    query_response_hit_ids: list[Id | None] | None = None
+    query_response_object_ids: list[Id | None] | None = None  # older plugins
+    query_response_objects_ids: list[Id | None] | None = None  # OpenSearch's documentation
     object_id_field: str | None = None
     query: Any = None  # the search request, which the plugin adds
     evenrank: LoggedSearch | None = None
@@ -62,29 +85,39 @@ class UbiRecord(Struct, gc=False):
     create: Any = None
 
     @property
+    def action(self) -> str | None:
+        """An event's action in lower case; None for a query."""
+        return self.action_name and self.action_name.strip().casefold()
+
+    @property
+    def names_a_hit(self) -> bool:
+        return self.query_id not in (None, "") and self.target.object_id not in (None, "")
+
+    @property
     def hit_ids(self) -> list[str]:
+        """A hit that lacks the id field is logged as null. It keeps its place, as NO_ID."""
         ids = (
             self.query_response_hit_ids
             or self.query_response_object_ids
             or self.query_response_objects_ids
         )
-        return list(map(str, ids or ()))
+        return [NO_ID if docno is None else str(docno) for docno in ids or ()]
 
     @property
-    def offset(self) -> int | None:
-        """The search's `from`, if the record tells it."""
-        if self.evenrank:
-            return self.evenrank.offset
+    def request(self) -> _PluginRequest | None:
+        """Only the plugin's records have one."""
+        if self.query is None:
+            return None
         try:
             if isinstance(self.query, str):
-                return max(0, msgspec.json.decode(self.query, type=_Request, strict=False).offset)
-            return max(0, msgspec.convert(self.query, _Request, strict=False).offset)
+                return msgspec.json.decode(self.query, type=_PluginRequest, strict=False)
+            return msgspec.convert(self.query, _PluginRequest, strict=False)
         except (msgspec.DecodeError, RecursionError):
             return None
 
     @property
-    def target(self) -> _Object:
-        return (self.event_attributes and self.event_attributes.object) or _Object()
+    def target(self) -> _EventObject:
+        return (self.event_attributes and self.event_attributes.object) or _EventObject()
 
     @property
     def ordinal(self) -> int | None:
@@ -96,6 +129,15 @@ class UbiRecord(Struct, gc=False):
             return msgspec.convert(ordinal, int, strict=False)
         except msgspec.ValidationError:
             return None
+
+
+_DECODER = msgspec.json.Decoder(UbiRecord, strict=False)
+
+
+def decode_record(line: bytes) -> UbiRecord:
+    """One record, or the record inside an exported hit. Raises if it is neither."""
+    record = _DECODER.decode(line)
+    return record.source or record
 
 
 def seconds(time: Time) -> float:

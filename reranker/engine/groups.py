@@ -48,9 +48,8 @@ class GroupCounts:
 
     @property
     def look_masked(self) -> bool:
-        """Whether every name is a hash, as a security plugin gives for a masked field."""
-        hashes = [re.fullmatch(r"[0-9a-f]{64}", name) for name in self.documents]
-        return bool(hashes) and all(hashes)
+        """Whether the field seems to be masked by a security plugin."""
+        return bool(self.documents) and all(map(is_hash, self.documents))
 
 
 class FieldGroups:
@@ -165,6 +164,11 @@ class RangeGroups:
                 bounds = limits
             filters[name] = {"range": {self.location.path: bounds}}
         return filters
+
+
+def is_hash(name: object) -> bool:
+    """Whether a group's name is what a security plugin gives in place of a masked value."""
+    return isinstance(name, str) and bool(re.fullmatch(r"[0-9a-f]{64}", name))
 
 
 def names_in(value: GroupValue) -> tuple[str, ...]:

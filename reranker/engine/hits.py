@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from opensearchpy import NotFoundError, OpenSearch, helpers
 
-from indexer.basics import fields
+from indexer.basics.fields import values_at
 from indexer.basics.groups import check_categories
 from indexer.connection import explained
 from indexer.errors import EvenrankError
@@ -179,6 +179,7 @@ class WindowReader:
             with explained(client, f"list the groups of {name!r}"):
                 if self._outside and name not in self.in_index:
                     counts[name] = self._outside.counts[name]
+                    self._warn_if_unlisted(client, self._outside, name)
                 elif self.groups[name].in_source:
                     counts[name] = self._count_in_sample(client, name)
                 else:
@@ -189,10 +190,20 @@ class WindowReader:
                 _warn_if_withheld(counts[name], where)
         return counts
 
+    def _warn_if_unlisted(self, client: OpenSearch, outside: OutsideGroups, attribute: str) -> None:
+        found = self._schema.search(client, {"size": SAMPLE_SIZE, "_source": False})
+        ids = [hit["_id"] for hit in found["hits"]["hits"]]
+        if ids and not any(outside.look_up(ids)[attribute]):
+            log.warning(
+                "`groups_from` gives no %r for any of %d documents of %r, such as %r. "
+                "It has to list them by `_id`.",
+                *(attribute, len(ids), self._schema.index, ids[0]),
+            )
+
     def _count_in_engine(self, client: OpenSearch, attribute: str) -> GroupCounts:
         source = self.in_index[attribute]
         body = {"size": 0, "aggs": {"groups": source.aggregation()}}
-        response = client.search(index=self._schema.index, body=body)
+        response = self._schema.search(client, body)
         result = response.get("aggregations", {}).get("groups", {})
         counts = Counter(dict.fromkeys(source.names, 0))
         for name, bucket in source.buckets(result) if result else ():
@@ -206,7 +217,7 @@ class WindowReader:
         having = {"exists": {"field": path}}
         query = {"bool": {"should": [having, {"match_all": {}}]}}  # `exists` misses nested fields
         body = {"query": query, "_source": [path], "size": SAMPLE_SIZE}
-        found = client.search(index=self._schema.index, body=body)["hits"]["hits"]
+        found = self._schema.search(client, body)["hits"]["hits"]
         values = read_field(msgspec.convert(found, list[Hit]), source.location)
         # A field can be searchable and yet not in `_source`: excluded, copied to, or an alias.
         if (
@@ -273,17 +284,13 @@ def shard_failure(response: Mapping[str, Any]) -> str | None:
     return "the engine timed out" if response["timed_out"] else None
 
 
-def values_at(node: object, path: str) -> Iterator[Any]:
-    return iter(fields.values_at(node, path))
-
-
 def every_hit(
-    client: OpenSearch, index: str, body: Mapping[str, Any], at_once: int
+    client: OpenSearch, index: str, body: Mapping[str, Any], at_once: int, **params: str
 ) -> Iterator[dict[str, Any]]:
     """All of an index's hits for `body`, in no order. Raises if any shard's are missing."""
     with explained(client, f"read the index {index!r}"):
         try:
-            yield from helpers.scan(client, dict(body), index=index, size=at_once)
+            yield from helpers.scan(client, dict(body), index=index, size=at_once, params=params)
         except NotFoundError as error:
             if error.error != "index_not_found_exception":
                 raise
@@ -300,9 +307,7 @@ def read_field(hits: Sequence[Hit], location: Location) -> list[tuple[Any, ...] 
     """Each hit's values of one field, sorted; None where it has none."""
     path = location.path
     if location.in_source:
-        return [
-            tuple(sorted(fields.values_at(hit.source, path), key=_by_kind)) or None for hit in hits
-        ]
+        return [tuple(sorted(values_at(hit.source, path), key=_by_kind)) or None for hit in hits]
     return [hit.fields.get(path) for hit in hits]
 
 

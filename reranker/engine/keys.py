@@ -60,7 +60,7 @@ def _find_key(client: OpenSearch, schema: Schema, reader: WindowReader) -> Found
     drawn = {"function_score": {"random_score": {"seed": 1, "field": "_seq_no"}}}
     body = reader.request({"query": drawn, "size": SAMPLE_SIZE, "track_total_hits": True}, "")
     body["docvalue_fields"] = [*reader.doc_values, *fields]
-    found = client.search(index=schema.index, body=body)["hits"]
+    found = schema.search(client, body)["hits"]
     hits, total = msgspec.convert(found["hits"], list[Hit]), found["total"]["value"]
     attributes = reader.candidates(hits).groups.values()
 
@@ -76,7 +76,7 @@ def _find_key(client: OpenSearch, schema: Schema, reader: WindowReader) -> Found
             others[field] = values
     others = {field: values for field, values in others.items() if _is_mute(values, attributes)}
     for field, values in [*copies.items(), *others.items()][:MOST_TRIED]:
-        if _is_unique(client, schema.index, field, values, total):
+        if _is_unique(client, schema, field, values, total):
             return FoundKey(field, field in copies, total <= MOST_CHECKED)
     return None
 
@@ -124,10 +124,10 @@ def _holds_word(text: str, word: str) -> bool:
 
 
 def _is_unique(
-    client: OpenSearch, index: str, field: str, sampled: Sequence[Any], total: int
+    client: OpenSearch, schema: Schema, field: str, sampled: Sequence[Any], total: int
 ) -> bool:
     def aggregated(**aggregations: Any) -> dict[str, Any] | None:
-        response = client.search(index=index, body={"size": 0, "aggs": aggregations})
+        response = schema.search(client, {"size": 0, "aggs": aggregations})
         return None if shard_failure(response) else dict(response["aggregations"])
 
     counts = aggregated(

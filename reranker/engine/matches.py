@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 
 from reranker.core.groups import JOINER
-from reranker.engine.groups import MOST_GROUPS as MOST_GROUPS
 from reranker.engine.hits import WindowReader
 
 NAME = "evenrank:matches"

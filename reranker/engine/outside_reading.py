@@ -172,6 +172,7 @@ class IndexSource:
         self.name, self._index, self._client = f"the index {index!r}", index, cluster.connect()
         schema = read_schema(self._client, index)
         self.fields = sorted(name for name in schema.fields if not name.startswith("_"))
+        self._no_pipeline = schema.no_pipeline
         self._sources: dict[str, FieldGroups | RangeGroups] = {}
         self.precisions: dict[str, str] = {}
         for name, derived in attributes.items():
@@ -189,7 +190,7 @@ class IndexSource:
             "_source": [at.path for at in locations if at.in_source] or False,
             "docvalue_fields": [at.doc_value for at in locations if not at.in_source],
         }
-        found = every_hit(self._client, self._index, body, ROWS_AT_ONCE)
+        found = every_hit(self._client, self._index, body, ROWS_AT_ONCE, **self._no_pipeline)
         while hits := msgspec.convert(list(islice(found, ROWS_AT_ONCE)), list[Hit]):
             columns: dict[str, Sequence[Any]] = {}
             for name, source in self._sources.items():

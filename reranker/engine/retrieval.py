@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 import pandas as pd
 from msgspec import UNSET
+from msgspec.structs import replace
 from opensearchpy import OpenSearch
 from tqdm import tqdm
 
@@ -89,7 +90,7 @@ class Retriever:
             (qid, text, {"query": fill(self.query, text), "size": self.k})
             for qid, text in texts.items()
         ]
-        return self._table(self._reader, jobs)
+        return self._table(self._reader, jobs, self._schema.has_pipeline)
 
     def describe(self, pairs: AnyFrame) -> pd.DataFrame:
         """As `transform`, for given `query` and `docno` pairs, whether or not they match."""
@@ -120,7 +121,7 @@ class Retriever:
         for path, some in product(filter(self._schema.has_doc_values, paths), _batches(values)):
             body = {"query": {"terms": {path: some}}, "docvalue_fields": [path], "_source": False}
             with explained(self.client, f"look documents up by {path!r} in {self.index!r}"):
-                response = self.client.search(index=self.index, body=body, size=len(some))
+                response = self._schema.search(self.client, {**body, "size": len(some)})
             for hit in response["hits"]["hits"]:
                 ids |= dict.fromkeys(map(str, hit["fields"][path]), hit["_id"])
         return ids
@@ -142,10 +143,13 @@ class Retriever:
         reader.count_groups(self.client)  # it refuses values that cannot be groups
         return reader
 
-    def _table(self, reader: WindowReader, jobs: Sequence[Job]) -> pd.DataFrame:
+    def _table(
+        self, reader: WindowReader, jobs: Sequence[Job], piped: bool = False
+    ) -> pd.DataFrame:
         nothing = reader.candidates([])
         with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-            answers = pool.map(partial(self._search, reader), jobs)
+            search = self._search_through_pipeline if piped else self._search
+            answers = pool.map(partial(search, reader), jobs)
             results = list(tqdm(answers, "Searching", len(jobs), leave=False, disable=None))
         sizes = [len(ids) for ids, _ in results]
         windows = [nothing, *(window for _, window in results)]
@@ -167,25 +171,43 @@ class Retriever:
 
     def _search(self, reader: WindowReader, job: Job) -> tuple[list[str], Candidates]:
         _, text, search = job
-        body = reader.request({**search, "track_total_hits": False}, text)
-        doing = f"search {self.index!r} for {text!r}"
-        with explained(self.client, doing):
-            response = self.client.search(index=self.index, body=body, params={**reader.params})
-        if failure := shard_failure(response):
-            raise EvenrankError(f"Cannot {doing}: {failure}. Check the query and the features.")
-        hits = msgspec.convert(response["hits"]["hits"], list[Hit])
+        params = reader.params | self._schema.no_pipeline
+        hits = self._hits(reader.request(search, text), params, text)
         return [hit.id for hit in hits], reader.candidates(hits)
+
+    def _search_through_pipeline(
+        self, reader: WindowReader, job: Job
+    ) -> tuple[list[str], Candidates]:
+        """As in the proxy, the index's pipeline chooses the hits. A second search reads them."""
+        _, text, search = job
+        chosen = self._hits(search, {}, text)
+        by_id = reader.request(_by_id([hit.id for hit in chosen], {"match_all": {}}), text)
+        params = reader.params | self._schema.no_pipeline
+        read = {hit.id: hit for hit in self._hits(by_id, params, text)}
+        hits = [replace(read[hit.id], score=hit.score) for hit in chosen if hit.id in read]
+        return [hit.id for hit in hits], reader.candidates(hits)
+
+    def _hits(self, body: dict[str, Any], params: dict[str, str], text: str) -> list[Hit]:
+        doing, body = f"search {self.index!r} for {text!r}", {**body, "track_total_hits": False}
+        with explained(self.client, doing):
+            response = self.client.search(index=self.index, body=body, params=params)
+        failure = shard_failure(response)
+        if failure:
+            raise EvenrankError(f"Cannot {doing}: {failure}. Check the query and the features.")
+        return msgspec.convert(response["hits"]["hits"], list[Hit])
 
 
 def _texts(table: pd.DataFrame) -> dict[str, str]:
     named = table[["qid", "query"]].dropna().drop_duplicates()
-    if (repeated := named["qid"].duplicated(keep=False)).any():
+    repeated = named["qid"].duplicated(keep=False)
+    if repeated.any():
         qid = named["qid"][repeated].iloc[0]
         first, second = named["query"][named["qid"] == qid].iloc[:2]
         raise EvenrankError(
             f"Query {qid!r} is both {first!r} and {second!r}. Give each its own qid."
         )
-    if len(unnamed := table["qid"][~table["qid"].isin(named["qid"])]):
+    unnamed = table["qid"][~table["qid"].isin(named["qid"])]
+    if len(unnamed):
         raise EvenrankError(f"Query {unnamed.iloc[0]!r} has no text. Fill in its `query` column.")
     return dict(zip(named["qid"], named["query"], strict=True))
 

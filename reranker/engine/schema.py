@@ -41,6 +41,16 @@ class Schema:
     fields: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # as in _field_caps
     id_field: str | None = None  # a copy of `_id` with doc values, written by the indexer
     absent_from: Mapping[str, list[str]] = field(default_factory=dict)  # some of an alias's indices
+    has_pipeline: bool = False  # a default search pipeline, which may drop, add or change hits
+
+    @property
+    def no_pipeline(self) -> dict[str, str]:
+        """The parameters of a search that has to see the documents as they are."""
+        return {"search_pipeline": "_none"} if self.has_pipeline else {}
+
+    def search(self, client: OpenSearch, body: Mapping[str, Any], **params: str) -> dict[str, Any]:
+        """Search this index, past any default pipeline."""
+        return dict(client.search(index=self.index, body=body, params=params | self.no_pipeline))
 
     def types(self, name: str) -> set[str]:
         return set(self.fields.get(name, ()))
@@ -136,7 +146,15 @@ def read_schema(client: OpenSearch, index: str) -> Schema:
     keys = {
         m["mappings"].get("_meta", {}).get("evenrank", {}).get("key") for m in mappings.values()
     }
-    return Schema(index, fields, keys.pop() if len(keys) == 1 else None, absent_from)
+    id_field = keys.pop() if len(keys) == 1 else None
+    return Schema(index, fields, id_field, absent_from, _has_pipeline(client, index))
+
+
+def _has_pipeline(client: OpenSearch, index: str) -> bool:
+    name, found = "index.search.default_pipeline", {}
+    with suppress(TransportError):  # a managed cluster or a narrow role may not say
+        found = client.indices.get_settings(index=index, name=name, flat_settings=True)
+    return any(entry["settings"].get(name, "_none") != "_none" for entry in found.values())
 
 
 def engine_version(client: OpenSearch) -> str | None:

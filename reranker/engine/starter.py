@@ -159,7 +159,7 @@ def _number_features(client: OpenSearch, schema: Schema, usable: list[str]) -> d
 def _skewed(client: OpenSearch, schema: Schema, numbers: list[str]) -> list[str]:
     """Counts such as votes, where a few large values would swamp a linear model."""
     aggregations = {str(at): {"stats": {"field": name}} for at, name in enumerate(numbers)}
-    response = client.search(index=schema.index, body={"size": 0, "aggs": aggregations})
+    response = schema.search(client, {"size": 0, "aggs": aggregations})
     return [
         numbers[int(at)]
         for at, stats in response.get("aggregations", {}).items()

@@ -4,13 +4,14 @@ import json
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from msgspec.structs import replace
 from pandas.testing import assert_frame_equal
 
 from indexer.errors import EvenrankError
 from reranker import FairExposure
-from reranker.clicks import click_table, flat, simulate_clicks, sources, spill, tally
+from reranker.clicks import click_table, simulate_clicks, sources, spill, tally
 from reranker.features import Provenance
 from reranker.tables import feature_names, read_table, write_table
 from tests.clicks.logs import judged, labels
@@ -61,7 +62,62 @@ def test_outcomes_never_become_features(log):
     leaky = log.assign(timestamp=1, user_id=2, label=3, rank=4, saved=log["click"], purchase=0)
     result = click_table(leaky, actions={"saved": 1})
     assert feature_names(result.table) == ["quality", "hype"]
-    assert set(flat.NOT_FEATURES).isdisjoint(result.table.columns)
+    assert set(result.left_out) == {"timestamp", "user_id", "label", "rank", "click", "purchase"}
+    assert {*result.left_out, "position", "saved"} & set(result.table.columns) == {"label"}
+
+
+@pytest.mark.parametrize("repeats", [True, False])
+def test_outcomes_are_known_by_their_values_whatever_their_names(log, repeats):
+    rng = np.random.default_rng(0)
+    clicked, luck = log["click"] > 0, rng.random(len(log))
+    outcomes = {
+        "hoverMs": luck,
+        "a": 1 / log["position"],
+        "b": np.where(clicked, 100 * luck, np.nan),
+        "c": np.where(clicked & (luck < 0.1), 20.0, 0.0),
+        "d": np.where(clicked, "yes", "no"),
+        "e": luck + (0.6 if repeats else 2) * clicked,
+    }
+    features = {
+        "avg_dwell": log["quality"] * 2,
+        "noisy_score": luck - log["position"],
+        "brand": np.where(log["quality"] > 0.5, "good", "poor"),
+        "rare": (log["quality"] > 1.5).astype(int),
+    }
+    leaky = log.assign(**outcomes, **features)
+    if not repeats:
+        leaky["qid"] = leaky["search_id"]
+    result = click_table(leaky)
+    assert set(result.left_out) == set(outcomes)
+    assert set(result.table.columns) >= set(features)
+    assert all(f"Left out the column {name!r}" in result.summary() for name in outcomes)
+    assert {"hoverMs", "e"} <= set(click_table(leaky, keep=["hoverMs", "e"]).table.columns)
+
+
+def test_the_logged_order_is_kept_and_is_no_feature(log):
+    table = click_table(log).table.set_index(["qid", "docno"])
+    expected = log.groupby(["qid", "docno"])["position"].mean()
+    assert table["logged_rank"].to_dict() == pytest.approx(expected.to_dict())
+    assert "logged_rank" not in feature_names(table)
+
+
+def test_a_polars_log_gives_the_same_table(log):
+    assert_frame_equal(click_table([pl.from_pandas(log)]).table, click_table(log).table)
+    generated = simulate_clicks(pl.from_pandas(judged(10)), searches=1500, random_state=0)
+    assert_frame_equal(click_table(pl.from_pandas(generated)).table, click_table(log).table)
+
+
+def test_groups_come_from_the_settings_ranges_or_table(evenrank, tmp_path):
+    small(listings=[3, 30]).to_csv("log.csv", index=False)
+    (tmp_path / "owners.csv").write_text("id,owner\na,women\nb,men\n")
+    (tmp_path / "evenrank.toml").write_text(
+        '[indices.shop]\ngroup = "owner"\ngroups_from = "owners.csv"\n'
+        '[indices.shop.derived.size]\nfield = "listings"\n'
+        "ranges = { small = { lt = 10 }, large = { gte = 10 } }\n"
+    )
+    for options, groups in [([], ["women", "men"]), (["--group", "size"], ["small", "large"])]:
+        assert evenrank("clicks", "log.csv", "--out", "table.csv", *options).code == 0
+        assert read_table("table.csv")["group"].tolist() == groups
 
 
 def test_a_rating_is_a_feature_not_a_judgment():

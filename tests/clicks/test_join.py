@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
 from indexer.errors import EvenrankError
-from reranker.clicks import click_table, simulate_clicks, spill
+from reranker.clicks import click_table, read_clicks, simulate_clicks, spill
 from tests.clicks.logs import as_ubi, event, judged, labels, query, served, write
 
 # Each rank has its own attention, so a label tells the position that a click was credited to.
@@ -100,6 +100,58 @@ def test_degraded_searches_count_and_passed_through_ones_do_not(joined):
     assert result.table[["docno", "length"]].to_numpy().tolist() == [["d0", 0], ["d1", 1]]
     assert (result.searches, result.clicks) == (2, 1)
     assert list(result.skipped.values()) == [1, 1, 1]
+
+
+def test_a_control_arm_counts_and_a_sort_does_not(joined):
+    engines = {"ids": ["d0", "d1"], "groups": {"maker": ["small", "large"]}}
+    records = [
+        served(reason, [], status="skipped", reason=reason, window=None, hits=["d0", "d1"])
+        for reason in ("control", "sort")
+    ]
+    for record in records:
+        record["evenrank"]["engines_window"] = engines
+    result = joined(*records, event("control", "d1"), event("sort", "d0"))
+    assert result.table["group"].tolist() == ["small", "large"]
+    assert (result.table["label"] > 0).tolist() == [False, True]
+    assert result.searches == 1
+
+
+def test_features_that_are_text_stay_categories(joined):
+    records = [served("1", [0, 1, 2]), served("2", [0], text="other")]
+    records[0]["evenrank"]["window"]["features"]["brand"] = ["12", None, "7"]
+    records[1]["evenrank"]["window"]["features"]["brand"] = [None]
+    result = joined(*records, event("1", "d0"))
+    assert result.table["brand"].fillna("?").tolist() == ["?", "12", "?", "7"]
+    assert result.provenance.categories == ["brand"]
+
+
+@pytest.mark.parametrize("ext", [{}, {"ubi": {"object_id_field": None}}, {"query_id": "s"}])
+def test_the_plugins_lucene_numbers_are_not_taken_for_ids(joined, position, ext):
+    search = query("s", ["0", "1", "2"], query=json.dumps({"size": 3, "ext": ext}))
+    with pytest.raises(EvenrankError, match=r"Lucene.*object_id_field"):
+        joined(search, event("s", "2"))
+    seen = [event("s", docno, "impression", at) for at, docno in enumerate(["2", "3", "1"])]
+    assert position("2", search, *seen, event("s", "2")) == 1
+
+
+@pytest.mark.parametrize("ext", [{"ubi": {"object_id_field": "sku"}}, {"object_id_field": "sku"}])
+def test_the_plugins_ids_count_when_the_search_names_their_field(position, ext):
+    search = query("s", ["0", "1", "2"], query=json.dumps({"ext": ext}))
+    assert position("2", search, event("s", "2")) == 3
+
+
+def test_a_null_id_keeps_its_place_and_the_rest_counts(joined, position):
+    pages = [query("s", ["a", None, None]), query("s", [None, "b"], timestamp="2026-01-01")]
+    assert position("b", *pages, event("s", "b")) == 5
+    result = joined(*pages, event("s", "b"))
+    assert (list(labels(result)), result.skipped) == (["a", "b"], {"hits without an id": 3})
+
+
+def test_clicks_can_be_read_by_themselves(tmp_path):
+    records = [query("1", "ab"), event("1", 7), event("1", "a", "Click"), event("2", "b", "hover")]
+    assert read_clicks(write(tmp_path / "log.jsonl", records)) == {"1": {"7", "a"}}
+    with pytest.raises(EvenrankError, match=r"Actions seen: 'hover' \(1\)"):
+        read_clicks(write(tmp_path / "log.jsonl", records[-1:]))
 
 
 def test_a_reused_query_id_credits_the_last_search_before_the_click(joined):

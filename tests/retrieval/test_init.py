@@ -155,3 +155,24 @@ def test_a_masked_or_hidden_group_is_reported_as_that(evenrank, engine_url, inde
     with shim_for(engine_url) as shim:
         shim.before = lambda sent: b'"groups"' in sent.body and (200, json.dumps(answer).encode())
         assert said in initialised(evenrank, shim.url, index)[1]
+
+
+def test_a_default_pipeline_chooses_the_hits_and_hides_no_group(evenrank, client, engine_url, shop):
+    index = shop("number")
+    steps = [
+        {"rename_field": {"field": "gender", "target_field": "other"}},
+        {"truncate_hits": {"target_size": 3}},
+    ]
+    client.search_pipeline.put(id=index, body={"response_processors": steps})
+    try:
+        client.indices.put_settings(index=index, body={"index.search.default_pipeline": index})
+        assert initialised(evenrank, engine_url, index)[0].key == "number"
+        retriever = Retriever.from_settings(load_settings())
+        table = retriever.transform(pd.DataFrame({"query": ["lamp"]}))
+        own = client.search(index=index, q="title:lamp", size=100)["hits"]["hits"]
+        assert len(retriever.groups_of(map(str, range(1, 11)))) == 10
+    finally:
+        client.search_pipeline.delete(id=index)
+    assert table[["docno", "group", "score"]].to_numpy().tolist() == [
+        [hit["_id"], hit["_source"]["other"], hit["_score"]] for hit in own
+    ]

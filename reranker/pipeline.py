@@ -2,36 +2,53 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.errors import EvenrankError, did_you_mean
+from indexer.errors import EvenrankError
 from reranker.core.candidates import Candidates
-from reranker.core.distribution import Floats, Indices, RankingDistribution, sorted_plan
-from reranker.core.measures import rank_order
-from reranker.core.policy import position_weights
-from reranker.fairness import FairExposure, Policy
+from reranker.core.distribution import Floats, Indices, RankingDistribution
+from reranker.core.groups import check_protected
+from reranker.core.measures import rank_order, top_rows
+from reranker.core.order import check_table_order
+from reranker.core.policy import PolicyDescription, position_weights
+from reranker.fairness import FairExposure, Policy, make_policy
+from reranker.fairness.policies.base import QueryPolicy
 from reranker.features import ENGINE_SCORE
+from reranker.ledger import ExposureLedger
 from reranker.models import Model
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from reranker.tables import AnyFrame
+
 RandomState = int | np.random.Generator | None
+
+_SORT = QueryPolicy()
+
+
+def build_policy(description: PolicyDescription) -> Policy | None:
+    """The policy that settings or a command describe: None, one for each search, or a ledger."""
+    options = description.options
+    if description.scope == "query" or description.constraint == "none":
+        return make_policy(**options)
+    del options["alpha"]
+    return ExposureLedger(**options)
 
 
 @dataclass(frozen=True)
 class Windows:
-    """A scored table. Entries `offsets[i]:offsets[i + 1]` are query i, best first."""
+    """A scored table. Entries `offsets[i]:offsets[i + 1]` are search i, best first."""
 
     table: "pd.DataFrame"
     rows: Indices  # positions in the table
     offsets: Indices
+    names: NDArray[np.object_]  # of the searches
     utilities: Floats
     groups: Mapping[str, Sequence[Any]]
 
@@ -39,25 +56,44 @@ class Windows:
         return len(self.offsets) - 1
 
     def __iter__(self) -> Iterator[tuple[Floats, dict[str, Sequence[Any]]]]:
-        """The arguments of `Policy.solve` for each query."""
+        """The arguments of `Policy.solve` for each search."""
         utilities, groups = self.utilities, self.groups.items()
         for start, end in pairwise(self.offsets.tolist()):
             yield utilities[start:end], {name: values[start:end] for name, values in groups}
 
 
+@dataclass
+class Draws:
+    """One ranking for each search, and how many searches had each outcome."""
+
+    orders: Indices  # one after another, each counting from 0
+    attention: Floats  # by rank
+    statuses: Counter[str]
+    over_max_cost: int = 0  # "closest" for that reason
+    missing_groups: Counter[str] = field(default_factory=Counter)  # have a share, but no document
+
+
 @dataclass(frozen=True)
 class Reranked:
-    """One draw for each query of a table, and how it went."""
+    """A table in its new order, and how that went."""
 
     table: "pd.DataFrame"
-    statuses: Counter[str]
-    missing_groups: Counter[str]  # the queries in which each has a share but no document
-    utility: float  # of the rankings drawn, summed over queries
+    draws: Draws
+    utility: float  # of the rankings drawn, summed over searches
     sorted_utility: float
 
 
 class Reranker:
-    """Score documents with `model`, or keep their scores; then order them under `policy`."""
+    """Score documents, then order them fairly: one window at a time, or a whole table.
+
+    A table has one row per search and document, as a pandas or polars frame. A search is the rows
+    with one `qid` and, if there is that column, one `search_id`.
+
+    Args:
+        model: scores documents from their features. Without one, their own scores stand.
+        policy: a `FairExposure`, `FairStar` or `ExposureLedger`. Without one, documents are
+            sorted. A ledger books every search that it orders, in the table's order.
+    """
 
     def __init__(self, model: Model | None = None, policy: Policy | None = None) -> None:
         self.model = model
@@ -77,21 +113,39 @@ class Reranker:
     def plan(
         self, candidates: Candidates, shares: Mapping[Any, Any] | None = None
     ) -> RankingDistribution:
-        """The distribution of rankings for one window."""
-        return self._solve(self.utilities(candidates)[1], candidates.groups, shares)
+        """The distribution of rankings for one window, with its pins and tiers.
 
-    def plans(self, frame: "pd.DataFrame") -> Iterator[tuple[Indices, RankingDistribution]]:
-        """For each query, (rows, plan): the plan's document i is `frame.iloc[rows[i]]`."""
+        `shares` replace the policy's own, for this window.
+        """
+        _, utilities = self.utilities(candidates)
+        options: dict[str, Any] = {"pinned": candidates.pinned, "tiers": candidates.tiers}
+        if self._needs_ids:
+            options["ids"] = candidates.ids
+        return (self.policy or _SORT).solve(utilities, candidates.groups, shares, **options)
+
+    def is_quick(self, candidates: Candidates) -> bool:
+        """Whether `plan` should take a few milliseconds at most. If not, give it a thread."""
+        policy = self.policy if isinstance(self.policy, QueryPolicy) else _SORT
+        return policy.is_quick(candidates.groups, len(candidates))
+
+    def plans(self, frame: "AnyFrame") -> Iterator[tuple[Indices, RankingDistribution]]:
+        """For each search, (rows, plan): the plan's document i is `frame.iloc[rows[i]]`."""
         windows = self.windows(frame)
         spans = pairwise(windows.offsets.tolist())
         for (start, end), plan in zip(spans, self._plans(windows), strict=True):
             yield windows.rows[start:end], plan
 
-    def transform(self, frame: "pd.DataFrame", random_state: RandomState = None) -> "pd.DataFrame":
-        """The rows in their new order, with a new `rank` from 0 and a `score` that falls with it.
+    def transform(self, frame: "AnyFrame", random_state: RandomState = None) -> "pd.DataFrame":
+        """Draw one ranking for each search of a table.
 
-        The old `score` is kept as `engine_score`, unless that column exists. A query's draw
-        depends on the seed and its `qid`, not on the order of rows or on other queries.
+        Args:
+            frame: has `qid`, `docno`, the groups, and the model's features or a `score`.
+            random_state: a search's draw depends on this and on its `qid`, not on the order of
+                rows or on other searches.
+
+        Returns:
+            The rows in their new order, with a new `rank` from 0 and a `score` that falls with
+            it. The old `score` is kept as `engine_score`, unless that column exists.
         """
         return self.rerank(self.windows(frame), random_state).table
 
@@ -99,144 +153,147 @@ class Reranker:
         """What `transform` does, with its statuses and its cost."""
         from pandas.util import hash_array
 
-        starts, sizes = windows.offsets[:-1], np.diff(windows.offsets)
-        qids = windows.table["qid"].take(windows.rows[starts]).to_numpy(dtype=object)
         seed = np.random.default_rng(random_state).integers(2**64, dtype=np.uint64)
-        seeds = hash_array(qids, categorize=False) ^ seed
-
-        first = np.repeat(starts, sizes)
-        ranks = np.arange(len(first)) - first
-        missing: Counter[str] = Counter()
-        drawn, by_rank, statuses = self._draw(windows, seeds, missing)
-        drawn, attention = drawn + first, by_rank[ranks]
+        draws = self._draw(windows, hash_array(windows.names, categorize=False) ^ seed)
+        _, searches, ranks = top_rows(windows.offsets, None)
+        drawn = windows.offsets[searches] + draws.orders
 
         table = windows.table.take(windows.rows[drawn]).reset_index(drop=True)
         if "score" in table and ENGINE_SCORE not in table:
             table[ENGINE_SCORE] = table["score"]
         # Whole steps, because evaluators sort by score and read it in single precision.
-        table["score"] = (np.repeat(sizes, sizes) - ranks).astype(np.float64)
+        table["score"] = (np.diff(windows.offsets)[searches] - ranks).astype(np.float64)
         table["rank"] = ranks
+        attention = draws.attention[ranks]
         utility = float((windows.utilities[drawn] * attention).sum())
-        sorted_utility = float((windows.utilities * attention).sum())
-        return Reranked(table, Counter(statuses), missing, utility, sorted_utility)
+        return Reranked(table, draws, utility, float((windows.utilities * attention).sum()))
 
-    def windows(self, frame: "pd.DataFrame") -> Windows:
-        """Score a table and split it into queries. Ties go by `rank`, then by `docno`."""
+    def windows(self, frame: "AnyFrame") -> Windows:
+        """Score a table and split it into searches. Ties go by `rank`, then by `docno`."""
         from reranker import tables
 
-        needed = self.model.feature_names if self.model else ()
-        table = tables.standardize(frame, features=needed)
-        tables.check_unique(table)
+        table = tables.standardize(frame, features=self.model.feature_names if self.model else ())
+        searches = table[["qid", "docno"]]
+        if "search_id" in table:
+            suffix = (", search " + table["search_id"]).fillna("")
+            searches = searches.assign(qid=table["qid"] + suffix)
+        tables.check_unique(searches)
+        rows, offsets = tables.by_query(searches)
         groups: Mapping[str, Any] = tables.group_values(table)
-        if not groups and self.policy is not None and self.policy.needs_groups:
+        self._check_groups(table)
+        if self.model is None:
+            scores = utilities = self._given_scores(table, rows, offsets)
+        else:
+            scores = self.model.predict(self.model.features_of(table), groups)
+            utilities = self.model.relevance(scores)
+        rows = _best_first(table, scores, rows, offsets)
+        names = searches["qid"].take(rows[offsets[:-1]]).to_numpy(dtype=object)
+        by_row = {name: values[rows].tolist() for name, values in groups.items()}
+        return Windows(table, rows, offsets, names, utilities[rows], by_row)
+
+    @property
+    def _needs_ids(self) -> bool:
+        return isinstance(self.policy, ExposureLedger) and self.policy.needs_ids
+
+    def _draw(self, windows: Windows, seeds: NDArray[np.uint64]) -> Draws:
+        if self.policy is None:  # the windows are sorted already
+            ranks = top_rows(windows.offsets, None)[2]
+            attention = position_weights(None, ranks.max(initial=0) + 1)
+            return Draws(ranks, attention, Counter(already_fair=len(windows)))
+        if isinstance(self.policy, FairExposure):
+            whole = self.policy.draw_all(windows.utilities, windows.groups, windows.offsets, seeds)
+            if whole is not None:
+                orders, attention, statuses, over_max_cost = whole
+                return Draws(orders, attention, Counter(statuses), over_max_cost)
+
+        draws = Draws(np.zeros(len(windows.rows), np.int64), np.zeros(0), Counter())
+        spans = pairwise(windows.offsets.tolist())
+        for (start, end), seed, plan in zip(
+            spans, seeds.tolist(), self._plans(windows), strict=True
+        ):
+            draws.orders[start:end] = plan.draw(seed)[0]
+            draws.attention = max(draws.attention, plan.attention, key=len)
+            draws.statuses[plan.status] += 1
+            draws.over_max_cost += plan.reason == "max_cost"
+            for name in plan.missing_groups:
+                draws.missing_groups[name] += 1
+        return draws
+
+    def _plans(self, windows: Windows) -> Iterator[RankingDistribution]:
+        policy = self.policy or _SORT
+        ids = windows.table["docno"].take(windows.rows).tolist() if self._needs_ids else None
+        options: dict[str, Any] = {}
+        for search, (utilities, groups) in enumerate(windows):
+            if ids is not None:
+                options["ids"] = ids[windows.offsets[search] : windows.offsets[search + 1]]
+            try:
+                plan = policy.solve(utilities, groups, **options)
+            except EvenrankError as error:
+                raise EvenrankError(f"Query {windows.names[search]!r}: {error}") from error
+            yield plan
+
+    def _check_groups(self, table: "pd.DataFrame") -> None:
+        """Refuse a table on which the constraint would quietly do nothing."""
+        if self.policy is None or not self.policy.needs_groups or table.empty:
+            return
+        if "group" not in table:
             raise EvenrankError(
                 "The table has no column 'group', which the constraint needs. "
                 f"Columns: {', '.join(table.columns)}."
             )
-        if self.model is None:
-            scores = utilities = self._given_scores(table)
-        else:
-            scores = self.model.predict(_features(table, needed), groups)
-            utilities = self.model.relevance(scores)
-        rows, offsets = tables.by_query(table)
-        rows = _best_first(table, scores, rows, offsets)
-        by_row = {name: values[rows].tolist() for name, values in groups.items()}
-        return Windows(table, rows, offsets, utilities[rows], by_row)
+        protected = getattr(self.policy, "protected_names", ())
+        if protected:
+            check_protected(protected, distinct_groups(table), "row of the table")
 
-    def _solve(
-        self, utilities: Floats, groups: Mapping[str, Any], shares: Mapping[Any, Any] | None = None
-    ) -> RankingDistribution:
-        if self.policy is None:
-            return sorted_plan(utilities, _default_attention(len(utilities)))
-        return self.policy.solve(utilities, groups, shares)
-
-    def _draw(
-        self, windows: Windows, seeds: NDArray[np.uint64], missing: Counter[str]
-    ) -> tuple[Indices, Floats, Sequence[str]]:
-        """As `FairExposure.draw_all`, for any policy; counts the missing groups too."""
-        if isinstance(self.policy, FairExposure) and (
-            at_once := self.policy.draw_all(
-                windows.utilities, windows.groups, windows.offsets, seeds
-            )
-        ):
-            return at_once
-        sizes = np.diff(windows.offsets)
-        if self.policy is None:  # the windows are sorted already
-            ranks = np.arange(len(windows.rows)) - np.repeat(windows.offsets[:-1], sizes)
-            return ranks, _default_attention(sizes.max(initial=0)), ["already_fair"] * len(sizes)
-        drawn, attention, statuses = [np.zeros(0, np.int64)], np.zeros(0), []
-        for seed, plan in zip(seeds.tolist(), self._plans(windows), strict=True):
-            drawn.append(plan.draw(seed)[0])
-            attention = max(attention, plan.attention, key=len)
-            statuses.append(plan.status)
-            for name in plan.missing_groups:
-                missing[name] += 1
-        return np.concatenate(drawn), attention, statuses
-
-    def _plans(self, windows: Windows) -> Iterator[RankingDistribution]:
-        for query, (utilities, groups) in enumerate(windows):
-            try:
-                plan = self._solve(utilities, groups)
-            except EvenrankError as error:
-                qid = windows.table["qid"].iloc[windows.rows[windows.offsets[query]]]
-                raise EvenrankError(f"Query {qid!r}: {error}") from error
-            yield plan
-
-    def _given_scores(self, table: "pd.DataFrame") -> Floats:
+    def _given_scores(self, table: "pd.DataFrame", rows: Indices, offsets: Indices) -> Floats:
+        """The table's own scores, or failing those, points for its ranks."""
         merit = self.policy is not None and self.policy.needs_relevance
-        column = next((name for name in ("score", ENGINE_SCORE, "rank") if name in table), None)
-        if column is None or (merit and column == "rank"):
+        usable = ["score", ENGINE_SCORE] if merit else ["score", ENGINE_SCORE, "rank"]
+        column = next((name for name in usable if name in table), None)
+        if column is None:
             raise EvenrankError(
                 f"The table has no column 'score'{' holding relevance' if merit else ' or rank'}, "
                 f"and no model was given. Add one of them. Columns: {', '.join(table.columns)}."
             )
         values: Floats = table[column].to_numpy(np.float64, na_value=np.nan)
-        if len(bad := np.flatnonzero(~np.isfinite(values) | (merit & (values < 0)))):
-            row = table.iloc[bad[0]]
+        bad = np.flatnonzero(~np.isfinite(values) | (merit & (values < 0)))
+        if len(bad):
+            row, value = table.iloc[bad[0]], values[bad[0]]
             where = f"Query {row['qid']!r}, document {row['docno']!r}"
-            if np.isfinite(values[bad[0]]):
+            if np.isfinite(value):
                 raise EvenrankError(
-                    f"{where} has the negative {column} {values[bad[0]]:g}, but this constraint "
+                    f"{where} has the negative {column} {value:g}, but this constraint "
                     "takes scores as relevance. Give a model, or use demographic_parity."
                 )
             raise EvenrankError(f"{where} has no {column}. Fill it in, or remove the row.")
         if column != "rank":
+            check_table_order(table, rows, offsets, column)
             return values
         # Points for each place above the last, so that they are the same from rank 0 or 1.
-        last = table["rank"].groupby(table["qid"], sort=False).transform("max")
-        return np.asarray(last, np.float64) - values + 1
+        last = np.empty(len(values))
+        last[rows] = np.repeat(np.maximum.reduceat(values[rows], offsets[:-1]), np.diff(offsets))
+        return last - values + 1
 
 
-def _features(table: "pd.DataFrame", names: Sequence[str]) -> dict[str, Floats]:
-    features = {}
-    for name in names:
-        column = "score" if name == ENGINE_SCORE and name not in table else name
-        if column not in table:
-            raise EvenrankError(
-                f"The model needs the feature {name!r}.{did_you_mean(name, table.columns)} "
-                f"Columns: {', '.join(table.columns)}."
-            )
-        features[name] = table[column].to_numpy(np.float64, na_value=np.nan)
-    return features
+def distinct_groups(table: "pd.DataFrame") -> list[str]:
+    """The distinct cells of a standard table's group columns."""
+    from reranker.tables import group_columns
+
+    columns = group_columns(table).values()
+    return [cell for column in columns for cell in table[column].dropna().unique()]
 
 
 def _best_first(table: "pd.DataFrame", scores: Floats, rows: Indices, offsets: Indices) -> Indices:
     """Sort each query's rows into an order that owes nothing to the table's."""
     rows = rows[rank_order(scores[rows], offsets)]
     ordered = scores[rows]
-    follows = np.zeros(len(rows) + 1, np.bool_)  # its equal, in the same query
-    follows[1:-1] = ordered[1:] == ordered[:-1]
-    follows[offsets] = False
-    tied = np.flatnonzero(follows[:-1] | follows[1:])
+    equals_previous = np.zeros(len(rows) + 1, np.bool_)
+    equals_previous[1:-1] = ordered[1:] == ordered[:-1]
+    equals_previous[offsets] = False
+    tied = np.flatnonzero(equals_previous[:-1] | equals_previous[1:])
     if len(tied):
-        keys = table[[name for name in ("rank", "docno") if name in table]].take(rows[tied])
-        keys = keys.reset_index(drop=True).assign(tie=np.cumsum(~follows[tied]))
-        rows[tied] = rows[tied][keys.sort_values(["tie", *keys.columns[:-1]]).index]
+        breakers = [name for name in ("rank", "docno") if name in table]
+        keys = table[breakers].take(rows[tied]).reset_index(drop=True)
+        keys["tie"] = np.cumsum(~equals_previous[tied])
+        rows[tied] = rows[tied][keys.sort_values(["tie", *breakers]).index]
     return rows
-
-
-@lru_cache(maxsize=256)
-def _default_attention(n: int) -> Floats:
-    weights = position_weights(None, n)
-    weights.flags.writeable = False
-    return weights

@@ -5,13 +5,14 @@ import logging
 import secrets
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.cli import options
 
 if TYPE_CHECKING:
     from reranker.fairness import Policy
+    from reranker.ledger import ExposureLedger
     from reranker.pipeline import Reranker, Windows
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,8 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from reranker.fairness import make_policy
+    from reranker.ledger import ExposureLedger
+    from reranker.pipeline import build_policy
     from reranker.tables import check_writable, write_table
 
     seed = secrets.randbelow(10**9) if arguments.seed is None else arguments.seed
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise EvenrankError(f"--seed must not be negative; got {seed}.")
     check_writable(arguments.out)
     options.check_apart([arguments.out], [arguments.model, arguments.groups_from])
-    policy = make_policy(**options.policy(arguments).options)
+    policy = build_policy(options.policy(arguments))
     reranker, windows = read_windows(arguments, policy)
     result = reranker.rerank(windows, seed)
     write_table(result.table, arguments.out)
@@ -57,11 +59,17 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Wrote {arguments.out}. Rows: {len(result.table):,}. Queries: {len(windows):,}.")
     if policy is None:
         return
-    print(f"Status: {_counts(result.statuses)}.")
-    if result.missing_groups:
-        print(f"Queries that lack a group with a share: {_counts(result.missing_groups)}.")
+    draws = result.draws
+    print(f"Status: {_counts(draws.statuses)}.")
+    if draws.over_max_cost:
+        print(f"Queries that --max-cost kept from being fair: {draws.over_max_cost:,}.")
+    if draws.missing_groups:
+        print(f"Queries that lack a group with a share: {_counts(draws.missing_groups)}.")
     cost = describe_cost(result.sorted_utility - result.utility, result.sorted_utility, windows)
-    print(f"Cost of fairness: {cost}, in the draw of --seed {seed}.")
+    if isinstance(policy, ExposureLedger):  # it draws nothing, and answers for the whole table
+        print(f"Cost of fairness: {cost}.\n{_describe_balances(policy)}")
+    else:
+        print(f"Cost of fairness: {cost}, in the draw of --seed {seed}.")
 
 
 def read_windows(
@@ -100,25 +108,30 @@ def describe_cost(cost: float, best: float, windows: "Windows") -> str:
 
 
 def _check_groups(windows: "Windows", arguments: argparse.Namespace) -> None:
-    """Refuse a misspelt group, which would otherwise leave the table quietly unconstrained."""
-    from indexer.basics.groups import group_key, group_names
+    """Refuse a table with no groups, and point out a share whose group may be misspelt."""
+    from indexer.basics.groups import group_names
+    from reranker.core.groups import unknown_groups
+    from reranker.pipeline import distinct_groups
 
-    cells: list[Any] = [cell for values in windows.groups.values() for cell in set(values)]
-    if arguments.intersect:
-        cells += windows.table["group"].dropna().unique().tolist()
-    known = {group_key(name): name for name in sorted(group_names(cells))}
-    if not known:
+    names = group_names(distinct_groups(windows.table))
+    if not names:
         raise EvenrankError(f"No row of {arguments.table} has a group. Check --group.")
-    for name in [*(arguments.protected or ()), *dict(arguments.share)]:
-        if group_key(name) in known:
-            continue
-        message = (
-            f"No row of {arguments.table} is in the group {name!r}."
-            f"{did_you_mean(name, known.values())} Groups: {', '.join([*known.values()][:20])}."
+    for name in unknown_groups(dict(arguments.share), names):
+        log.warning(
+            "No row of %s is in the group %r.%s", arguments.table, name, did_you_mean(name, names)
         )
-        if name in (arguments.protected or ()):
-            raise EvenrankError(message)
-        log.warning(message)
+
+
+def _describe_balances(ledger: "ExposureLedger") -> str:
+    balances = ledger.balances()
+    balances = balances[balances["due"] > 0]
+    if balances.empty:
+        return "No group was due any exposure."
+    group, due, received = next(balances.itertuples(name=None))
+    return (
+        f"Owed most, of {len(balances):,} groups: {group!r}, which received {received:,.1f} "
+        f"of its due of {due:,.1f} ({received / due:.1%})."
+    )
 
 
 def _counts(counts: Counter[str]) -> str:

@@ -25,6 +25,11 @@ def run(arguments: argparse.Namespace) -> None:
     from reranker.fairness.policies.exposure import KINDS, STATUSES
     from reranker.fairness.policies.tradeoffs import TOLERANCES
 
+    if arguments.scope == "traffic":
+        raise EvenrankError(
+            "tradeoff plans each search by itself. For the cost over all traffic, run "
+            "`evenrank rerank --scope traffic` with each --tolerance."
+        )
     chosen = options.policy(arguments).options
     policy = make_policy(**chosen)
     if arguments.constraint not in KINDS:
@@ -32,8 +37,10 @@ def run(arguments: argparse.Namespace) -> None:
             f"{arguments.constraint} has no tolerance. Choose one of {', '.join(KINDS)}."
         )
     _, windows = read_windows(arguments, policy)
-    tolerances = {*(arguments.tolerances or TOLERANCES), *filter(None, [chosen.pop("tolerance")])}
-    del chosen["alpha"]
+    tolerances = set(arguments.tolerances or TOLERANCES)
+    if arguments.tolerance:
+        tolerances.add(arguments.tolerance)
+    del chosen["tolerance"], chosen["alpha"]
     progress = tqdm(windows, unit=" queries", leave=False, disable=None)
     points = tradeoff_over(progress, tolerances=sorted(tolerances), **chosen)
 

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from reranker.core.kernels import kernel
 
@@ -16,16 +16,25 @@ _64_BITS = 2**64 - 1
 
 
 class RankingDistribution:
-    """Weighted rankings of n documents.
+    """A plan: weighted rankings of n documents, from which each search draws one.
 
-    The rankings divide the interval [0, 1) among them, and a draw is a point in it. `table` has
-    one ranking per weight. If it has one more row, that labels ties: documents with the same
-    label are interchangeable, and take turns in each other's places. Whatever a draw does not
-    need is computed on first use.
+    The rankings divide the interval [0, 1) among them, and a draw is a point in it. Whatever a
+    draw does not need is computed on first use.
+
+    Args:
+        table: one ranking per weight. If it has one more row, that labels ties: documents with
+            the same label are interchangeable, and take turns in each other's places.
+        weights: the probability of each ranking.
+        utilities: one per document.
+        attention: one per rank.
+        status: how the plan stands to its constraint.
+        shortfall: from 0 to 1, how far a "closest" plan is from the constraint.
     """
 
     missing_groups: tuple[str, ...] = ()  # have a share, but no document
-    optimal = True  # False if the solver stopped early; status and shortfall are still true
+    reason: str | None = None  # "max_cost" if that keeps the plan from being fair
+    optimal = True  # False if a better plan may exist; status and shortfall are still true
+    tiers: Indices | None = None  # a document never passes one of a lower tier
 
     def __init__(
         self,
@@ -88,7 +97,13 @@ class RankingDistribution:
         """The utility given up against sorting by utility."""
         if self.status in ("already_fair", "single_group"):
             return 0.0
-        return max(0.0, float(np.sort(self.utilities)[::-1] @ self.attention) - self.utility)
+        order = sort_order(self.utilities, self.tiers)
+        falling = self.utilities[order]
+        # What the first j documents lose together, times the gap in utility to the next. A huge
+        # utility that keeps its place then adds nothing, and cannot round the other losses away.
+        lost = np.cumsum(self.attention - self.exposure[order])[:-1]
+        lost[np.abs(lost) < 1e-13 * self.attention.sum()] = 0.0
+        return max(0.0, float(lost @ (falling[:-1] - falling[1:])))
 
     def matrix(self) -> Floats:
         """The doubly stochastic P, where P[i, j] is the chance of document i at rank j."""
@@ -100,6 +115,12 @@ class RankingDistribution:
     def without_turns(self) -> tuple[Indices, Floats, Indices | None]:
         """Rankings, weights and tie labels, before ties multiply the rankings by taking turns."""
         return self._table[: len(self._weights)], self._weights, self._ties
+
+    def note_max_cost(self) -> None:
+        """Record that `max_cost` ruled out the best plan. The search for the next is not exact."""
+        self.optimal = False
+        if self.shortfall > 0:
+            self.reason = "max_cost"
 
     def _at(self, point: float) -> tuple[Indices, float]:
         """The ranking that owns this point of [0, 1), and its probability."""
@@ -116,11 +137,72 @@ class RankingDistribution:
         return np.unique(np.concatenate([np.arange(size + 1) / size for size in sizes]))
 
 
-def sorted_plan(utilities: ArrayLike, weights: Floats) -> RankingDistribution:
-    """The plain sort as a plan. Tied documents keep their order."""
-    values = np.asarray(utilities, dtype=np.float64)
-    order = (-values).argsort(kind="stable")
-    return RankingDistribution(order[None], np.ones(1), values, weights, "already_fair")
+class PinnedPlan(RankingDistribution):
+    """A plan for the documents that are not pinned, with the pinned ones put back in their places.
+
+    Args:
+        free_plan: ranks the other documents, over the ranks that the pins leave.
+        is_pinned, utilities, attention: one entry each for the whole window.
+    """
+
+    def __init__(
+        self,
+        free_plan: RankingDistribution,
+        is_pinned: NDArray[np.bool_],
+        utilities: Floats,
+        attention: Floats,
+    ) -> None:
+        self._plan, self._free = free_plan, np.flatnonzero(~is_pinned)
+        self.utilities, self.attention = utilities, attention
+        for name in ("status", "shortfall", "missing_groups", "reason", "optimal"):
+            setattr(self, name, getattr(free_plan, name))
+
+    @cached_property
+    def rankings(self) -> Indices:
+        return self._with_pins(self._plan.rankings)
+
+    @cached_property
+    def weights(self) -> Floats:
+        return self._plan.weights
+
+    @cached_property
+    def exposure(self) -> Floats:
+        exposure = self.attention.copy()
+        exposure[self._free] = self._plan.exposure
+        return exposure
+
+    @property
+    def cost_of_fairness(self) -> float:
+        return self._plan.cost_of_fairness
+
+    def without_turns(self) -> tuple[Indices, Floats, Indices | None]:
+        rankings, weights, ties = self._plan.without_turns()
+        return self._with_pins(rankings), weights, None if ties is None else self._with_pins(ties)
+
+    def _at(self, point: float) -> tuple[Indices, float]:
+        ranking, probability = self._plan._at(point)
+        return self._with_pins(ranking), probability
+
+    def _with_pins(self, rows: Indices) -> Indices:
+        whole = np.empty((*rows.shape[:-1], len(self.utilities)), np.int64)
+        whole[...] = np.arange(len(self.utilities))
+        whole[..., self._free] = self._free[rows]
+        return whole
+
+
+def sort_order(utilities: Floats, tiers: Indices | None = None) -> Indices:
+    """Document indices by rising tier, then by falling utility. Tied documents keep their order."""
+    if tiers is None or not len(tiers):
+        return (-utilities).argsort(kind="stable")
+    return np.lexsort((-utilities, tiers))
+
+
+def sorted_plan(
+    utilities: Floats, attention: Floats, tiers: Indices | None = None
+) -> RankingDistribution:
+    """`sort_order` as a plan."""
+    order = sort_order(utilities, tiers)
+    return RankingDistribution(order[None], np.ones(1), utilities, attention, "already_fair")
 
 
 def seed_point(seed: Any) -> Any:
@@ -151,25 +233,29 @@ def ranking_at(table: Indices, weights: Floats, point: float) -> tuple[Indices, 
 def _rotate(ranking: Indices, ties: Indices, turn: float) -> tuple[Indices, float]:
     """Shift each tie by `turn` of a full circle. Also, the share of turns with this result."""
     n = len(ranking)
-    size, end = np.zeros(n, np.int64), np.zeros(n, np.int64)
+    size, start = np.zeros(n, np.int64), np.zeros(n, np.int64)
     for document in ranking:
         size[ties[document]] += 1
     for tie in range(1, n):
-        end[tie] = end[tie - 1] + size[tie - 1]
+        start[tie] = start[tie - 1] + size[tie - 1]
     ranks = np.zeros(n, np.int64)  # those that each tie holds, one tie after another
+    listed = np.zeros(n, np.int64)
     for rank in range(n):
-        ranks[end[ties[ranking[rank]]]] = rank
-        end[ties[ranking[rank]]] += 1
+        tie = ties[ranking[rank]]
+        ranks[start[tie] + listed[tie]] = rank
+        listed[tie] += 1
 
-    rotated, earliest, latest = np.zeros(n, np.int64), 0.0, 1.0
+    rotated = np.zeros(n, np.int64)
+    earliest, latest = 0.0, 1.0  # the turns that shift every tie as this one does
     for tie in range(n):
-        count, start = size[tie], end[tie] - size[tie]
-        if count:
-            shift = min(int(turn * count), count - 1)
-            earliest, latest = max(earliest, shift / count), min(latest, (shift + 1) / count)
-            for member in range(start, end[tie]):
-                source = member + shift if member + shift < end[tie] else member + shift - count
-                rotated[ranks[member]] = ranking[ranks[source]]
+        count = size[tie]
+        if count == 0:
+            continue
+        shift = min(int(turn * count), count - 1)
+        earliest, latest = max(earliest, shift / count), min(latest, (shift + 1) / count)
+        for member in range(count):
+            source = member + shift if member + shift < count else member + shift - count
+            rotated[ranks[start[tie] + member]] = ranking[ranks[start[tie] + source]]
     return rotated, latest - earliest
 
 
@@ -182,7 +268,8 @@ def _exposure(table: Indices, weights: Floats, attention: Floats) -> Floats:
         for rank in range(n):
             tie = table[-1, table[row, rank]] if tied else table[row, rank]
             total[tie] += weights[row] * attention[rank]
-            size[tie] += row == 0
+            if row == 0:
+                size[tie] += 1
     for document in range(n):
         tie = table[-1, document] if tied else document
         exposure[document] = total[tie] / size[tie]

@@ -1,4 +1,4 @@
-"""Give each group one spelling, and refuse names and values that cannot be groups."""
+"""Give each group one spelling, and refuse a protected group that no document is in."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -5,11 +5,15 @@ which was meant, so the input is refused.
 """
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from indexer.errors import EvenrankError
 from reranker.core.measures import Floats, Ints, rank_order
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def check_order(
@@ -50,3 +54,19 @@ def check_order(
         f"{describe(second)}, but has the lower {column} ({scores[first]:g} against "
         f"{scores[second]:g}). {remedy}"
     )
+
+
+def check_table_order(
+    table: "pd.DataFrame", rows: Ints, offsets: Ints, column: str = "score"
+) -> None:
+    """`check_order` for a table, given its `by_query`. One that lacks either column passes."""
+    if "rank" not in table or column not in table:
+        return
+    scores = table[column].to_numpy(np.float64, na_value=np.nan)[rows]
+    ranks = table["rank"].to_numpy(np.float64, na_value=np.nan)[rows]
+
+    def describe(at: int) -> str:
+        row = table.iloc[rows[at]]
+        return f"document {row['docno']!r} of query {row['qid']!r}"
+
+    check_order(scores, ranks, offsets, describe, column=column)

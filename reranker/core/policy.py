@@ -53,11 +53,17 @@ class PolicyDescription(Struct, kw_only=True):
     @property
     def options(self) -> dict[str, Any]:
         """The arguments of `make_policy`, as the impression log holds them."""
-        names = ("constraint", "tolerance", "protected", "attention", "intersect", "alpha")
-        options = {name: getattr(self, name) for name in names}
-        options["depth"] = self.seen_ranks
-        options["shares"] = self.shares if isinstance(self.shares, dict) else None
-        return options
+        return {
+            "constraint": self.constraint,
+            "tolerance": self.tolerance,
+            "protected": self.protected,
+            "attention": self.attention,
+            "intersect": self.intersect,
+            "alpha": self.alpha,
+            "depth": self.seen_ranks,
+            "shares": self.shares if isinstance(self.shares, dict) else None,
+            "max_cost": self.max_cost,
+        }
 
 
 def default_depth(attention: Attention) -> int:
@@ -102,7 +108,8 @@ def _listed_attention(attention: ArrayLike | Mapping[str, Sequence[float]]) -> F
             "attention must be a list of finite numbers, one per rank, none negative and the "
             "first above 0, such as [1.0, 0.6, 0.4]."
         )
-    if len(rises := np.flatnonzero(np.diff(curve) > 0)):
+    rises = np.flatnonzero(np.diff(curve) > 0)
+    if len(rises):
         rank = rises[0] + 1
         raise EvenrankError(
             f"attention rises from {curve[rank - 1]:g} at rank {rank} to {curve[rank]:g} at rank "

@@ -9,16 +9,16 @@ from numpy.typing import ArrayLike, NDArray
 
 from indexer.basics.groups import group_key
 from indexer.errors import EvenrankError
-from reranker.core.distribution import Floats
+from reranker.core.distribution import Floats, Indices
 from reranker.core.policy import Attention, Depth, position_weights
 
 # One value per document, or such a sequence for each attribute.
 Groups = Iterable[Any] | Mapping[str, Iterable[Any]] | None
 
-# Python values, or a flat array of integers or fixed-width text.
-Column = Sequence[Any] | NDArray[Any]
+Columns = dict[str, list[Any]]  # by attribute
 
 LONE_ATTRIBUTE = "group"
+NO_TIERS = np.zeros(0, np.int64)
 
 
 def read_utilities(utilities: ArrayLike) -> Floats:
@@ -36,47 +36,76 @@ def read_utilities(utilities: ArrayLike) -> Floats:
 
 def check_utilities(utilities: Floats, merit: str | None = None) -> None:
     """Refuse NaN and infinity; under the merit-based constraint named, negatives too."""
-    if len(bad := np.flatnonzero(~np.isfinite(utilities))):
+    if not np.isfinite(utilities).all():
+        bad = np.isfinite(utilities).argmin()
         raise EvenrankError(
-            f"utilities[{bad[0]}] is {utilities[bad[0]]}. Give every document a finite utility."
+            f"utilities[{bad}] is {utilities[bad]}. Give every document a finite utility."
         )
-    if merit and len(bad := np.flatnonzero(utilities < 0)):
+    if merit and utilities.min(initial=0) < 0:
+        bad = (utilities < 0).argmax()
         raise EvenrankError(
-            f"utilities[{bad[0]}] is {utilities[bad[0]]:g}, but {merit} gives exposure in "
+            f"utilities[{bad}] is {utilities[bad]:g}, but {merit} gives exposure in "
             "proportion to relevance, which cannot be negative. Use a model's calibrated "
             "relevance, or demographic_parity, which takes any scores."
         )
 
 
-def read_groups(groups: Groups, n: int) -> dict[str, Column]:
-    """The values by attribute, n of each."""
-    if type(groups) is dict or (type(groups) is not list and hasattr(groups, "columns")):
-        return {name: _column(values, n) for name, values in groups.items()}  # type: ignore[union-attr]
-    if type(groups) is not list and isinstance(groups, Mapping):
-        return read_groups(dict(groups), n)
+def read_groups(groups: Groups, n: int) -> Columns:
+    """The values by attribute, n of each. A mapping or a DataFrame holds several attributes."""
+    if isinstance(groups, list | np.ndarray):  # the usual cases first: the checks below are slow
+        return {LONE_ATTRIBUTE: _column(groups, n)}
+    if isinstance(groups, dict | Mapping):
+        return {name: _column(values, n) for name, values in groups.items()}
+    if hasattr(groups, "columns"):
+        frame: Any = groups
+        return {name: _column(frame[name], n) for name in frame.columns}
     return {LONE_ATTRIBUTE: _column(groups, n)}
 
 
-def _column(values: Any, n: int) -> Column:
-    flat = type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "Uiu"
-    if type(values) is not list and not flat:
-        values = values.tolist() if hasattr(values, "tolist") else values
+def _column(values: Any, n: int) -> list[Any]:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if not isinstance(values, list):
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise EvenrankError(
                 f"groups must hold one value per document, with None for unknown; got {values!r}."
             )
-        values = values if type(values) is list else list(values)
+        values = list(values)
     if len(values) != n:
         raise EvenrankError(
             f"Got {n} utilities but {len(values)} groups; pass one of each per document."
         )
-    return values  # type: ignore[no-any-return]
+    return values
 
 
-def read_protected(protected: Iterable[Any] | None) -> frozenset[str]:
-    names = protected if isinstance(protected, Iterable) else [protected]
-    keys = map(group_key, [names] if isinstance(names, str) else names)
-    return frozenset(key for key in keys if key)
+def read_pins(pinned: Sequence[int], n: int) -> NDArray[np.bool_]:
+    """For each of n documents, whether `pinned` lists its index."""
+    is_pinned = np.zeros(n, np.bool_)
+    for index in pinned:
+        is_whole = isinstance(index, int | np.integer) and not isinstance(index, bool)
+        if not (is_whole and 0 <= index < n):
+            raise EvenrankError(
+                f"pinned must list document indices, from 0 to {n - 1}; got {index!r}."
+            )
+        is_pinned[index] = True
+    return is_pinned
+
+
+def read_tiers(tiers: Sequence[int] | None, n: int) -> Indices:
+    """Small numbers in the order of `tiers`; empty if there are none."""
+    if tiers is None or n == 0:
+        return NO_TIERS
+    given = np.asarray(tiers)
+    if given.shape != (n,) or given.dtype.kind not in "iub":
+        raise EvenrankError(f"tiers must be {n} whole numbers, one per document.")
+    return np.searchsorted(np.sort(given), given)
+
+
+def read_protected(protected: Iterable[Any] | None) -> tuple[Any, ...]:
+    """The names given. A lone name needs no list."""
+    is_lone = isinstance(protected, str) or not isinstance(protected, Iterable)
+    names: Any = [protected] if is_lone else protected
+    return tuple(name for name in names if group_key(name))
 
 
 def read_fraction(name: str, value: Any, example: str) -> float:

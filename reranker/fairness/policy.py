@@ -1,6 +1,6 @@
 """What a policy is, and how settings name one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
@@ -17,15 +17,25 @@ CONSTRAINTS = (*KINDS, "fa_ir", "none")
 
 
 class Policy(Protocol):
+    """What orders a window: `FairExposure`, `FairStar` or `ExposureLedger`."""
+
     @property
-    def needs_relevance(self) -> bool: ...
+    def needs_relevance(self) -> bool:
+        """Whether utilities must be proportional to relevance, and not only in its order."""
 
     @property
     def needs_groups(self) -> bool: ...
 
     def solve(
-        self, utilities: ArrayLike, groups: Groups = None, shares: GivenShares | None = None
-    ) -> RankingDistribution: ...
+        self,
+        utilities: ArrayLike,
+        groups: Groups = None,
+        shares: GivenShares | None = None,
+        *,
+        pinned: Sequence[int] = (),
+        tiers: Sequence[int] | None = None,
+    ) -> RankingDistribution:
+        """Plan one window, as `FairExposure.solve` describes."""
 
 
 def make_policy(
@@ -38,8 +48,12 @@ def make_policy(
     shares: GivenShares | None = None,
     intersect: bool = False,
     alpha: float = 0.1,
+    max_cost: float | None = None,
 ) -> Policy | None:
-    """The policy for a constraint's name, or None for "none"."""
+    """The policy for a constraint's name, or None for "none".
+
+    `alpha` is that of `FairStar`, and the other options are those of `FairExposure`.
+    """
     if constraint not in CONSTRAINTS:
         raise EvenrankError(
             f"Unknown constraint {constraint!r}.{did_you_mean(str(constraint), CONSTRAINTS)} "
@@ -47,11 +61,16 @@ def make_policy(
         )
     if constraint == "none":
         return None
-    common: dict[str, Any] = {"depth": depth, "attention": attention, "intersect": intersect}
+    common: dict[str, Any] = {
+        "protected": protected,
+        "depth": depth,
+        "attention": attention,
+        "shares": shares,
+        "intersect": intersect,
+    }
     if constraint != "fa_ir":
-        return FairExposure(
-            constraint, tolerance=tolerance, protected=protected, shares=shares, **common
-        )
-    if tolerance:
-        raise EvenrankError("fa_ir has no tolerance. Lower alpha, or the protected share.")
-    return FairStar(protected, alpha=alpha, shares=shares, **common)
+        return FairExposure(constraint, tolerance=tolerance, max_cost=max_cost, **common)
+    if tolerance or max_cost is not None:
+        option = "tolerance" if tolerance else "max_cost"
+        raise EvenrankError(f"fa_ir has no {option}. Lower alpha, or the protected share.")
+    return FairStar(alpha=alpha, **common)

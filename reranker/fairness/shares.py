@@ -27,8 +27,8 @@ class Shares:
         self.weights: dict[str, float] = {}
         self.names: dict[str, str] = {}
         for name, weight in given.items():
-            number = type(weight) in (int, float) or isinstance(weight, Real)
-            if not (number and 0 <= weight < math.inf and (key := group_key(name))):
+            key = group_key(name)
+            if not (key and isinstance(weight, int | float | Real) and 0 <= weight < math.inf):
                 raise EvenrankError(
                     "shares must map each group to a number that is not negative, like "
                     f"{{'female': 0.5}}; got {name!r}: {weight!r}."

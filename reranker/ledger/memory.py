@@ -72,6 +72,7 @@ class ExposureLedger:
         if not (isinstance(half_life_days, Real) and half_life_days > 0):
             raise EvenrankError(f"half_life_days must be above 0; got {half_life_days!r}.")
         self.constraint, self.tolerance = constraint, self._pricing.terms.tolerance
+        self.protected_names = self._pricing.terms.protected_names
         self.half_life_days = half_life_days
         self._accounts = self._pricing.new_accounts()
         self._balances = np.zeros((0, 2))  # by account number: due, received

@@ -221,7 +221,7 @@ class Pricing:
         self, accounts: Accounts, by_attribute: Mapping[str, Indices], given: GivenShares | None
     ) -> tuple[Floats, dict[str, float]]:
         """The share of each document's groups, and the groups with a share but no document."""
-        targets = self._shares if given is None else self.terms._read_shares(given)
+        targets = self._shares if given is None else self.terms.read_shares(given)
         if not targets:
             return _NO_SHARES, {}
         matched = match_shares(targets, by_attribute, self.terms.intersect)

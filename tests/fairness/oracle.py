@@ -38,10 +38,30 @@ def pair_constraints(vectors, tolerance=0.0, protected=None):
     ]
 
 
-def optimise(utilities, attention, rows=(), bounds=None, extra_cost=()):
+def sorted_exposure(utilities, attention, tiers=None):
+    """Each document's exposure under a sort in which equals share their ranks."""
+    keys = list(zip(np.zeros(len(utilities)) if tiers is None else tiers, -utilities, strict=True))
+    by_rank = sorted(keys)
+    return np.array([attention[[other == key for other in by_rank]].mean() for key in keys])
+
+
+def held_sets(groups, vectors, protected=None):
+    """The documents of unknown group, and those with no rate, if anything is compared."""
+    if not pair_constraints(vectors, protected=protected):
+        return []
+    memberships = [g if isinstance(g, tuple) else () if g is None else (g,) for g in groups]
+    unknown = np.array([not names for names in memberships])
+    unrated = np.array([all(name not in vectors for name in names) for names in memberships])
+    return [members for members in (unknown, unrated & ~unknown) if members.any()]
+
+
+def optimise(
+    utilities, attention, rows=(), bounds=None, extra_cost=(), held=(), tiers=None, cost=None
+):
     """The most of utilities @ e - extra_cost @ z with rows @ (e, z) <= bounds; None if infeasible.
 
     The variables are all n * n entries of P, the exposure e = P @ attention, and z >= 0.
+    Each set of documents in `held` gets what sorting gives it. `cost` replaces -utilities.
     """
     n, extra = len(utilities), len(extra_cost)
     one, eye = np.ones((1, n)), sparse.eye(n)
@@ -52,20 +72,27 @@ def optimise(utilities, attention, rows=(), bounds=None, extra_cost=()):
             [sparse.kron(eye, attention[None]), -sparse.eye(n, n + extra)],
         ]
     )
+    targets = [members @ sorted_exposure(utilities, attention, tiers) for members in held]
+    holding = np.reshape(
+        [[*np.zeros(n * n), *one, *np.zeros(extra)] for one in held], (-1, n * n + n + extra)
+    )
+    tiers = np.zeros(n) if tiers is None else np.asarray(tiers)
+    allowed = (tiers[:, None] == np.sort(tiers)).ravel()
     rows = sparse.csr_array(np.reshape(rows, (len(rows), n + extra)))
     result = linprog(
-        np.concatenate([np.zeros(n * n), -utilities, extra_cost]),
+        np.concatenate([np.zeros(n * n), -utilities if cost is None else cost, extra_cost]),
         A_ub=sparse.hstack([sparse.csr_array((rows.shape[0], n * n)), rows]),
         b_ub=np.zeros(rows.shape[0]) if bounds is None else bounds,
-        A_eq=equalities,
-        b_eq=np.concatenate([np.ones(2 * n), np.zeros(n)]),
+        A_eq=sparse.vstack([equalities, sparse.csr_array(holding)]),
+        b_eq=np.concatenate([np.ones(2 * n), np.zeros(n), targets]),
+        bounds=[(0, int(one)) for one in allowed] + [(0, None)] * (n + extra),
         options=TIGHT,
     )
     assert result.status in (0, 2), result.message
     return -result.fun if result.status == 0 else None
 
 
-def closest(utilities, attention, vectors, tolerance=0.0, protected=None):
+def closest(utilities, attention, vectors, tolerance=0.0, protected=None, **fixed):
     """The least total distance of rates from a band, and the best utility at that distance."""
     n, count = len(utilities), len(vectors)
     rows = []
@@ -76,10 +103,10 @@ def closest(utilities, attention, vectors, tolerance=0.0, protected=None):
         if not protected or name not in protected:
             rows.append([*vector, -1, *outside])
     distance = np.r_[0, np.ones(count)]
-    least = -optimise(np.zeros(n), attention, rows, extra_cost=distance)
+    least = -optimise(utilities, attention, rows, extra_cost=distance, cost=np.zeros(n), **fixed)
     bounds = np.r_[np.zeros(len(rows)), least + 1e-12]
     rows.append([*np.zeros(n), *distance])
-    return least, optimise(utilities, attention, rows, bounds, np.zeros(count + 1))
+    return least, optimise(utilities, attention, rows, bounds, np.zeros(count + 1), **fixed)
 
 
 def distance_from_band(exposure, vectors, tolerance=0.0, protected=None):

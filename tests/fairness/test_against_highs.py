@@ -33,11 +33,14 @@ def windows(draw):
     return utilities, groups, draw(st.sampled_from([None, 10, 3, 1])), rng
 
 
-def assert_optimal(plan, utilities, attention, rows):
+def assert_optimal(plan, utilities, attention, rows, held=(), tiers=None):
     """Returns whether the constraints can be met."""
     oracle.assert_consistent(plan, attention)
     assert plan.optimal
-    best = oracle.optimise(utilities, attention, rows)
+    as_sorted = oracle.sorted_exposure(utilities, attention, tiers)
+    for members in held:
+        assert members @ plan.exposure == pytest.approx(members @ as_sorted, abs=1e-9)
+    best = oracle.optimise(utilities, attention, rows, held=held, tiers=tiers)
     assert (plan.status == "closest") == (plan.shortfall > 0) == (best is None)
     if best is not None:
         assert plan.utility == pytest.approx(best, abs=1e-7)
@@ -55,7 +58,8 @@ def test_groups(window, constraint, tolerance, protected):
     vectors = oracle.rate_vectors(constraint, utilities, groups)
     rows = oracle.pair_constraints(vectors, tolerance, protected)
     plan = policy.solve(utilities, groups)
-    assert_optimal(plan, utilities, oracle.log_attention(len(groups), depth), rows)
+    held = oracle.held_sets(groups, vectors, protected)
+    assert_optimal(plan, utilities, oracle.log_attention(len(groups), depth), rows, held)
     assert (plan.status == "single_group") == (not rows)
 
 
@@ -74,7 +78,8 @@ def test_infeasible_windows_get_the_least_violation_then_the_best_utility(
     plan = policy.solve(utilities, groups)
 
     vectors = oracle.rate_vectors("disparate_treatment", utilities, groups)
-    least, best = oracle.closest(utilities, attention, vectors, tolerance, protected)
+    held = oracle.held_sets(groups, vectors, protected)
+    least, best = oracle.closest(utilities, attention, vectors, tolerance, protected, held=held)
     rates = {name: vector @ plan.exposure for name, vector in vectors.items()}
     assert plan.status == "closest"
     assert plan.shortfall == pytest.approx(1 - tolerance - rates["heavy"] / max(rates.values()))
@@ -94,12 +99,12 @@ def test_several_attributes_and_values(window, constraint, tolerance, intersect)
     plan = policy.solve(utilities, {"gender": gender, "genre": genre})
 
     crossed = [tuple(g + one for one in many if g) for g, many in zip(gender, genre, strict=True)]
-    rows = []
+    rows, held = [], []
     for groups in [crossed] if intersect else [gender, genre]:
-        rows += oracle.pair_constraints(
-            oracle.rate_vectors(constraint, utilities, groups), tolerance
-        )
-    assert_optimal(plan, utilities, oracle.log_attention(n, depth), rows)
+        vectors = oracle.rate_vectors(constraint, utilities, groups)
+        rows += oracle.pair_constraints(vectors, tolerance)
+        held += oracle.held_sets(groups, vectors)
+    assert_optimal(plan, utilities, oracle.log_attention(n, depth), rows, held)
 
 
 @settings(max_examples=40)
@@ -110,7 +115,8 @@ def test_target_shares(window, tolerance):
     plan = FairExposure(depth=depth, tolerance=tolerance).solve(utilities, groups, shares)
     vectors = oracle.rate_vectors("demographic_parity", utilities, groups, shares)
     rows = oracle.pair_constraints(vectors, tolerance)
-    assert_optimal(plan, utilities, oracle.log_attention(len(groups), depth), rows)
+    held = oracle.held_sets(groups, vectors)
+    assert_optimal(plan, utilities, oracle.log_attention(len(groups), depth), rows, held)
 
 
 @settings(max_examples=80)
@@ -138,3 +144,25 @@ def test_full_size_windows(n, count, depth):
     rows = oracle.pair_constraints(oracle.rate_vectors("demographic_parity", utilities, groups))
     assert_optimal(plan, utilities, oracle.log_attention(n, depth), rows)
     assert len(plan.rankings) <= count
+
+
+@settings(max_examples=60)
+@given(windows(), tolerances, st.sampled_from([1e6, 1e12, 1.7e38, -1e38]))
+def test_one_huge_score_leaves_the_others_their_best_plan(window, tolerance, huge):
+    """HiGHS cannot take such a score: it settles that document's exposure first, then the rest."""
+    utilities, groups, depth, _ = window
+    n = len(utilities)
+    utilities[0] = huge
+    plan = FairExposure(depth=depth, tolerance=tolerance).solve(utilities, groups)
+    assert plan.optimal
+    assert plan.status != "closest"
+
+    attention = oracle.log_attention(n, depth)
+    vectors = oracle.rate_vectors("demographic_parity", utilities, groups)
+    rows, held = oracle.pair_constraints(vectors, tolerance), oracle.held_sets(groups, vectors)
+    first, rest = np.sign(huge) * np.eye(n)[0], np.r_[0, utilities[1:]]
+    most = oracle.optimise(utilities, attention, rows, held=held, cost=-first)
+    bounds = np.r_[np.zeros(len(rows)), 1e-12 - most]
+    best = oracle.optimise(utilities, attention, [*rows, -first], bounds, held=held, cost=-rest)
+    assert first @ plan.exposure == pytest.approx(most, abs=1e-7)
+    assert rest @ plan.exposure == pytest.approx(best, abs=1e-7)

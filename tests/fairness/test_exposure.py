@@ -183,7 +183,7 @@ def test_a_group_that_misses_the_window_is_reported():
     assert (plan.status, plan.missing_groups, plan.shortfall) == ("closest", ("X",), 0.2)
     assert plan.exposure[:3].sum() / plan.exposure[3:].sum() == pytest.approx(5 / 3)
     alone = FairExposure().solve(UTILITIES, ["m"] * 6, shares)
-    assert (alone.status, alone.missing_groups) == ("single_group", ("f", "X"))
+    assert (alone.status, alone.missing_groups) == ("closest", ("f", "X"))
 
 
 def test_attention_and_depth():
@@ -255,3 +255,34 @@ def test_ties_give_mixed_pages_and_not_one_group_at_a_time(utilities):
     plan = FairExposure().solve(utilities, groups)
     women_on_page = (groups[plan.rankings[:, :10]] == "f").sum(axis=1)
     assert set(women_on_page) <= {4, 5, 6}
+
+
+def test_documents_of_unknown_group_get_what_sorting_gives_them():
+    plan = FairExposure(depth=2).solve([9, 8, 7, 6, 1, 1], ["a", "b", None, None, "c", "d"])
+    assert plan.status == "fair"
+    assert_allclose(plan.exposure, np.array([1, 1, 0, 0, 1, 1]) * plan.attention.sum() / 4)
+
+
+@pytest.mark.parametrize("raised", [[1.7e38], [1.7e38, 1.7e38 - 2e31], [1e38, 1e25, 1e12]])
+@pytest.mark.parametrize("groups", [[0] * 30 + [1] * 30, [0, 0, 1] * 5 + [0, 1, 2] * 15])
+def test_huge_scores_give_the_plan_of_large_ones(raised, groups):
+    scores = np.arange(60.0, 0, -1) ** 1.01
+    large, huge = (
+        FairExposure().solve(np.r_[top, scores[len(top) :]], groups)
+        for top in ([1e6, 1e5, 1e4][: len(raised)], raised)
+    )
+    assert huge.optimal
+    assert_allclose(huge.exposure, large.exposure, atol=1e-9)
+    assert huge.cost_of_fairness == pytest.approx(large.cost_of_fairness)
+
+
+def test_a_share_for_a_group_that_is_absent_is_never_single_group():
+    plan = FairExposure(shares={"new": 0.1}).solve([3, 2, 1], ["old"] * 3)
+    assert (plan.status, plan.missing_groups, plan.shortfall) == ("closest", ("new",), 0.1)
+
+
+def test_a_group_that_the_shares_leave_out_is_not_the_solvers_slack():
+    groups = ["a", ("x", "y"), "b", None, "y", ("b", "x")]
+    plan = FairExposure(depth=3, shares={"a": 1, "b": 9}).solve(UTILITIES, groups)
+    assert plan.exposure[[1, 4]].sum() == pytest.approx(plan.attention[1])
+    assert plan.exposure[[2, 5]].sum() == pytest.approx(9 * plan.exposure[0])

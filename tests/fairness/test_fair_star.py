@@ -46,7 +46,9 @@ def test_statuses():
         make_policy("fa_ir", protected=["f"], shares={"f": 0.7}),
     )
     assert policy.solve(utilities, list("fmfffmffff")).status == "already_fair"
-    assert policy.solve(utilities, ["m"] * 10).status == "single_group"
+    assert policy.solve(utilities, ["f"] * 10).status == "single_group"
+    absent = policy.solve(utilities, ["m"] * 10)
+    assert (absent.status, absent.missing_groups, absent.shortfall) == ("closest", ("f",), 1)
     short = policy.solve(utilities, list("mmmmmmmmmf"))
     assert short.status == "closest"
     assert short.shortfall == pytest.approx(1 - 1 / minimum_counts(10, 0.7)[-1])

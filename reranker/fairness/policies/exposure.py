@@ -5,21 +5,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.distribution import Floats, Indices, RankingDistribution, Status, seed_point
 from reranker.core.policy import Attention, Depth
 from reranker.fairness.inputs import (
-    AttentionBySize,
+    Columns,
     Groups,
     check_utilities,
     read_fraction,
     read_groups,
-    read_protected,
-    read_utilities,
 )
 from reranker.fairness.membership import Codebook, Membership
+from reranker.fairness.policies.base import QueryPolicy
 from reranker.fairness.shares import GivenShares, Shares, check_fixed, match_shares, read_shares
 from reranker.fairness.solver import window
 from reranker.fairness.solver.individual import solve_individual
@@ -36,10 +35,13 @@ KINDS = {
 }
 STATUSES: tuple[Status, ...] = ("fair", "already_fair", "closest", "single_group")
 _NO_SHARES = np.zeros(0)
+QUICK_WORK = 10**7  # arithmetic operations: a few milliseconds' worth
 
 
-class FairExposure:
+class FairExposure(QueryPolicy):
     """The most useful distribution of rankings in which groups get exposure at equal rates.
+
+    Documents of unknown group get, together, the exposure that sorting gives them.
 
     Args:
         constraint: what is equal. "demographic_parity": exposure per document.
@@ -53,6 +55,7 @@ class FairExposure:
         shares: for parity, target shares in place of the window's: {group: weight}, or
             {attribute: {group: weight}}.
         intersect: constrain the attributes' intersections, not each attribute on its own.
+        max_cost: no ranking in a plan gives up more than this share of the sort's utility.
     """
 
     def __init__(
@@ -65,20 +68,25 @@ class FairExposure:
         protected: Iterable[Any] | None = None,
         shares: GivenShares | None = None,
         intersect: bool = False,
+        max_cost: float | None = None,
     ) -> None:
         if not isinstance(constraint, str) or constraint not in KINDS:
             raise EvenrankError(
                 f"Unknown constraint {constraint!r}.{did_you_mean(str(constraint), KINDS)} "
                 f"Constraints: {', '.join(KINDS)}."
             )
+        super().__init__(attention, depth, protected)
         self.constraint = constraint
         self.tolerance = read_fraction("tolerance", tolerance, "0.2 is the four-fifths rule")
-        self.protected = read_protected(protected)
         self.intersect = intersect
+        self.max_cost = np.inf
+        if max_cost is not None:
+            self.max_cost = read_fraction("max_cost", max_cost, "0.05 is 5% of the best utility")
         self._kind = KINDS[constraint]
-        self._attention = AttentionBySize(attention, depth)
+        self.needs_relevance = self._kind != PARITY
+        self.needs_groups = self._kind != INDIVIDUAL
         self._membership = Membership(self.protected, intersect)
-        self._shares = self._read_shares(shares)
+        self._shares = self.read_shares(shares)
         check_fixed(self._shares)
         if self._kind == INDIVIDUAL and self.protected:
             raise EvenrankError("The individual constraint reads no groups; leave out protected.")
@@ -86,85 +94,39 @@ class FairExposure:
     def __repr__(self) -> str:
         return f"FairExposure({self.constraint!r}, tolerance={self.tolerance:g})"
 
-    @property
-    def needs_relevance(self) -> bool:
-        """Whether utilities must be proportional to relevance, and not only in its order."""
-        return self._kind != PARITY
-
-    @property
-    def needs_groups(self) -> bool:
-        return self._kind != INDIVIDUAL
-
-    def solve(
-        self, utilities: ArrayLike, groups: Groups = None, shares: GivenShares | None = None
-    ) -> RankingDistribution:
-        """Plan one window.
-
-        Args:
-            utilities: shape (n,).
-            groups: n values, or a mapping from each attribute to n values. None is unknown;
-                a tuple or list makes the document a member of several groups.
-            shares: replaces the policy's own, for this window.
-        """
-        values = read_utilities(utilities)
-        n = len(values)
-        attention, seen = self._attention[n]
-        targets = self._shares if shares is None else self._read_shares(shares)
+    def is_quick(self, groups: Groups, n: int) -> bool:
+        """Whether `solve` should take a few milliseconds at most. Asking takes microseconds."""
+        depth, capped = len(self._attention[n][1]), self.max_cost < np.inf
         if self._kind == INDIVIDUAL:
-            if groups is not None:
-                read_groups(groups, n)
-            check_utilities(values, self.constraint)
-            return solve_individual(values, attention, seen, 1 - self.tolerance)
-
-        encoded = self._membership.encode(read_groups(groups, n))
-        codes = _joined(encoded)
-        claims, missing = self._claims(encoded, targets) if targets else (_NO_SHARES, None)
-        outcome, optimal, shortfall, table, weights = window.solve_window(
-            values, seen, codes, claims, self._kind, 1 - self.tolerance
-        )
-        if outcome == window.BAD_UTILITY:
-            check_utilities(values, self.constraint if self.needs_relevance else None)
-        elif outcome == window.TOO_MANY_GROUPS:
-            raise EvenrankError(
-                f"These {n} documents have more than {MAX_GROUPS} groups, which is the limit. "
-                "Merge rare groups, or use the individual constraint."
-            )
-
-        plan = RankingDistribution(table, weights, values, attention, STATUSES[outcome], shortfall)
-        if not optimal:
-            plan.optimal = False
-            log.warning(
-                "The solver ran out of time or precision on a window of %d documents. Its plan is "
-                "%s, but a better one may exist. Fewer groups or a smaller depth would help.",
-                n,
-                "not fair" if shortfall else "fair",
-            )
-        if missing:
-            plan.missing_groups = tuple(missing)
-            plan.shortfall = max(shortfall, min(1.0, sum(missing.values())))
-            plan.status = "single_group" if outcome == window.SINGLE_GROUP else "closest"
-        return plan
+            return n <= (200 if capped else 2000)
+        codes = _joined(self._membership.encode(read_groups(groups, n)))
+        rows = len(set(codes.tolist())) * (2 if self.tolerance else 1)
+        steps = 10 + rows * rows  # as measured on hard windows
+        return steps * window.step_work(n, depth, rows, len(codes), capped) <= QUICK_WORK
 
     def draw_all(
         self, utilities: Floats, groups: Groups, offsets: Indices, seeds: NDArray[np.uint64]
-    ) -> tuple[Indices, Floats, list[Status]] | None:
+    ) -> tuple[Indices, Floats, list[Status], int] | None:
         """`solve` and `draw` for the windows `offsets[i]:offsets[i + 1]`, without Python's cost.
 
-        Returns the permutations one after another, the attention by rank, and the statuses; or
-        None where the caller must go window by window.
+        Returns the permutations one after another, the attention by rank, the statuses, and in
+        how many `max_cost` is the reason; or None where the caller must go window by window.
         """
         if self._shares or self._kind == INDIVIDUAL or not len(utilities):
             return None
         attention, seen = self._attention[int(np.diff(offsets).max())]
         codes = _joined(self._membership.encode(read_groups(groups, len(utilities))))
-        drawn, outcomes = window.draw_windows(
-            utilities, offsets, seed_point(seeds), seen, codes, self._kind, 1 - self.tolerance
+        terms = self._kind, 1 - self.tolerance, self.max_cost
+        drawn, outcomes, endings = window.draw_windows(
+            utilities, offsets, seed_point(seeds), seen, codes, *terms
         )
         if len(outcomes) < len(seeds):
             return None
-        return drawn, attention, [STATUSES[outcome] for outcome in outcomes.tolist()]
+        capped = np.count_nonzero((outcomes == window.CLOSEST) & (endings == window.OVER_BUDGET))
+        return drawn, attention, [STATUSES[outcome] for outcome in outcomes.tolist()], int(capped)
 
-    def _read_shares(self, shares: GivenShares | None) -> dict[str | None, Shares]:
+    def read_shares(self, shares: GivenShares | None) -> dict[str | None, Shares]:
+        """Check target shares against this constraint, and return them by attribute."""
         targets = read_shares(shares)
         if targets and self._kind != PARITY:
             raise EvenrankError(
@@ -173,6 +135,54 @@ class FairExposure:
             )
         return targets
 
+    def _plan(
+        self,
+        utilities: Floats,
+        columns: Columns,
+        shares: GivenShares | None,
+        attention: Floats,
+        seen: Floats,
+        tiers: Indices,
+    ) -> RankingDistribution:
+        targets = self._shares if shares is None else self.read_shares(shares)
+        ratio = 1 - self.tolerance
+        if self._kind == INDIVIDUAL:
+            self._check(utilities)
+            return solve_individual(utilities, attention, seen, tiers, ratio, self.max_cost)
+
+        encoded = self._membership.encode(columns)
+        claims, missing = self._claims(encoded, targets) if targets else (_NO_SHARES, None)
+        outcome, ending, shortfall, table, weights = window.solve_window(
+            utilities, seen, _joined(encoded), claims, tiers, self._kind, ratio, self.max_cost
+        )
+        if outcome == window.BAD_UTILITY:
+            self._check(utilities)
+        elif outcome == window.TOO_MANY_GROUPS:
+            raise EvenrankError(
+                f"These {len(utilities)} documents have more than {MAX_GROUPS} groups, which is "
+                "the limit in one search. Use the traffic scope, which has none, or merge groups."
+            )
+
+        status = STATUSES[outcome]
+        plan = RankingDistribution(table, weights, utilities, attention, status, shortfall)
+        if ending == window.OVER_BUDGET:
+            plan.note_max_cost()
+        elif ending == window.GAVE_UP:
+            plan.optimal = False
+            log.warning(
+                "The solver ran out of time or precision on a window of %d documents. Its plan is "
+                "%s, but a better one may exist. Fewer groups or a smaller depth would help.",
+                len(utilities),
+                "not fair" if shortfall else "fair",
+            )
+        if missing and len(utilities):
+            plan.status, plan.missing_groups = "closest", tuple(missing)
+            plan.shortfall = max(shortfall, min(1.0, sum(missing.values())))
+        return plan
+
+    def _check(self, utilities: Floats) -> None:
+        check_utilities(utilities, self.constraint if self.needs_relevance else None)
+
     def _claims(
         self, encoded: Mapping[str, tuple[Indices, Codebook]], targets: dict[str | None, Shares]
     ) -> tuple[Floats, dict[str, float]]:
@@ -180,7 +190,8 @@ class FairExposure:
         matched = match_shares(targets, encoded, self.intersect)
         claims, missing = [], {}
         for attribute, (codes, book) in encoded.items():
-            claim, absent = matched.get(attribute, Shares({})).spread(codes, book.keys)
+            known = np.where(codes == book.unknown, 0, codes)
+            claim, absent = matched.get(attribute, Shares({})).spread(known, book.keys)
             claims.append(claim)
             missing.update(absent)
         return np.concatenate(claims), missing

@@ -5,27 +5,21 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
-from reranker.core.distribution import Indices, RankingDistribution, Status
+from reranker.core.distribution import Floats, Indices, RankingDistribution
 from reranker.core.kernels import kernel
 from reranker.core.policy import Attention, Depth
-from reranker.fairness.inputs import (
-    AttentionBySize,
-    Groups,
-    check_utilities,
-    read_fraction,
-    read_groups,
-    read_protected,
-    read_utilities,
-)
+from reranker.fairness.inputs import Columns, check_utilities, read_fraction
 from reranker.fairness.membership import Membership
+from reranker.fairness.policies.base import QueryPolicy
 from reranker.fairness.shares import GivenShares, Shares, check_fixed, read_shares
 from reranker.fairness.solver.rates import FLOOR
+from reranker.fairness.solver.sorting import sort_in_tiers
 
 
-class FairStar:
+class FairStar(QueryPolicy):
     """The best single ranking whose every prefix passes a binomial test on protected documents.
 
     Args:
@@ -36,9 +30,9 @@ class FairStar:
         adjust: correct alpha for testing every prefix. Without it, each prefix is tested at alpha.
         depth: the prefixes tested; None for all.
         attention: used only to report exposure and utility.
+        shares, intersect: as in `FairExposure`.
     """
 
-    needs_relevance = False
     needs_groups = True
 
     def __init__(
@@ -53,7 +47,7 @@ class FairStar:
         shares: GivenShares | None = None,
         intersect: bool = False,
     ) -> None:
-        self.protected = read_protected(protected)
+        super().__init__(attention, depth, protected)
         if not self.protected:
             raise EvenrankError(
                 "fa_ir needs a protected group. Name one, as in protected=['female']."
@@ -61,7 +55,6 @@ class FairStar:
         self.p = None if p is None else read_fraction("p", p, "the protected side's share")
         self.alpha = read_fraction("alpha", alpha, "0.1 is usual")
         self.adjust = adjust
-        self._attention = AttentionBySize(attention, depth)
         self._membership = Membership(self.protected, intersect)
         self._shares = read_shares(shares)
         check_fixed(self._shares)
@@ -69,38 +62,40 @@ class FairStar:
     def __repr__(self) -> str:
         return f"FairStar({sorted(self.protected)}, p={self.p}, alpha={self.alpha:g})"
 
-    def solve(
-        self, utilities: ArrayLike, groups: Groups = None, shares: GivenShares | None = None
+    def _plan(
+        self,
+        utilities: Floats,
+        columns: Columns,
+        shares: GivenShares | None,
+        attention: Floats,
+        seen: Floats,
+        tiers: Indices,
     ) -> RankingDistribution:
-        """Plan one window; the arguments are those of `FairExposure.solve`."""
-        values = read_utilities(utilities)
-        check_utilities(values)
-        n = len(values)
-        attention, seen = self._attention[n]
+        self._check(utilities)
+        n = len(utilities)
         protected = np.zeros(n, np.bool_)
-        for codes, _ in self._membership.encode(read_groups(groups, n)).values():
-            protected |= (codes & FLOOR).reshape(len(codes) // max(n, 1), n).any(axis=0)
-        count = np.count_nonzero(protected)
-        p = self._target(self._shares if shares is None else read_shares(shares))
-        table = minimum_counts(
-            len(seen), count / max(n, 1) if p is None else p, self.alpha, self.adjust
-        )
-        order = (-values).argsort(kind="stable")
-        ranking, moved = _merge(order, protected, table)
+        for codes, _ in self._membership.encode(columns).values():
+            protected[np.flatnonzero(codes & FLOOR) % max(n, 1)] = True
+        count = int(np.count_nonzero(protected))
+        stated = self._target(self._shares if shares is None else read_shares(shares))
+        p = count / max(n, 1) if stated is None else stated
+        table = minimum_counts(len(seen), p, self.alpha, self.adjust)
+        order, tier_end = sort_in_tiers(utilities, tiers)
+        ranking, moved, shortfall = _merge(order, tier_end, protected, table)
 
-        required = int(table[-1]) if n else 0
-        status: Status = "closest" if count < required else "fair" if moved else "already_fair"
-        plan = RankingDistribution(
-            ranking[None],
-            np.ones(1),
-            values,
-            attention,
-            status if 0 < count < n else "single_group",
-            1 - count / required if count < required else 0.0,
-        )
-        if p and not count:
-            plan.missing_groups = tuple(sorted(self.protected))
+        plan = RankingDistribution(ranking[None], np.ones(1), utilities, attention)
+        if p and n and not count:
+            plan.missing_groups, shortfall = tuple(sorted(self.protected)), max(shortfall, p)
+        if shortfall:
+            plan.status, plan.shortfall = "closest", shortfall
+        elif count in (0, n):
+            plan.status = "single_group"
+        elif not moved:
+            plan.status = "already_fair"
         return plan
+
+    def _check(self, utilities: Floats) -> None:
+        check_utilities(utilities)
 
     def _target(self, shares: dict[str | None, Shares]) -> float | None:
         if self.p is not None or not shares:
@@ -170,19 +165,26 @@ def _quantiles(k: int, p: float, alpha: float) -> Indices:
     return table
 
 
-@kernel()
-def _merge(order: Indices, protected: np.ndarray[Any, Any], table: Indices) -> tuple[Indices, bool]:
-    """Take documents in `order`, but the next protected one whenever the table demands it."""
+@kernel(error_model="numpy")
+def _merge(
+    order: Indices, tier_end: Indices, protected: NDArray[np.bool_], table: Indices
+) -> tuple[Indices, bool, float]:
+    """Take documents in `order`, but the tier's next protected one whenever the table demands it.
+
+    Returns the ranking, whether any document moved, and the largest fraction of the required
+    documents that a prefix lacks.
+    """
     n = len(order)
     ranking = np.zeros(n, np.int64)
     next_protected = next_other = count = 0
-    moved = False
+    moved, shortfall = False, 0.0
     for rank in range(n):
         while next_protected < n and not protected[order[next_protected]]:
             next_protected += 1
         while next_other < n and protected[order[next_other]]:
             next_other += 1
-        demanded = rank < len(table) and count < table[rank] and next_protected < n
+        required = table[rank] if rank < len(table) else 0
+        demanded = count < required and next_protected < tier_end[rank]
         if demanded or next_protected < next_other:
             moved |= next_other < next_protected
             ranking[rank] = order[next_protected]
@@ -190,4 +192,6 @@ def _merge(order: Indices, protected: np.ndarray[Any, Any], table: Indices) -> t
         else:
             ranking[rank] = order[next_other]
             next_other += 1
-    return ranking, moved
+        if count < required:
+            shortfall = max(shortfall, 1 - count / required)
+    return ranking, moved, shortfall

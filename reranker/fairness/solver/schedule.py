@@ -7,10 +7,11 @@ cuts, so a plan is stored, and drawn from, without writing out its n rankings.
 """
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from reranker.core.distribution import Floats, Indices, RankingDistribution, Status
+from reranker.core.distribution import Floats, Indices, RankingDistribution
 from reranker.core.kernels import kernel
 
 
@@ -24,11 +25,9 @@ class Schedule(RankingDistribution):
         spans: Floats,
         utilities: Floats,
         attention: Floats,
-        status: Status,
-        shortfall: float,
     ) -> None:
         self.utilities, self.attention = utilities, attention
-        self.status, self.shortfall = status, shortfall
+        self.status, self.shortfall = "fair", 0.0
         self._order, self._pieces, self._spans = order, pieces, spans
 
     @cached_property
@@ -45,6 +44,15 @@ class Schedule(RankingDistribution):
         gained = self.attention[ranks] * np.diff(self._spans).ravel()
         return np.bincount(self._order[places], gained, len(self._order)).astype(np.float64)
 
+    def highest_cost(self, worth: Floats) -> float:
+        """The most that any one page gives up against the sort, given each place's worth."""
+        places, ranks = self._pieces.T
+        costs = (worth[ranks] - worth[places]) * self.attention[ranks]
+        starts, ends = np.searchsorted(self._cuts, self._spans).T
+        count = len(self._cuts)
+        changes = np.bincount(starts, costs, count) - np.bincount(ends, costs, count)
+        return float(changes.cumsum()[:-1].max())
+
     def _at(self, point: float) -> tuple[Indices, float]:
         return _ranking_at(self._order, self._pieces, self._spans, point)
 
@@ -53,67 +61,98 @@ class Schedule(RankingDistribution):
         return np.union1d(self._spans, [0.0, 1.0])
 
 
+class Pieces(NamedTuple):
+    """Stretches of time at one rank. A lane is a linked list of them, in order of time."""
+
+    rank: Indices
+    speed: Floats  # the rank's attention
+    start: Floats
+    end: Floats
+    following: Indices  # the lane's next piece, or -1
+
+
 @kernel(error_model="numpy")
-def build_schedule(exposure: Floats, attention: Floats) -> tuple[Indices, Floats]:
-    """Return the pieces and their spans. `exposure` falls; `attention` has only the seen ranks."""
-    n, k = len(exposure), len(attention)
-    # A lane is a linked list of pieces in order of time. Ranks from k on have no attention.
-    rank, holder = np.zeros(3 * n + 3, np.int64), np.zeros(3 * n + 3, np.int64)
-    following, first = np.zeros(3 * n + 3, np.int64), np.zeros(n + 1, np.int64)
-    start, end, speed = np.zeros(3 * n + 3), np.zeros(3 * n + 3), np.zeros(3 * n + 3)
-    room = np.zeros(n + 1)
+def build_schedule(exposure: Floats, seen: Floats, tier_end: Indices) -> tuple[Indices, Floats]:
+    """Return each seen piece's (place, rank) and (start, end). `exposure` falls in each tier."""
+    n = len(exposure)
+    most = 3 * n
+    pieces = Pieces(
+        np.zeros(most, np.int64),
+        np.zeros(most),
+        np.zeros(most),
+        np.zeros(most),
+        np.zeros(most, np.int64),
+    )
+    holder = np.zeros(most, np.int64)
+    first, room = np.zeros(n, np.int64), np.zeros(n)  # each lane's first piece, and its attention
     for lane in range(n):
-        first[lane] = rank[lane] = lane
-        following[lane], end[lane] = -1, 1.0
-        room[lane] = speed[lane] = attention[lane] if lane < k else 0.0
+        first[lane] = pieces.rank[lane] = lane
+        pieces.following[lane], pieces.end[lane] = -1, 1.0
+        room[lane] = pieces.speed[lane] = seen[lane] if lane < len(seen) else 0.0
 
     # Lanes [0, stacked) have room for the current document; lanes from `fresh` on are untouched.
-    pieces, stacked, fresh = n, 0, 0
+    count, stacked, fresh = n, 0, 0
     for place in range(n):
-        wanted = exposure[place]
-        while fresh < n and (
+        wanted, end = exposure[place], tier_end[place]
+        while fresh < end and (
             stacked == 0 or (room[fresh] >= wanted and room[stacked - 1] > wanted)
         ):
             first[stacked], room[stacked] = first[fresh], room[fresh]
             stacked, fresh = stacked + 1, fresh + 1
         lane = stacked - 1
-        taken = first[lane]
-        if fresh == n or room[lane] - wanted <= 1e-14 * wanted:
-            stacked -= 1  # the lane fits as it is
+        if fresh == end or room[lane] - wanted <= 1e-14 * wanted:
+            taken = first[lane]  # the lane fits as it is
+            stacked -= 1
         else:
-            # The document starts on the slow lane, and the cut is when it has given up enough.
-            fast, slow, excess = first[lane], first[fresh], room[lane] - wanted
-            cut = 0.0
-            while True:
-                until, gap = min(end[fast], end[slow]), speed[fast] - speed[slow]
-                if gap * (until - cut) >= excess or until == 1:
-                    cut = min(until, cut + excess / gap) if gap > 0 else until
-                    break
-                excess, cut = max(0.0, excess - gap * (until - cut)), until
-                fast = following[fast] if end[fast] == until else fast
-                slow = following[slow] if end[slow] == until else slow
-            for source, target in ((fast, pieces), (slow, pieces + 1)):
-                rank[target], speed[target] = rank[source], speed[source]
-                start[target], end[target], following[target] = cut, end[source], following[source]
-                end[source] = cut
-            following[slow], following[fast] = pieces, pieces + 1
-            taken, pieces = first[fresh], pieces + 2
+            taken = first[fresh]
+            _cross_lanes(pieces, first[lane], first[fresh], room[lane] - wanted, count)
+            count += 2
             room[lane] += room[fresh] - wanted
             fresh += 1
             # The new lane may be too small for the next document; then it is that one's slow lane.
-            if lane > 0 and place + 1 < n and room[lane] < exposure[place + 1]:
+            if lane > 0 and place + 1 < end and room[lane] < exposure[place + 1]:
                 stacked, fresh = stacked - 1, fresh - 1
                 first[fresh], room[fresh] = first[lane], room[lane]
         while taken >= 0:
-            holder[taken], taken = place, following[taken]
+            holder[taken] = place
+            taken = pieces.following[taken]
 
-    held, spans, count = np.zeros(2 * pieces, np.int64), np.zeros(2 * pieces), 0
-    for piece in range(pieces):
-        if rank[piece] < k and end[piece] > start[piece]:
-            held[2 * count], held[2 * count + 1] = holder[piece], rank[piece]
-            spans[2 * count], spans[2 * count + 1] = start[piece], end[piece]
-            count += 1
-    return held[: 2 * count].reshape(count, 2), spans[: 2 * count].reshape(count, 2)
+    held, spans, kept = np.zeros((count, 2), np.int64), np.zeros((count, 2)), 0
+    for piece in range(count):
+        if pieces.rank[piece] < len(seen) and pieces.end[piece] > pieces.start[piece]:
+            held[kept, 0], held[kept, 1] = holder[piece], pieces.rank[piece]
+            spans[kept, 0], spans[kept, 1] = pieces.start[piece], pieces.end[piece]
+            kept += 1
+    return held[:kept], spans[:kept]
+
+
+@kernel(error_model="numpy")
+def _cross_lanes(
+    pieces: Pieces, fast_lane: int, slow_lane: int, excess: float, unused: int
+) -> None:
+    """Swap two lanes' tails, at the time by which the slow one has fallen `excess` behind.
+
+    The two pieces that this cuts in half go on in the pieces `unused` and `unused + 1`.
+    """
+    fast, slow, cut, left = fast_lane, slow_lane, 0.0, excess
+    until = min(pieces.end[fast], pieces.end[slow])
+    gap = pieces.speed[fast] - pieces.speed[slow]
+    while gap * (until - cut) < left and until < 1:
+        left -= gap * (until - cut)
+        cut = until
+        if pieces.end[fast] == until:
+            fast = pieces.following[fast]
+        if pieces.end[slow] == until:
+            slow = pieces.following[slow]
+        until = min(pieces.end[fast], pieces.end[slow])
+        gap = pieces.speed[fast] - pieces.speed[slow]
+    cut = min(until, cut + left / gap) if gap > 0 else until
+    for piece, tail in ((fast, unused), (slow, unused + 1)):
+        pieces.rank[tail], pieces.speed[tail] = pieces.rank[piece], pieces.speed[piece]
+        pieces.start[tail], pieces.end[tail] = cut, pieces.end[piece]
+        pieces.following[tail] = pieces.following[piece]
+        pieces.end[piece] = cut
+    pieces.following[slow], pieces.following[fast] = unused, unused + 1
 
 
 @kernel()

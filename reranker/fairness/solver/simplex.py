@@ -1,247 +1,237 @@
 """The exposure LP by column generation: a revised simplex whose columns are rankings.
 
-The master program mixes rankings so that every row of `Rates` holds. Given its dual prices,
-the best next ranking is a sort by utility less the price of each document's groups.
+The master program mixes rankings so that every row of `Rates` holds; a last row makes their
+weights sum to 1. Given its dual prices, the best next ranking is a sort by utility less the
+price of each document's groups.
 
-Each row may be violated at a penalty, so the sorted ranking is a feasible start and no first
-phase is needed. The penalty grows until nothing is violated, or until it outweighs all utility:
-the result then has the least total violation, and the best utility for it.
+Floors and caps may be violated at a penalty, so the sorted ranking is a feasible start. The
+penalty grows until nothing is violated, or until it outweighs all utility: the result then has
+the least total violation, and the best utility for it. Held groups are never violated. Where
+ties leave one short at the start, a first stage with no penalty closes that gap.
 """
 
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
 from reranker.core.kernels import kernel
-from reranker.fairness.solver.rates import CAP, FLOOR, Rates
+from reranker.fairness.solver.basis import (
+    GAP,
+    LEVEL,
+    RANKING,
+    SLACK,
+    VIOLATION,
+    Basis,
+    choose_leaving,
+    exchange,
+    refresh,
+)
+from reranker.fairness.solver.pages import Pages, cost_of, fit_budget
+from reranker.fairness.solver.rates import CAP, FLOOR, HELD, Rates
 from reranker.fairness.solver.sorting import select_head
-
-RANKING, LEVEL, SLACK, VIOLATION = range(4)  # kinds of column
 
 FIRST_PENALTY = 1.0
 PENALTY_STEP = 32.0
 LAST_PENALTY = 1e9
 ROUNDING = 1e-13  # a smaller profit, relative to the largest price, is rounding
+NOTHING = 1e-12  # so is a smaller violation or gap
+LEAST_WEIGHT = 1e-15  # and a ranking with a smaller weight
 
 
 @kernel(error_model="numpy")
-def mix_rankings(
-    utilities: Floats, attention: Floats, rates: Rates, max_steps: int
-) -> tuple[Indices, Floats, bool]:
-    """Return the rankings' heads, one after another, their weights, and whether that is optimal.
+def mix_rankings(pages: Pages, rates: Rates, max_steps: int) -> tuple[Indices, Floats, bool]:
+    """Return the (rankings, depth) documents that are seen, their weights, and if it finished.
 
-    Utilities fall from 1 to 0; `attention` is positive and sums to 1. Unused heads weigh 0.
     Every step holds a valid mix, so one comes back even if steps or precision run out.
     """
-    n, k, rows = len(utilities), len(attention), len(rates.row_group)
-    size = rows + 1  # the last row makes the weights sum to 1
-    # The basis has `size` slots, each with a column, its kind, its value and its utility.
-    basis = np.zeros(size * size).reshape(size, size)
-    inverse = np.zeros(size * size).reshape(size, size)
-    kinds, value, gain = np.zeros(size, np.int64), np.zeros(size), np.zeros(size)
-    price, column, direction = np.zeros(size), np.zeros(size), np.zeros(size)
-    heads, scratch = np.zeros((size + 1) * k, np.int64), np.zeros(n + rates.groups)
-    head = heads[size * k :]
+    size = len(rates.row_group) + 1
+    prices, column, direction = np.zeros(size), np.zeros(size), np.zeros(size)
+    scores, by_group = np.zeros(len(pages.utilities)), np.zeros(len(rates.held_at))
+    head = np.zeros(len(pages.attention), np.int64)
+    for rank in range(len(head)):
+        head[rank] = rank
+    basis = _first_basis(rates, head, column, _describe(pages, rates, head, by_group, column))
 
-    # Start from the sorted ranking, with each row's excess in a slot of its own.
-    gain[rows] = _best_ranking(
-        utilities, attention, rates, price, scratch, heads[rows * k :][:k], column
-    )
-    for row in range(rows):
-        basis[row, row] = inverse[row, row] = -1.0
-        basis[rows, row] = inverse[row, rows] = value[row] = column[row]
-        kinds[row] = VIOLATION if rates.row_bounds[row] & CAP else SLACK
-    basis[rows, rows] = inverse[rows, rows] = value[rows] = 1.0
-
-    penalty, pivots, optimal = FIRST_PENALTY, 0, False  # pivots since the inverse was fresh
-    repriced = False
+    penalty = 0.0 if _total_of(basis, GAP) > NOTHING else FIRST_PENALTY
+    _set_prices(basis, penalty, prices)
+    pivots, finished = 0, False  # pivots since the inverse was fresh
     for _ in range(max_steps):
-        if not repriced:
-            _set_prices(price, inverse, kinds, gain, penalty)
-        rounding, repriced = ROUNDING, False
-        for row in range(size):
-            rounding = max(rounding, ROUNDING * abs(price[row]))
+        rounding = ROUNDING
+        for price in prices:
+            rounding = max(rounding, ROUNDING * abs(price))
 
+        kind, profit = _best_simple_column(rates, prices, penalty, column)
         utility = 0.0
-        kind, profit = _best_simple_column(rates, price, penalty, column)
         if profit <= rounding:
-            kind = RANKING
-            profit = utility = _best_ranking(
-                utilities, attention, rates, price, scratch, head, column
-            )
+            _best_ranking(pages, rates, prices, by_group, scores, head)
+            utility = _describe(pages, rates, head, by_group, column)
+            kind, profit = RANKING, utility
             for row in range(size):
-                profit -= price[row] * column[row]
+                profit -= prices[row] * column[row]
 
         # The inverse drifts, so it is renewed now and then, and before an optimum is believed.
-        if pivots > (12 if profit <= rounding else 50 + 2 * size):
-            if not _invert(basis, inverse):
+        if pivots > (20 if profit <= rounding else 50 + 2 * size):
+            if not refresh(basis):
                 break
-            for slot in range(size):
-                value[slot] = max(0.0, inverse[slot, rows])
+            _set_prices(basis, penalty, prices)
             pivots = 0
-        elif profit <= rounding:
-            violation = 0.0
-            for slot in range(size):
-                violation += value[slot] if kinds[slot] == VIOLATION else 0.0
-            optimal = violation < 1e-12 or penalty > LAST_PENALTY
-            if optimal:
-                break
-            penalty *= PENALTY_STEP
-        else:
-            slot = _leaving(inverse, column, value, direction)
+        elif profit > rounding:
+            slot = choose_leaving(basis, column, direction, penalty > 0)
             if slot < 0:
                 break
-            length = value[slot] / direction[slot]
-            _eliminate(inverse, direction, slot)
+            exchange(basis, slot, column, direction)
+            basis.kinds[slot], basis.gains[slot] = kind, utility
+            for rank in range(len(head)):
+                basis.heads[slot, rank] = head[rank]
             for row in range(size):
-                value[row] = max(0.0, value[row] - length * direction[row])
-                price[row] += profit * inverse[slot, row]
-                basis[slot, row] = column[row]
-            for place in range(k):
-                heads[slot * k + place] = head[place]
-            value[slot], gain[slot], kinds[slot] = length, utility, kind
-            pivots, repriced = pivots + 1, True
+                prices[row] += profit * basis.inverse[slot, row]
+            pivots += 1
+        elif penalty > LAST_PENALTY or (penalty > 0 and _total_of(basis, VIOLATION) < NOTHING):
+            finished = True
+            break
+        else:
+            penalty = max(FIRST_PENALTY, penalty * PENALTY_STEP)
+            _set_prices(basis, penalty, prices)
 
     for slot in range(size):
-        value[slot] = value[slot] if kinds[slot] == RANKING else 0.0
-        optimal &= inverse[slot, rows] > -1e-9  # else precision ran out
-    return heads, value, optimal
+        finished &= basis.inverse[slot, size - 1] > -1e-9  # else precision ran out
+    count = _gather_rankings(basis)
+    return basis.heads[:count], basis.values[:count], finished
 
 
 @kernel()
-def _set_prices(
-    price: Floats, inverse: Floats, kinds: Indices, gain: Floats, penalty: float
-) -> None:
-    for row in range(len(price)):
-        price[row] = 0.0
-    for slot in range(len(price)):
-        worth = -penalty if kinds[slot] == VIOLATION else gain[slot]
-        for row in range(len(price)):
-            price[row] += worth * inverse[slot, row]
+def _first_basis(rates: Rates, head: Indices, column: Floats, utility: float) -> Basis:
+    """One ranking in the last slot, and each row's excess in a slot of its own."""
+    size, last = len(column), len(column) - 1
+    columns, inverse = np.zeros((size, size)), np.zeros((size, size))
+    kinds, values, gains = np.zeros(size, np.int64), np.zeros(size), np.zeros(size)
+    heads = np.zeros((size, len(head)), np.int64)
+    for row in range(last):
+        columns[row, row] = inverse[row, row] = -1.0 if column[row] >= 0 else 1.0
+        columns[last, row] = column[row]
+        inverse[row, last] = values[row] = abs(column[row])
+        if rates.row_bounds[row] == HELD:
+            kinds[row] = GAP
+        else:
+            kinds[row] = VIOLATION if rates.row_bounds[row] & CAP else SLACK
+    columns[last, last] = inverse[last, last] = values[last] = 1.0
+    kinds[last], gains[last] = RANKING, utility
+    for rank in range(len(head)):
+        heads[last, rank] = head[rank]
+    return Basis(columns, inverse, kinds, values, gains, heads)
+
+
+@kernel()
+def _total_of(basis: Basis, kind: int) -> float:
+    total = 0.0
+    for slot in range(len(basis.values)):
+        if basis.kinds[slot] == kind:
+            total += basis.values[slot]
+    return total
+
+
+@kernel()
+def _set_prices(basis: Basis, penalty: float, prices: Floats) -> None:
+    for row in range(len(prices)):
+        prices[row] = 0.0
+    for slot in range(len(prices)):
+        gain = basis.gains[slot]
+        if basis.kinds[slot] == VIOLATION:
+            gain = -penalty
+        elif basis.kinds[slot] == GAP and penalty == 0:
+            gain = -1.0
+        for row in range(len(prices)):
+            prices[row] += gain * basis.inverse[slot, row]
 
 
 @kernel(error_model="numpy")
 def _best_ranking(
-    utilities: Floats,
-    attention: Floats,
-    rates: Rates,
-    price: Floats,
-    scratch: Floats,
-    head: Indices,
-    column: Floats,
-) -> float:
-    """Fill `head` with the best ranking at these prices and `column` with its rates."""
-    n, rows = len(utilities), len(rates.row_group)
-    scores, by_group = scratch[:n], scratch[n:]
-    for number in range(rates.groups):
+    pages: Pages, rates: Rates, prices: Floats, by_group: Floats, scores: Floats, head: Indices
+) -> None:
+    """Fill `head` with the best page at these prices."""
+    for number in range(len(by_group)):
         by_group[number] = 0.0
-    for row in range(rows):
-        by_group[rates.row_group[row]] += price[row]
-    for document in range(n):
-        scores[document] = utilities[document]
-    for layer in range(0, len(rates.group), n):
-        group, coefficient = rates.group[layer:], rates.coefficient[layer:]
-        for document in range(n):
-            scores[document] -= by_group[group[document]] * coefficient[document]
-    select_head(scores, head)
+    for row, number in enumerate(rates.row_group):
+        by_group[number] += prices[row]
+    for document in range(len(scores)):
+        scores[document] = pages.utilities[document]
+    for layer in range(len(rates.group)):
+        for document in range(len(scores)):
+            price = by_group[rates.group[layer, document]]
+            scores[document] -= price * rates.coefficient[layer, document]
+    select_head(scores, pages.tier_end, head)
+    if pages.budget < np.inf and cost_of(pages, head) > pages.budget:
+        fit_budget(pages, scores, head)
 
-    for number in range(rates.groups):
-        by_group[number] = 0.0
+
+@kernel()
+def _describe(pages: Pages, rates: Rates, head: Indices, by_group: Floats, column: Floats) -> float:
+    """Fill `column` with a page's rates, less what each is held at, and return its utility."""
+    for number in range(len(by_group)):
+        by_group[number] = -rates.held_at[number]
     utility = 0.0
-    for place in range(len(head)):
-        utility += utilities[head[place]] * attention[place]
-        entry = head[place]
-        while entry < len(rates.group):
-            by_group[rates.group[entry]] += rates.coefficient[entry] * attention[place]
-            entry += n
-    for row in range(rows):
-        column[row] = by_group[rates.row_group[row]]
-    column[rows] = 1.0
+    for rank, document in enumerate(head):
+        attention = pages.attention[rank]
+        utility += pages.utilities[document] * attention
+        for layer in range(len(rates.group)):
+            by_group[rates.group[layer, document]] += rates.coefficient[layer, document] * attention
+    for row, number in enumerate(rates.row_group):
+        column[row] = by_group[number]
+    column[-1] = 1.0
     return utility
 
 
 @kernel(error_model="numpy")
 def _best_simple_column(
-    rates: Rates, price: Floats, penalty: float, column: Floats
+    rates: Rates, prices: Floats, penalty: float, column: Floats
 ) -> tuple[int, float]:
     """Fill `column` with the best level, slack or violation; return its kind and profit."""
     rows = len(rates.row_group)
-    kind, best, chosen, attributes = LEVEL, 0.0, 0, 0
+    kind, best, chosen = LEVEL, 0.0, 0  # `chosen` is an attribute for a level, and else a row
+    attributes = 0
     for row in range(rows):
         attributes = max(attributes, rates.row_attribute[row] + 1)
-        violates = rates.row_bounds[row] & (CAP if price[row] > 0 else FLOOR)
-        profit = abs(price[row]) - (penalty if violates else 0.0)
-        if profit > best:
+        violates = rates.row_bounds[row] & (CAP if prices[row] > 0 else FLOOR)
+        profit = abs(prices[row]) - (penalty if violates else 0.0)
+        if profit > best and rates.row_bounds[row] != HELD:
             kind, best, chosen = VIOLATION if violates else SLACK, profit, row
     for attribute in range(attributes):
         profit = 0.0
         for row in range(rows):
             if rates.row_attribute[row] == attribute:
-                profit += price[row] * (rates.ratio if rates.row_bounds[row] == FLOOR else 1.0)
+                profit += prices[row] * _part_of_level(rates.row_bounds[row], rates.ratio)
         if profit > best:
             kind, best, chosen = LEVEL, profit, attribute
-    for row in range(rows):
+
+    for row in range(rows + 1):
         column[row] = 0.0
-        if kind == LEVEL and rates.row_attribute[row] == chosen:
-            column[row] = -rates.ratio if rates.row_bounds[row] == FLOOR else -1.0
-    if kind != LEVEL:
-        column[chosen] = -1.0 if price[chosen] > 0 else 1.0
-    column[rows] = 0.0
+    if kind == LEVEL:
+        for row in range(rows):
+            if rates.row_attribute[row] == chosen:
+                column[row] = -_part_of_level(rates.row_bounds[row], rates.ratio)
+    else:
+        column[chosen] = -1.0 if prices[chosen] > 0 else 1.0
     return kind, best
 
 
-@kernel(error_model="numpy", fastmath={"reassoc", "contract"})
-def _leaving(inverse: Floats, column: Floats, value: Floats, direction: Floats) -> int:
-    """Fill `direction` and choose the slot to leave: of near ties, the largest pivot (Harris)."""
-    size = len(value)
-    longest = np.inf
-    for slot in range(size):
-        total = 0.0
-        for row in range(size):
-            total += inverse[slot, row] * column[row]
-        direction[slot] = total
-        if total > 1e-11:
-            longest = min(longest, (value[slot] + 1e-13) / total)
-    chosen, pivot = -1, 1e-11
-    for slot in range(size):
-        if direction[slot] > pivot and value[slot] <= longest * direction[slot]:
-            chosen, pivot = slot, direction[slot]
-    return chosen
+@kernel()
+def _part_of_level(bounds: int, ratio: float) -> float:
+    """How much of its attribute's level a row's rate is compared with."""
+    if bounds == HELD:
+        return 0.0
+    return ratio if bounds == FLOOR else 1.0
 
 
 @kernel(error_model="numpy")
-def _eliminate(inverse: Floats, direction: Floats, slot: int) -> None:
-    """Update the inverse for a column that enters at `slot`."""
-    pivot_row, scale = inverse[slot], 1 / direction[slot]
-    for row in range(len(direction)):
-        pivot_row[row] *= scale
-    for other in range(len(direction)):
-        factor, other_row = direction[other], inverse[other]
-        if other != slot and factor != 0:
-            for row in range(len(direction)):
-                other_row[row] -= factor * pivot_row[row]
-
-
-@kernel(error_model="numpy", fastmath={"reassoc", "contract"})
-def _invert(basis: Floats, inverse: Floats) -> bool:
-    """Compute the inverse afresh, to shed rounding errors. False if the basis is singular."""
-    size = len(basis)
-    direction = np.zeros(size)
-    for slot in range(size):
-        for row in range(size):
-            inverse[slot, row] = 1.0 if slot == row else 0.0
-    for slot in range(size):
-        largest = slot
-        for other in range(size):
-            total = 0.0
-            for row in range(size):
-                total += inverse[other, row] * basis[slot, row]
-            direction[other] = total
-            if other > slot and abs(total) > abs(direction[largest]):
-                largest = other
-        if direction[largest] == 0:
-            return False
-        direction[slot], direction[largest] = direction[largest], direction[slot]
-        for row in range(size):
-            inverse[slot, row], inverse[largest, row] = inverse[largest, row], inverse[slot, row]
-        _eliminate(inverse, direction, slot)
-    return True
+def _gather_rankings(basis: Basis) -> int:
+    """Move the rankings in use to the first slots, with weights that sum to 1, and count them."""
+    count, total = 0, 0.0
+    for slot in range(len(basis.values)):
+        if basis.kinds[slot] == RANKING and basis.values[slot] > LEAST_WEIGHT:
+            total += basis.values[slot]
+            basis.values[count] = basis.values[slot]
+            for rank in range(basis.heads.shape[1]):
+                basis.heads[count, rank] = basis.heads[slot, rank]
+            count += 1
+    for slot in range(count):
+        basis.values[slot] /= total
+    return count

@@ -30,56 +30,80 @@ def best_first(scores: Floats) -> Indices:
             for other in range(len(after)):
                 place += int(after[other] > score)
             order[place] = index
-    merged = np.zeros(n, np.int64)
     width = RUN
     while width < n:
-        for start in range(0, n, 2 * width):
-            middle, end = min(start + width, n), min(start + 2 * width, n)
-            left, right, out = start, middle, start
-            while left < middle and right < end:
-                # Arithmetic in place of a branch, which would be mispredicted half of the time.
-                first, second = order[left], order[right]
-                overtakes = int(scores[second] > scores[first])
-                merged[out] = first + (second - first) * overtakes
-                right += overtakes
-                left += 1 - overtakes
-                out += 1
-            rest = left if left < middle else right
-            for place in range(end - out):
-                merged[out + place] = order[rest + place]
-        order, merged = merged, order
+        order = _merge_runs(scores, order, width)
         width *= 2
     return order
 
 
 @kernel()
-def select_head(scores: Floats, head: Indices) -> None:
-    """Fill `head` with the first entries of `best_first(scores)`."""
-    k = len(head)
-    if k > SHORT_HEAD and k * k > 8 * len(scores):
-        order = best_first(scores)
-        for place in range(k):
-            head[place] = order[place]
-        return
-    bar = -np.inf
-    for index in range(len(scores)):
-        score = scores[index]
-        if index < k or score > bar:
-            place = min(index, k - 1)
-            while place > 0 and scores[head[place - 1]] < score:
-                head[place] = head[place - 1]
-                place -= 1
-            head[place] = index
-            bar = scores[head[min(index, k - 1)]]
+def _merge_runs(scores: Floats, order: Indices, width: int) -> Indices:
+    """Merge each sorted run of `width` indices with the next."""
+    n = len(order)
+    merged = np.zeros(n, np.int64)
+    for start in range(0, n, 2 * width):
+        middle, end = min(start + width, n), min(start + 2 * width, n)
+        left, right, out = start, middle, start
+        while left < middle and right < end:
+            # Arithmetic in place of a branch, which would be mispredicted half of the time.
+            first, second = order[left], order[right]
+            overtakes = int(scores[second] > scores[first])
+            merged[out] = first + (second - first) * overtakes
+            right += overtakes
+            left += 1 - overtakes
+            out += 1
+        rest = left if left < middle else right
+        for place in range(end - out):
+            merged[out + place] = order[rest + place]
+    return merged
 
 
-@kernel(error_model="numpy")
-def share_among_equals(exposure: Floats, falling: Floats) -> None:
-    """Give each run of equal values in `falling` its mean exposure."""
-    start, total = 0, 0.0
-    for place in range(len(falling)):
-        total += exposure[place]
-        if place + 1 == len(falling) or falling[place + 1] != falling[start]:
-            for member in range(start, place + 1):
-                exposure[member] = total / (place + 1 - start)
-            start, total = place + 1, 0.0
+@kernel()
+def sort_in_tiers(utilities: Floats, tiers: Indices) -> tuple[Indices, Indices]:
+    """The order by rising tier and falling utility, and for each place, where its tier ends.
+
+    Empty `tiers` put every document in one.
+    """
+    n = len(utilities)
+    order, tier_end = best_first(utilities), np.zeros(n, np.int64)
+    if len(tiers):
+        keys = np.zeros(n)
+        for place in range(n):
+            keys[place] = -tiers[order[place]]
+        by_tier = best_first(keys)
+        for place in range(n):
+            by_tier[place] = order[by_tier[place]]
+        order = by_tier
+    end = n
+    for place in range(n - 1, -1, -1):
+        tier_end[place] = end
+        if len(tiers) and tiers[order[place - 1]] != tiers[order[place]]:
+            end = place
+    return order, tier_end
+
+
+@kernel()
+def select_head(scores: Floats, tier_end: Indices, head: Indices) -> None:
+    """Fill `head` with the top of the ranking that sorts each tier by falling score."""
+    start = 0
+    while start < len(head):
+        end = tier_end[start]
+        stop = min(end, len(head))
+        wanted = stop - start
+        if wanted > SHORT_HEAD and wanted * wanted > 8 * (end - start):
+            order = best_first(scores[start:end])
+            for place in range(wanted):
+                head[start + place] = start + order[place]
+        else:
+            bar = -np.inf  # the score to beat, once the head is full
+            for document in range(start, end):
+                score = scores[document]
+                if document < stop or score > bar:
+                    last = place = min(document, stop - 1)
+                    while place > start and scores[head[place - 1]] < score:
+                        head[place] = head[place - 1]
+                        place -= 1
+                    head[place] = document
+                    bar = scores[head[last]]
+        start = end

@@ -4,18 +4,31 @@ import numpy as np
 
 from reranker.core.distribution import Floats, Indices, ranking_at
 from reranker.core.kernels import kernel
-from reranker.fairness.solver.rates import MAX_GROUPS, PARITY, Rates, build_rates, shortfall_of
+from reranker.fairness.solver.pages import BISECTIONS, Pages, cost_of, worth_and_budget
+from reranker.fairness.solver.rates import (
+    PARITY,
+    Rates,
+    build_rates,
+    number_groups,
+    shortfall_of,
+)
+from reranker.fairness.solver.scaling import scale_utilities
 from reranker.fairness.solver.simplex import mix_rankings
-from reranker.fairness.solver.sorting import best_first, share_among_equals
+from reranker.fairness.solver.sorting import sort_in_tiers
+from reranker.fairness.solver.ties import (
+    favour_mixed_pages,
+    find_ties,
+    interleave,
+    share_among_equals,
+    split_ties,
+)
 
-FAIR, ALREADY_FAIR, CLOSEST, SINGLE_GROUP, BAD_UTILITY, TOO_MANY_GROUPS = range(6)
+FAIR, ALREADY_FAIR, CLOSEST, SINGLE_GROUP, BAD_UTILITY, TOO_MANY_GROUPS = range(6)  # outcomes
+SOLVED, OVER_BUDGET, GAVE_UP = range(3)  # how the search ended
 
-# A ranking with a smaller weight is rounding.
-LEAST_WEIGHT = 1e-15
-# Of the span of utilities: above the solver's rounding, and far below any real difference.
-TRACE = 1e-9
-# Arithmetic operations allowed per thousand documents: a few seconds' worth at most.
-WORK = 10**10
+# Arithmetic operations allowed per thousand documents: about a second's worth. A limit on work
+# gives every worker the same plan, which a limit on time would not.
+WORK = 4 * 10**9
 
 
 @kernel(error_model="numpy")
@@ -24,72 +37,61 @@ def solve_window(
     seen: Floats,
     codes: Indices,
     shares: Floats,
+    tiers: Indices,
     kind: int,
     ratio: float,
-) -> tuple[int, bool, float, Indices, Floats]:
-    """Return the outcome, whether it is optimal, the shortfall, the rankings and their weights.
+    max_cost: float,
+) -> tuple[int, int, float, Indices, Floats]:
+    """Return the outcome, how the search ended, the shortfall, the rankings and their weights.
 
-    `seen` is the attention of the ranks that have some. If there are ties, one more row after
-    the rankings labels them.
+    `seen` is the attention of the ranks that have some. `shares` has one entry per code, and
+    `tiers` one per document; either may be empty. If there are ties, one more row after the
+    rankings labels them.
     """
-    n, k = len(utilities), min(len(utilities), len(seen))
+    n = len(utilities)
     for utility in utilities:
         if not abs(utility) < np.inf or (utility < 0 and kind != PARITY):
-            return BAD_UTILITY, False, 0.0, np.zeros(0, np.int64).reshape(0, n), np.zeros(0)
-    order = best_first(utilities)
-    rates = build_rates(utilities, order, codes, shares, kind, ratio)
-    if rates.groups > MAX_GROUPS + 1:
-        return TOO_MANY_GROUPS, False, 0.0, np.zeros(0, np.int64).reshape(0, n), np.zeros(0)
+            return BAD_UTILITY, GAVE_UP, 0.0, np.zeros((0, n), np.int64), np.zeros(0)
 
-    attention, total = np.zeros(k), 0.0
-    for rank in range(k):
-        total += seen[rank]
-    for rank in range(k):
-        attention[rank] = seen[rank] / total
-
-    # From here on, documents are numbered by falling utility.
-    falling, scaled, exposure = np.zeros(n), np.zeros(n), np.zeros(n)
-    ties, tied, span = np.zeros(n, np.int64), False, 0.0
+    # From here on, documents are numbered in sorted order.
+    order, tier_end = sort_in_tiers(utilities, tiers)
+    group, code_of = number_groups(codes, order)
+    if not len(code_of):
+        return TOO_MANY_GROUPS, GAVE_UP, 0.0, np.zeros((0, n), np.int64), np.zeros(0)
+    falling = np.zeros(n)
     for place in range(n):
-        above_lowest = utilities[order[place]] / 2 - utilities[order[n - 1]] / 2  # cannot overflow
-        span = above_lowest if place == 0 else span
-        scaled[place] = above_lowest / span if span > 0 else 0.0
         falling[place] = utilities[order[place]]
-        same = place > 0 and falling[place] == falling[place - 1]
-        ties[place] = ties[place - 1] if same else place
-        tied |= same
-        exposure[place] = attention[place] if place < k else 0.0
+    attention = _with_sum_of_one(seen[:n])
+    ties, any_tied = find_ties(falling, tier_end)
+    exposure = attention if not any_tied else _taking_turns(attention, ties)
+    share_of = _shares_by_group(shares, order, group, len(code_of))
+    rates = build_rates(falling, group, code_of, share_of, exposure, kind, ratio)
 
-    outcome, solved, optimal, mixed = SINGLE_GROUP, True, True, 1
-    heads, weights = np.zeros(0, np.int64), np.zeros(1)
-    weights[0] = 1.0
-    if len(rates.row_group):
-        solved = shortfall_of(rates, exposure) == 0
-        outcome = ALREADY_FAIR if solved else FAIR
-        if tied:
-            # Ties rotate across groups if that is fair, and otherwise only within them.
-            share_among_equals(exposure, falling)
-            if shortfall_of(rates, exposure) == 0:
-                solved = True
-                _interleave(order, ties, rates)
-            else:
-                tied = _split_ties(ties, rates)
-    if not solved:
-        if tied:
-            _favour_mixed_pages(scaled, ties, k)
-        size = len(rates.row_group) + 1
-        work = WORK * max(1, n // 1000)
-        steps = min(1000 * size, work // (2 * size * size + 8 * len(codes) + 200 * k))
-        heads, weights, optimal = mix_rankings(scaled, attention, rates, steps)
-        mixed = _gather(heads, weights, attention, exposure)
+    shortfall, holds = shortfall_of(rates, attention)
+    needs_mixing = shortfall > 0 or not holds
+    outcome = FAIR if needs_mixing else ALREADY_FAIR
+    if not len(rates.row_group):
+        outcome = SINGLE_GROUP
+    elif any_tied:
+        # Ties take turns across groups if that is fair, and otherwise only within them.
+        if shortfall_of(rates, exposure)[0] == 0:
+            outcome = FAIR if shortfall > 0 else ALREADY_FAIR
+            order, needs_mixing = interleave(order, ties, group[0], len(code_of)), False
+        else:
+            any_tied = split_ties(ties, group)
 
-    table = np.zeros((mixed + tied) * n, np.int64).reshape(mixed + tied, n)
-    _complete(table, heads, mixed, 0 if solved else k, order)
-    if tied:
-        for place in range(n):
-            table[mixed, order[place]] = ties[place]
-    shortfall = 0.0 if solved else shortfall_of(rates, exposure)
-    return CLOSEST if shortfall > 0 else outcome, optimal, shortfall, table, weights[:mixed]
+    if needs_mixing:
+        scaled = scale_utilities(falling, tier_end)
+        if any_tied:
+            favour_mixed_pages(scaled, ties, len(attention))
+        heads, weights, ending = _mix(falling, scaled, attention, tier_end, rates, max_cost)
+        shortfall, holds = shortfall_of(rates, _exposure_of(heads, weights, attention, n))
+        outcome = CLOSEST if shortfall > 0 else FAIR
+        ending = ending if holds else GAVE_UP
+    else:
+        heads, weights, ending, shortfall = np.zeros((1, 0), np.int64), np.zeros(1), SOLVED, 0.0
+        weights[0] = 1.0
+    return outcome, ending, shortfall, _table(heads, order, ties, any_tied), weights
 
 
 @kernel(error_model="numpy")
@@ -101,112 +103,125 @@ def draw_windows(
     codes: Indices,
     kind: int,
     ratio: float,
-) -> tuple[Indices, Indices]:
-    """Solve and draw many windows. Stops at the first that needs an error or a warning."""
+    max_cost: float,
+) -> tuple[Indices, Indices, Indices]:
+    """Solve and draw many windows; return the draws, the outcomes and the endings.
+
+    Stops at the first window that needs an error or a warning, with fewer outcomes than points.
+    """
     total = len(utilities)
-    drawn, outcomes = np.zeros(total, np.int64), np.zeros(len(points), np.int64)
+    layers = len(codes) // total
+    drawn = np.zeros(total, np.int64)
+    outcomes, endings = np.zeros(len(points), np.int64), np.zeros(len(points), np.int64)
+    no_shares, no_tiers = np.zeros(0), np.zeros(0, np.int64)
     for query in range(len(points)):
         start, n = offsets[query], offsets[query + 1] - offsets[query]
-        own = np.zeros(len(codes) // total * n, np.int64)
-        for layer in range(len(codes) // total):
+        own = np.zeros(layers * n, np.int64)
+        for layer in range(layers):
             for place in range(n):
                 own[layer * n + place] = codes[layer * total + start + place]
-        outcomes[query], optimal, _, table, weights = solve_window(
-            utilities[start : start + n], seen, own, seen[:0], kind, ratio
+        outcomes[query], endings[query], _, table, weights = solve_window(
+            utilities[start : start + n], seen, own, no_shares, no_tiers, kind, ratio, max_cost
         )
-        if not optimal:
-            return drawn, outcomes[:query]
+        if endings[query] == GAVE_UP:
+            return drawn, outcomes[:query], endings[:query]
         ranking = ranking_at(table, weights, points[query])[0]
         for place in range(n):
             drawn[start + place] = ranking[place]
-    return drawn, outcomes
+    return drawn, outcomes, endings
 
 
 @kernel()
-def _split_ties(ties: Indices, rates: Rates) -> bool:
-    """Keep only documents with the same groups tied. True if any still are."""
-    n = len(ties)
-    leaders, count, tied = np.zeros(n, np.int64), 0, False
-    for place in range(n):
-        if ties[place] == place:
-            count = 0
-        ties[place] = place
-        for leader in leaders[:count]:
-            layer = 0
-            while layer < len(rates.group) and (
-                rates.group[layer + place] == rates.group[layer + leader]
-            ):
-                layer += n
-            if layer == len(rates.group):
-                ties[place], tied = leader, True
-                break
-        if ties[place] == place:
-            leaders[count] = place
-            count += 1
-    return tied
+def step_work(n: int, depth: int, rows: int, memberships: int, has_budget: bool) -> int:
+    """About how many arithmetic operations one step of the simplex method takes."""
+    pivot, sort = 2 * rows * rows, 8 * memberships + 200 * depth
+    return pivot + (BISECTIONS * sort + 8 * n * depth if has_budget else sort)
 
 
 @kernel(error_model="numpy")
-def _interleave(order: Indices, ties: Indices, rates: Rates) -> None:
-    """Spread each group evenly through each tie, so that every turn of it is a mixed page."""
-    n = len(order)
-    keys, given = np.zeros(n), np.zeros(n, np.int64)
-    last_tie, members = np.zeros(rates.groups, np.int64), np.zeros(rates.groups, np.int64)
-    for place in range(n):
-        group = rates.group[place]
-        members[group] = members[group] + 1 if last_tie[group] == ties[place] + 1 else 1
-        last_tie[group], keys[place], given[place] = ties[place] + 1, members[group], order[place]
-    for place in range(n - 1, -1, -1):  # a group's last member in a tie knows their number
-        group = rates.group[place]
-        if last_tie[group] != -ties[place] - 1:
-            last_tie[group], members[group] = -ties[place] - 1, keys[place]
-        keys[place] = -ties[place] - (keys[place] - 0.5) / members[group]
-    spread = best_first(keys)
-    for place in range(n):
-        order[place] = given[spread[place]]
+def _mix(
+    falling: Floats,
+    scaled: Floats,
+    attention: Floats,
+    tier_end: Indices,
+    rates: Rates,
+    max_cost: float,
+) -> tuple[Indices, Floats, int]:
+    """The best mix of any pages; or if one of those costs too much, of pages that do not."""
+    n, depth, rows = len(falling), len(attention), len(rates.row_group) + 1
+    work = WORK * max(1, n // 1000)
+    steps = min(1000 * rows, work // step_work(n, depth, rows, rates.group.size, False))
+    any_page = Pages(scaled, attention, tier_end, falling, np.inf)
+    heads, weights, finished = mix_rankings(any_page, rates, steps)
+    if max_cost < np.inf:
+        worth, budget = worth_and_budget(falling, attention, max_cost)
+        affordable = Pages(scaled, attention, tier_end, worth, budget)
+        for row in range(len(heads)):
+            if cost_of(affordable, heads[row]) > budget:
+                steps = min(steps, work // step_work(n, depth, rows, rates.group.size, True))
+                heads, weights, _ = mix_rankings(affordable, rates, steps)
+                return heads, weights, OVER_BUDGET
+    return heads, weights, SOLVED if finished else GAVE_UP
 
 
 @kernel(error_model="numpy")
-def _favour_mixed_pages(scaled: Floats, ties: Indices, k: int) -> None:
-    """Make each further member of a tie worth a trace less than the one before.
-
-    Among ties, pages that each hold a single group can be as good on average as mixed pages.
-    A visitor sees one page, so the mixed ones should win.
-    """
-    before = np.zeros(len(ties), np.int64)
-    for place in range(len(ties)):
-        scaled[place] -= TRACE * min(before[ties[place]], k) / k
-        before[ties[place]] += 1
-
-
-@kernel(error_model="numpy")
-def _gather(heads: Indices, weights: Floats, attention: Floats, exposure: Floats) -> int:
-    """Move the rankings in use to the front, fill in their exposure, and count them."""
-    k, total, count = len(attention), 0.0, 0
+def _with_sum_of_one(weights: Floats) -> Floats:
+    result, total = np.zeros(len(weights)), 0.0
     for weight in weights:
-        total += weight if weight > LEAST_WEIGHT else 0.0
-    for document in range(len(exposure)):
-        exposure[document] = 0.0
-    for slot in range(len(weights)):
-        if weights[slot] > LEAST_WEIGHT:
-            weights[count] = weights[slot] / total
-            for rank in range(k):
-                document = heads[count * k + rank] = heads[slot * k + rank]
-                exposure[document] += weights[count] * attention[rank]
-            count += 1
-    return count
+        total += weight
+    for index in range(len(weights)):
+        result[index] = weights[index] / total
+    return result
 
 
 @kernel()
-def _complete(table: Indices, heads: Indices, count: int, k: int, order: Indices) -> None:
-    """Write each head, then the other documents by utility, in the caller's numbering."""
-    placed_by = np.zeros(len(order), np.int64)
+def _taking_turns(attention: Floats, ties: Indices) -> Floats:
+    """Each document's exposure under the sort, if ties take turns."""
+    exposure = np.zeros(len(ties))
+    for rank in range(len(attention)):
+        exposure[rank] = attention[rank]
+    share_among_equals(exposure, ties)
+    return exposure
+
+
+@kernel()
+def _shares_by_group(shares: Floats, order: Indices, group: Indices, groups: int) -> Floats:
+    if not len(shares):
+        return shares
+    layers, n = group.shape
+    share_of = np.zeros(groups)
+    for layer in range(layers):
+        for place in range(n):
+            share_of[group[layer, place]] = shares[layer * n + order[place]]
+    return share_of
+
+
+@kernel()
+def _exposure_of(heads: Indices, weights: Floats, attention: Floats, n: int) -> Floats:
+    exposure = np.zeros(n)
+    for row in range(len(heads)):
+        for rank in range(len(attention)):
+            exposure[heads[row, rank]] += weights[row] * attention[rank]
+    return exposure
+
+
+@kernel()
+def _table(heads: Indices, order: Indices, ties: Indices, any_tied: bool) -> Indices:
+    """Each head followed by the other documents in order, then the ties, as the caller numbers."""
+    count, depth = heads.shape
+    n = len(order)
+    table = np.zeros((count + any_tied, n), np.int64)
+    placed_in = np.zeros(n, np.int64)  # the last row whose head had the document, from 1
     for row in range(count):
-        for rank in range(k):
-            table[row, rank] = order[heads[row * k + rank]]
-            placed_by[heads[row * k + rank]] = row + 1
-        rank = k
-        for document in range(len(order)):
-            if placed_by[document] != row + 1:
-                table[row, rank] = order[document]
+        for rank in range(depth):
+            table[row, rank] = order[heads[row, rank]]
+            placed_in[heads[row, rank]] = row + 1
+        rank = depth
+        for place in range(n):
+            if placed_in[place] != row + 1:
+                table[row, rank] = order[place]
                 rank += 1
+    if any_tied:
+        for place in range(n):
+            table[count, order[place]] = ties[place]
+    return table

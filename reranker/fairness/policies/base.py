@@ -1,0 +1,107 @@
+"""What the policies for one search share: their arguments, pins and tiers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from indexer.basics.groups import group_key
+from reranker.core.distribution import (
+    Floats,
+    Indices,
+    PinnedPlan,
+    RankingDistribution,
+    sorted_plan,
+)
+from reranker.core.policy import Attention, Depth
+from reranker.fairness.inputs import (
+    NO_TIERS,
+    AttentionBySize,
+    Columns,
+    Groups,
+    read_groups,
+    read_pins,
+    read_protected,
+    read_tiers,
+    read_utilities,
+)
+from reranker.fairness.shares import GivenShares
+
+
+class QueryPolicy:
+    """A policy that plans each search by itself. This one only sorts; subclasses constrain."""
+
+    needs_relevance = False
+    needs_groups = False
+
+    def __init__(
+        self,
+        attention: Attention = None,
+        depth: Depth = "auto",
+        protected: Iterable[Any] | None = None,
+    ) -> None:
+        self.protected_names = read_protected(protected)  # as given, for messages
+        self.protected = frozenset(str(group_key(name)) for name in self.protected_names)
+        self._attention = AttentionBySize(attention, depth)
+
+    def solve(
+        self,
+        utilities: ArrayLike,
+        groups: Groups = None,
+        shares: GivenShares | None = None,
+        *,
+        pinned: Sequence[int] = (),
+        tiers: Sequence[int] | None = None,
+    ) -> RankingDistribution:
+        """Plan one window of n documents.
+
+        Args:
+            utilities: shape (n,).
+            groups: n values, or a mapping from each attribute to n values. None is unknown;
+                a tuple or list makes the document a member of several groups.
+            shares: replaces the policy's own, for this window.
+            pinned: indices of documents that keep their positions as their ranks. The others are
+                planned over the ranks that remain, as if the pinned ones did not exist.
+            tiers: n integers. Pins aside, no document ranks above one of a lower tier.
+
+        Returns:
+            The rankings and their probabilities, with a status that says if they are fair.
+        """
+        values = read_utilities(utilities)
+        n = len(values)
+        columns = read_groups(groups, n) if self.needs_groups or groups is not None else {}
+        attention, seen = self._attention[n]
+        if tiers is None and not len(pinned):
+            return self._plan(values, columns, shares, attention, seen, NO_TIERS)
+
+        is_pinned, tier_numbers = read_pins(pinned, n), read_tiers(tiers, n)
+        self._check(np.where(is_pinned, 0.0, values))  # while an error can name the right index
+        free = np.flatnonzero(~is_pinned)
+        if len(free) < n:
+            indices = free.tolist()
+            columns = {name: [column[at] for at in indices] for name, column in columns.items()}
+            tier_numbers = tier_numbers[free] if len(tier_numbers) else NO_TIERS
+        left = attention[free]
+        plan = self._plan(values[free], columns, shares, left, left[left > 0], tier_numbers)
+        plan.tiers = tier_numbers
+        return PinnedPlan(plan, is_pinned, values, attention) if len(free) < n else plan
+
+    def is_quick(self, groups: Groups, n: int) -> bool:
+        """Whether `solve` should take a few milliseconds at most. Asking takes microseconds."""
+        return n <= 2000
+
+    def _plan(
+        self,
+        utilities: Floats,
+        columns: Columns,
+        shares: GivenShares | None,
+        attention: Floats,
+        seen: Floats,
+        tiers: Indices,
+    ) -> RankingDistribution:
+        """Plan a window with no pins. `seen` is the attention of the ranks that have some."""
+        return sorted_plan(utilities, attention, tiers)
+
+    def _check(self, utilities: Floats) -> None:
+        """Refuse utilities that the policy cannot rank. A plain sort takes any."""

@@ -8,19 +8,23 @@ import subprocess
 import sys
 import threading
 import time
+from base64 import b64encode
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from opensearchpy import helpers
-from prometheus_client.parser import text_string_to_metric_families
 
 from indexer.connection import connect
+from indexer.errors import EvenrankError
+from reranker.config import parse_settings
 from reranker.launcher import TemporaryEngine
+from reranker.proxy.process.server import prepare
 from tests.proxy.conftest import MAPPING, generated_jobs
 from tests.proxy.shapes import Q
-from tests.proxy.support import send
+from tests.proxy.support import ndjson, proxy_for, send
+from tests.proxy.trouble import eventually, frozen_node, total
 
 BODY = {"query": Q, "ext": {"evenrank": {"draw": 1}}}
 SETTINGS = """
@@ -40,18 +44,10 @@ secret_votes = {{ field = "votes", transform = "log1p" }}
 """
 
 
-def eventually(condition, seconds=90):
-    end = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < end
-        time.sleep(0.05)
-    return result
-
-
 @contextmanager
-def serve(folder, url, index, model_file):
+def serve(folder, url, index, model_file, settings=SETTINGS):
     shutil.copy(model_file, folder / "model.json")
-    (folder / "evenrank.toml").write_text(SETTINGS.format(url=url, index=index))
+    (folder / "evenrank.toml").write_text(settings.format(url=url, index=index))
     log = folder / "log"
 
     def events():
@@ -62,7 +58,9 @@ def serve(folder, url, index, model_file):
     command = [sys.executable, "-m", "reranker.cli", "serve"]
     with log.open("w") as errors, subprocess.Popen(command, cwd=folder, stderr=errors) as process:
         try:
-            started = eventually(lambda: events() or process.poll())[0]
+            eventually(lambda: "Serving." in log.read_text() or process.poll())
+            assert process.poll() is None, log.read_text()
+            started = eventually(lambda: [event for event in events() if "url" in event])[0]
             workers = psutil.Process(process.pid).children
             yield SimpleNamespace(**started, process=process, events=events, workers=workers)
         finally:
@@ -97,16 +95,6 @@ def searching(url, index):
 def more(answers, count=10):
     enough = len(answers) + count
     eventually(lambda: len(answers) >= enough)
-
-
-def total(admin, name, **labels):
-    families = text_string_to_metric_families(send(admin, "/metrics", method="GET").raw.decode())
-    samples = (sample for family in families for sample in family.samples)
-    return sum(
-        s.value
-        for s in samples
-        if s.name == f"evenrank_{name}" and labels.items() <= s.labels.items()
-    )
 
 
 def test_reloads_metrics_and_shutdown(tmp_path, shim, dead_url, jobs, model_file):
@@ -185,3 +173,105 @@ def test_service_recovers_from_a_corrupt_model_and_killed_processes(tmp_path, mo
             assert answer.ids == (answers[0].ids if answer.status == "fair" else engines_own)
         else:
             assert answer.json["status"] == answer.code
+
+
+TENANTS = """
+[cluster]
+url = {url}
+[server]
+port = 0
+deadline = 20
+[indices.{index}-a]
+group = "gender"
+model = "model.json"
+except_aliases = ["*-b"]
+features.secret_title = {{ match = {{ title = "{{{{query}}}}" }} }}
+features.secret_summary = {{ match = {{ summary = "{{{{query}}}}" }} }}
+features.secret_votes = {{ field = "votes", transform = "log1p" }}
+[indices.{index}-b]
+group = "gender"
+except_aliases = ["*-a"]
+"""
+
+
+def test_one_tenants_trouble_a_frozen_node_and_no_tmpdir_stop_nobody_else(
+    tmp_path, monkeypatch, client, load, shim, model_file
+):
+    index, scratch = load(generated_jobs(40), MAPPING), tmp_path / "scratch"
+    first, second = f"{index}-a", f"{index}-b"
+    for alias in (first, second):
+        client.indices.put_alias(index=index, name=alias)
+    scratch.mkdir()
+    for name, value in {
+        "TMPDIR": scratch,
+        "EVENRANK_USER": "u",
+        "EVENRANK_PASSWORD": "a€b",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    settings = tmp_path / "evenrank.toml"
+
+    def change(old, new):
+        settings.write_text(settings.read_text().replace(old, new))
+        return send(proxy.admin, "/reload")
+
+    def status(target):
+        return send(proxy.url, f"/{target}/_search", {"query": Q}).status
+
+    with (
+        frozen_node() as frozen,
+        serve(tmp_path, json.dumps([frozen, shim.url]), index, model_file, TENANTS) as proxy,
+    ):
+        assert proxy.reranked == {first: [first], second: [second]}
+        assert (
+            shim.seen[0].headers["authorization"] == f"Basic {b64encode('u:a€b'.encode()).decode()}"
+        )
+        assert status(first) == status(second) == "fair"
+
+        # Nothing is kept in TMPDIR, so a worker can be replaced whatever its state.
+        eventually(lambda: total(proxy.admin, "searches_total") == 2)
+        scratch.rmdir()
+        [worker] = proxy.workers()
+        worker.kill()
+        eventually(lambda: proxy.workers() not in ([], [worker]))
+        assert status(first) == "fair"
+        eventually(lambda: total(proxy.admin, "searches_total") == 3)
+
+        (tmp_path / "model.json").write_text("{")
+        partly = change('except_aliases = ["*-a"]', 'except_aliases = ["*-a"]\nshadow = true')
+        assert (partly.code, partly.json["problem"].startswith(f"[indices.{first}]")) == (400, True)
+        assert (status(first), status(second)) == ("fair", "skipped; reason=shadow")
+
+        shutil.copy(model_file, tmp_path / "model.json")
+        client.indices.delete_alias(index=index, name=first)
+        assert change("shadow = true", "").json == {"reloaded": True}
+        assert status(second) == "fair"
+        ready = send(proxy.admin, "/ready", method="GET")
+        assert (ready.code, ready.json["indices"]) == (200, {first: False, second: True})
+        assert send(proxy.admin, f"/ready?index={first}", method="GET").code == 503
+        assert total(proxy.admin, "index_ready") == total(proxy.admin, "index_ready", index=second)
+
+
+def test_check_lists_every_name_that_will_be_reranked(evenrank, tmp_path, engine_url, client, load):
+    index = load(generated_jobs(40), MAPPING)
+    for alias in ("shop", "export"):
+        client.indices.put_alias(index=index, name=f"{index}-{alias}")
+    indices = {index: {"group": "gender", "except_aliases": [f"{index}-export"]}}
+    (tmp_path / "evenrank.toml").write_text(
+        f'cluster.url = "{engine_url}"\n'
+        f'indices.{index} = {{ group = "gender", except_aliases = ["{index}-export"] }}\n'
+    )
+    checked = evenrank("serve", "--check")
+    assert checked.code == 0
+    assert f"reranks searches on: {index}, {index}-shop\n" in checked.out
+    indices[f"{index}-deleted"] = {"group": "gender"}
+    with proxy_for(engine_url, indices) as url:
+        assert send(url, f"/{index}-shop/_search", BODY).status == "fair"
+        for path, body in (("_search", {}), ("_msearch", ndjson({}, {}))):
+            left_out = send(url, f"/{index}-export/{path}", body)
+            assert left_out.status == "skipped; reason=not_configured"
+    with pytest.raises(EvenrankError, match="deleted"):
+        prepare(
+            parse_settings(
+                {"cluster": {"url": engine_url}, "indices": {f"{index}-deleted": {"group": "g"}}}
+            )
+        )

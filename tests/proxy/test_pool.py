@@ -13,6 +13,7 @@ from reranker.proxy.cluster.pool import Pool, Unreachable
 from reranker.proxy.cluster.upstream import Upstream
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 HANG_UP, PAUSE = "hang up", "pause"
 
 
@@ -84,7 +85,7 @@ def test_a_request_is_written_in_full():
     [
         ([OK], True),
         ([bytes([byte]) for byte in OK], True),
-        ([b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\no", b"\r\n1\r\nk\r\n0\r\n\r\n"], True),
+        ([CHUNKED + b"1\r\no", b"\r\n1\r\nk\r\n0\r\n\r\n"], True),
         ([b"HTTP/1.1 100 Continue\r\n\r\n", OK], True),
         ([OK.replace(b"OK\r\n", b"OK\r\nConnection: close\r\n")], False),
         ([b"HTTP/1.1 200 OK\r\n\r\no", b"k", HANG_UP], False),
@@ -92,7 +93,7 @@ def test_a_request_is_written_in_full():
         ([OK, HANG_UP], False),
     ],
     ids=["plain", "dripped", "chunked", "interim", "closing", "no length", "extra", "hung up"],
-)  # fmt: skip
+)
 def test_every_framing_gives_the_body_and_spoils_no_later_answer(answer, is_reused):
     replies, connections = exchange(answer, [OK], between=0.02)
     assert [(reply.code, reply.body) for reply in replies] == [(200, b"ok")] * 2
@@ -104,7 +105,7 @@ def test_every_framing_gives_the_body_and_spoils_no_later_answer(answer, is_reus
     [
         [HANG_UP],
         [OK[:-1], HANG_UP],
-        [b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\no\r\n", HANG_UP],
+        [CHUNKED + b"1\r\no\r\n", HANG_UP],
         [b"SSH-2.0\r\n"],
     ],
 )

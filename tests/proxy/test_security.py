@@ -5,13 +5,17 @@ import http.client
 import socket
 import ssl
 import subprocess
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import elasticsearch
 import pytest
 
+from reranker.config import ServerSettings
+from reranker.proxy.process.server import Listeners
 from tests.proxy import shapes
 from tests.proxy.support import ndjson, proxy_for, send, shim_for
+from tests.proxy.trouble import eventually, proxy_and_admin, total
 
 BODY = {"query": shapes.Q, "_source": False}
 
@@ -153,3 +157,40 @@ def test_elasticsearchs_client_works(shim, jobs, modelled):
         batch = elasticsearch.Elasticsearch(url).msearch(index=jobs, searches=[{}, BODY])
         assert batch["responses"][0]["ext"]["evenrank"]["status"] == "fair"
         assert elasticsearch.Elasticsearch(url).count(index=jobs)["count"] == 240
+
+
+def test_a_stranger_can_probe_and_scrape_but_not_reload_or_read_groups(
+    engine_url, jobs, monkeypatch
+):
+    def ask(method, path, source="127.0.0.2", **headers):
+        connection = http.client.HTTPConnection(urlsplit(admin).netloc, source_address=(source, 0))
+        with closing(connection):
+            connection.request(method, path, headers=headers)
+            answer = connection.getresponse()
+            return answer.status, answer.read()
+
+    index = {"group": "gender", "shares": {"group-f": 0.4, "group-x": 0.1}}
+    with proxy_and_admin(engine_url, {jobs: index}) as (url, admin):
+        send(url, f"/{jobs}/_search", BODY)
+        eventually(lambda: total(admin, "missing_groups_total", group="group-x"))
+        monkeypatch.setenv("EVENRANK_ADMIN_TOKEN", "")
+        assert ask("POST", "/reload", Authorization="Bearer ")[0] == 403
+        monkeypatch.setenv("EVENRANK_ADMIN_TOKEN", "right")
+        gateway = {"source": "127.0.0.1", "X-Forwarded-For": "192.0.2.1"}
+        for stranger in ({}, {"Authorization": "Bearer wrong"}, gateway):
+            assert ask("GET", "/health", **stranger)[0] == 200
+            assert ask("GET", "/ready", **stranger) == (200, b'{"ready": true}')
+            assert ask("POST", "/reload", **stranger)[0] == 403
+            assert ask("GET", "/ledger", **stranger)[0] == 403
+            scraped = ask("GET", "/metrics", **stranger)[1]
+            assert b"missing_groups_total{" in scraped and b"searches_total{" in scraped
+            assert b"group-" not in scraped and b"gender" not in scraped
+        assert b'group="group-f"' in ask("GET", "/metrics", Authorization="Bearer right")[1]
+        assert b"Only `evenrank serve`" in ask("POST", "/reload", Authorization="Bearer right")[1]
+
+
+@pytest.mark.parametrize("server", [{}, {"admin_host": "127.0.0.2"}])
+def test_the_operators_port_listens_only_where_it_is_told(server):
+    settings = ServerSettings(port=0, **server)
+    with closing(Listeners.open(settings)) as listeners:
+        assert listeners.admin.getsockname()[0] == server.get("admin_host", "127.0.0.1")

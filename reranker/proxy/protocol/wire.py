@@ -2,17 +2,19 @@
 
 import json
 import re
-import zlib
 from typing import Any, NamedTuple
 from urllib.parse import unquote, unquote_plus
 
 import msgspec
-from aiohttp import web
 from msgspec import Raw
 
 from reranker.proxy.protocol.outcomes import Refused, Skipped
 
 MAX_NESTING = 256
+# A search past these would stop the worker for too long, so it passes through unparsed.
+MOST_PARSED_BYTES = 4 << 20
+MOST_CONTAINERS = 10_000  # objects and arrays
+MOST_VALUES = 100_000  # the engines allow 65,536 terms in a list
 JSON_TYPE = re.compile(r"\s*application/(vnd\.\w+\+)?(json|x-ndjson)\s*(;|$)", re.IGNORECASE)
 OTHER_FORMAT = re.compile(r"yaml|cbor|smile", re.IGNORECASE)
 ENDPOINTS = ("_search", "_search/template", "_search/scroll", "_msearch", "_msearch/template")
@@ -42,43 +44,24 @@ def is_on(flag: object) -> bool:
     return flag in (True, "true", "")
 
 
-async def read_body(request: web.BaseRequest, limit: int) -> bytes:
-    """The body as sent, still compressed if it was."""
-    chunks, size = [], 0
-    _check_size(request.content_length or 0, limit)
-    while chunk := await request.content.readany():
-        chunks.append(chunk)
-        size += len(chunk)
-        _check_size(size, limit)
-    return b"".join(chunks)
-
-
-def decompressed(body: bytes, encoding: str | None, limit: int) -> bytes:
-    if not body or encoding in (None, "identity"):
-        return body
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip or zlib, by its header
-    try:
-        plain = inflater.decompress(body, limit + 1)
-    except zlib.error:
-        raise Skipped("unreadable_body") from None
-    _check_size(len(plain), limit)
-    if not inflater.eof or inflater.unused_data:
-        raise Skipped("unreadable_body")
-    return plain
-
-
 def parse_object(text: bytes) -> dict[str, Any]:
     """Parse so that writing it again changes nothing: decimals stay as they were spelled."""
+    if len(text) > MOST_PARSED_BYTES:
+        raise Skipped("too_complex")
+    containers = text.count(b"{") + text.count(b"[")
+    is_complex = containers > MOST_CONTAINERS or text.count(b",") > MOST_VALUES
+    if is_complex:
+        text = text[:MOST_CONTAINERS]  # enough to see whether it only nests and nests
     try:
         value = _DECODER.decode(text.decode("utf-8-sig")) if text else {}
-        too_deep = text.count(b"{") + text.count(b"[") > MAX_NESTING and _is_too_deep(value)
+        too_deep = containers > MAX_NESTING and _is_too_deep(value)
     except RecursionError:
         too_deep = True
     except ValueError:
-        raise Skipped("unreadable_body") from None
+        raise Skipped("too_complex" if is_complex else "unreadable_body") from None
     if too_deep:
         raise Refused(400, "too_deep", f"The body nests more than {MAX_NESTING} levels deep.")
-    if not isinstance(value, dict):
+    if is_complex or not isinstance(value, dict):
         raise Skipped("unreadable_body")
     return value
 
@@ -103,20 +86,11 @@ def whole_number(value: object) -> int | None:
     return number if number >= 0 else None
 
 
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise Refused(
-            413,
-            "too_large",
-            f"The search is over {limit >> 20} MB. Split it, or raise `max_search_mb`.",
-        )
-
-
 def _is_too_deep(value: object) -> bool:
-    level: list[Any] = [value]
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         children = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for nodes in children for child in nodes if isinstance(child, dict | list)]
+        level = [child for nodes in children for child in nodes if isinstance(child, (dict, list))]
         if not level:
             return False
     return True

@@ -32,21 +32,23 @@ class App:
                 )
             return await self._route(request)
         except Refused as refusal:
-            return self._refuse(request, refusal, str(refusal.__cause__ or ""))
+            return await self._refuse(request, refusal, str(refusal.__cause__ or ""))
         except Exception:
             fault = Refused(500, "internal_error", "The proxy failed. Its log has the cause.")
-            return self._refuse(request, fault, format_exc())
+            return await self._refuse(request, fault, format_exc())
         finally:
             self._under_way -= 1
 
-    def _refuse(self, request: web.BaseRequest, refusal: Refused, cause: str) -> web.Response:
+    async def _refuse(self, request: web.BaseRequest, refusal: Refused, cause: str) -> web.Response:
         self._service.metrics.refusals(refusal.kind).inc()
         if cause and refusal.code >= 500:
             self._service.report("", refusal.kind, cause)
         # Elasticsearch's clients check the product only on success, so this needs no header.
-        response = respond(request, refusal.body, refusal.header, code=refusal.code)
+        response = await respond(request, refusal.body, refusal.header, code=refusal.code)
         if isinstance(refusal, Throttled) and refusal.retry_after:
             response.headers["Retry-After"] = refusal.retry_after
+        if refusal.code == 408:
+            response.force_close()
         return response
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:

@@ -10,7 +10,7 @@ from multidict import CIMultiDict
 
 from indexer.errors import EvenrankError
 from reranker.proxy.cluster.upstream import POLICY_HEADER
-from reranker.proxy.protocol import wire
+from reranker.proxy.protocol.body import check_size, off_loop, read_body, text_start
 from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Options
 from reranker.proxy.routes.responses import respond
@@ -21,6 +21,7 @@ from reranker.proxy.search.path import Run, fair_page
 from reranker.proxy.service import Service
 
 PREFIX = "/_evenrank/rerank/"
+MOST_VALUES = 250_000  # parsing more would stop the worker for too long
 
 
 async def rerank(service: Service, request: web.BaseRequest) -> web.Response:
@@ -30,9 +31,11 @@ async def rerank(service: Service, request: web.BaseRequest) -> web.Response:
     if request.method != "POST":
         raise Refused(405, "bad_request", "Send the candidates with POST.")
     limit = service.settings.server.max_search_mb << 20
-    sent = await wire.read_body(request, limit)
+    sent = await read_body(request, limit)
     try:
-        call = CALL.decode(wire.decompressed(sent, request.headers.get("Content-Encoding"), limit))
+        text = await text_start(request, sent, limit)
+        check_size(len(text), limit)
+        call = await off_loop(len(text), _parse, text)
     except (ValueError, RecursionError, Skipped) as error:
         raise Refused(400, "bad_request", f"Cannot rerank: {error}") from error
 
@@ -40,15 +43,22 @@ async def rerank(service: Service, request: web.BaseRequest) -> web.Response:
     visit.options = Options(call.query, call.draw, call.explain, call.policy, call.pin)
     visit.ubi = call.ubi
     visit.take_extensions(index.logged and service.settings.log.rerank_endpoint)
-    run = Run(service, catalog, index, visit)
+    run = await off_loop(len(text), Run, service, catalog, index, visit)
     run.breaker = nullcontext()  # it guards the cluster
     content, status = await _answer(run, call)
     if visit.query_id:
         content["query_id"] = visit.query_id
-    response = respond(request, content, status)
+    response = await respond(request, content, status)
     if index.has_choices:
         response.headers[POLICY_HEADER] = run.record.policy
     return response
+
+
+def _parse(text: bytes) -> Call:
+    if text.count(b",") > MOST_VALUES:
+        message = f"A call may hold {MOST_VALUES:,} values. Send fewer candidates or features."
+        raise Refused(413, "too_large", message)
+    return CALL.decode(text)
 
 
 async def _answer(run: Run, call: Call) -> tuple[dict[str, Any], str]:

@@ -1,6 +1,5 @@
 """Pass a request to the cluster and its answer back, holding neither in memory if it is large."""
 
-import asyncio
 import re
 from collections.abc import AsyncIterator
 
@@ -9,10 +8,10 @@ from aiohttp import web
 from reranker.proxy.cluster.upstream import Upstream, caller_headers, end_to_end
 from reranker.proxy.protocol.body import chunks_of, read_start
 from reranker.proxy.protocol.outcomes import STATUS_HEADER, Refused
+from reranker.proxy.routes.responses import cut_on_fault, write
 
 REPEATABLE_BYTES = 1 << 20  # a read up to this size is kept, in case its node does not answer
 SIGNABLE_BYTES = 100 << 20  # the most that any AWS domain accepts
-UNREAD_SECONDS = 60.0  # how long a caller may leave an answer unread
 _READ_BY_POST = re.compile(
     r"(/[^_/][^/]*|/_all)?/_(search|msearch|count|mget|field_caps)(/template)?/?"
 )
@@ -39,15 +38,10 @@ async def relay(
         response = web.StreamResponse(status=answer.status, headers=end_to_end(answer.headers))
         if status:
             response.headers[STATUS_HEADER] = status
-        try:
+        with cut_on_fault(request):
             await response.prepare(request)
             async for chunk in answer.content.iter_any():
-                async with asyncio.timeout(UNREAD_SECONDS):
-                    await response.write(chunk)
-        except Exception:
-            # The status is already sent; only a broken connection tells the caller of the cut.
-            if request.transport:
-                request.transport.abort()
+                await write(response, chunk)
         return response
 
 

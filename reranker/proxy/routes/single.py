@@ -17,8 +17,8 @@ from reranker.proxy.cluster.upstream import (
     caller_headers,
 )
 from reranker.proxy.protocol import wire
-from reranker.proxy.protocol.body import read_start
-from reranker.proxy.protocol.outcomes import Refused, Skipped
+from reranker.proxy.protocol.body import check_size, off_loop, read_body, read_start, text_start
+from reranker.proxy.protocol.outcomes import Skipped
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.routes.relay import relay
 from reranker.proxy.routes.responses import respond, with_extensions
@@ -34,7 +34,7 @@ from reranker.proxy.search.path import Run
 from reranker.proxy.service import Service
 
 LARGE_PAGE = 500  # more hits than this are an export, not something that a visitor sees
-OF_CONCERN = re.compile(rb'"(pit|evenrank|ubi)"\s*:\s*\{')
+_OF_CONCERN = re.compile(rb'"(pit|evenrank|ubi)"\s*:\s*\{')
 _TEMPLATE_KEYS = frozenset({"id", "source", "params"})
 _TEMPLATE_PARAMS = frozenset(
     {"routing", "preference", "search_type", "typed_keys", "rest_total_hits_as_int"}
@@ -48,14 +48,17 @@ async def search(
     catalog, limit = service.catalog, service.settings.server.max_search_mb << 20
     try:
         await catalog.reached_by(route.target)
-        sent = await wire.read_body(request, limit)
+        sent = await read_body(request, limit)
     except Skipped as skipped:
         sent = await read_start(request, limit)
-        if not concerns_us(request, sent, limit):
+        if not await concerns_us(request, sent, limit):
             return await relay(service.upstream, request, body=sent, status=skipped.header)
     try:
-        params, text, headers = unpack(request, sent, limit)
-        visit = visit_of(request, route.target, params, wire.parse_object(text), headers)
+        text = await text_start(request, sent, limit)
+        check_size(len(text), limit)
+        params, text, headers = unpack(request, text)
+        body = await off_loop(len(text), wire.parse_object, text)
+        visit = visit_of(request, route.target, params, body, headers)
         if route.endpoint == "_search/template":
             visit.body = await _rendered(service, params, visit.body, headers)
     except Skipped as skipped:
@@ -69,7 +72,7 @@ async def search(
         return await _pass_on(service.upstream, request, visit, skipped)
 
     visit.take_extensions(index.logged)
-    run = Run(service, catalog, index, visit)
+    run = await off_loop(len(text), Run, service, catalog, index, visit)
     response = await _answer(run, request, sent)
     if index.has_choices and not response.prepared:
         response.headers[POLICY_HEADER] = run.record.policy
@@ -80,7 +83,7 @@ async def _answer(run: Run, request: web.BaseRequest, sent: bytes) -> web.Stream
     service, visit = run.service, run.visit
     outcome = await fair_answer(run)
     if isinstance(outcome, FairAnswer):
-        return respond(
+        return await respond(
             request, outcome.response, outcome.status, headers=outcome.headers, params=visit.params
         )
     is_export = (visit.count("size", 0) or 0) > LARGE_PAGE
@@ -90,7 +93,9 @@ async def _answer(run: Run, request: web.BaseRequest, sent: bytes) -> web.Stream
     reply = await _ask_as_sent(service.upstream, request, visit, sent)
     status, content = engines_answer(run, outcome, reply)
     layout = None if isinstance(content, bytes) else visit.params
-    return respond(request, content, status, code=reply.code, headers=reply.headers, params=layout)
+    return await respond(
+        request, content, status, code=reply.code, headers=reply.headers, params=layout
+    )
 
 
 async def _pass_on(
@@ -111,18 +116,24 @@ async def _pass_on(
             if reply.code == 200:
                 response = with_extensions(ONE_LEVEL.decode(content), visit.query_id)
                 content, layout = response, visit.params
-    return respond(
+    return await respond(
         request, content, skipped.header, code=reply.code, headers=reply.headers, params=layout
     )
 
 
-def concerns_us(request: web.BaseRequest, sent: bytes, limit: int) -> bool:
+async def concerns_us(request: web.BaseRequest, sent: bytes, limit: int) -> bool:
     """Whether a search that names no configured index may hold a point in time, or keys of ours."""
     try:
-        text = wire.decompressed(sent, request.headers.get("Content-Encoding"), limit)
-    except (Skipped, Refused):
+        text = await text_start(request, sent, limit)
+    except Skipped:
         return False
-    return len(sent) <= limit and bool(OF_CONCERN.search(text))
+    return max(len(sent), len(text)) <= limit and await is_of_concern(text)
+
+
+async def is_of_concern(text: bytes) -> bool:
+    if len(text) > wire.MOST_PARSED_BYTES:
+        return False
+    return bool(await off_loop(len(text), _OF_CONCERN.search, text))
 
 
 def visit_of(
@@ -136,13 +147,10 @@ def visit_of(
     return Visit(target, params, body, headers, visitor, policy)
 
 
-def unpack(
-    request: web.BaseRequest, sent: bytes, limit: int
-) -> tuple[dict[str, str], bytes, Headers]:
+def unpack(request: web.BaseRequest, text: bytes) -> tuple[dict[str, str], bytes, Headers]:
     """A search's parameters and text, and the headers with which to send JSON of our own."""
     params = wire.parse_params(request.rel_url.raw_query_string)
     headers = caller_headers(request, "Content-Length", "Content-Encoding", "Accept-Encoding")
-    text = wire.decompressed(sent, request.headers.get("Content-Encoding"), limit)
     accept, kind = headers.get("Accept", ""), headers.get("Content-Type", "")
     if not text and "source" in params:
         text, kind = params.pop("source").encode(), params.pop("source_content_type", "")

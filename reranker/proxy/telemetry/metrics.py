@@ -37,10 +37,7 @@ HISTOGRAMS = {
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _SHARES = (0, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5)
 BOUNDS = {"stage_seconds": _SECONDS, "cost_of_fairness": _SHARES}
-_BUCKETS = {
-    name: [*map(floatToGoString, bounds), "+Inf"]  # type: ignore[no-untyped-call]
-    for name, bounds in BOUNDS.items()
-}
+_BUCKETS = {name: [*map(floatToGoString, bounds), "+Inf"] for name, bounds in BOUNDS.items()}
 
 
 class Metrics:

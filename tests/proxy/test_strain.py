@@ -74,10 +74,21 @@ def test_a_429_is_passed_on_and_not_repeated(endpoint, shim, jobs, modelled):
     assert sum(request.is_window for request in shim.seen) == breaker.FAILURES_TO_OPEN
 
 
-def test_wrong_searches_do_not_stop_anyone_elses(proxy, jobs):
-    for _ in range(5):
-        assert send(proxy, f"/{jobs}/_search", {"query": {"nonsense": {}}}).code == 400
-    assert send(proxy, f"/{jobs}/_search", BODY).status == "fair"
+@pytest.mark.parametrize("code", [400, 403, 500])
+def test_wrong_searches_do_not_stop_anyone_elses(code, shim, jobs):
+    with proxy_for(shim.url, {jobs: BY_GENDER}) as url:
+        shim.before = lambda request: b"wrong" in request.body and (code, b"{}")
+        for _ in range(5):
+            assert send(url, f"/{jobs}/_search", {"query": {"term": {"a": "wrong"}}}).code == code
+        assert send(url, f"/{jobs}/_search", BODY).status == "fair"
+
+
+@pytest.mark.parametrize("fault", [(500, b"{}"), (503, b"{}"), "hang up"])
+def test_our_requests_stop_when_only_they_keep_failing(fault, shim, jobs):
+    with proxy_for(shim.url, {jobs: BY_GENDER}) as url:
+        shim.before = lambda request: request.is_window and fault
+        reasons = [send(url, f"/{jobs}/_search", BODY).status.partition("=")[2] for _ in range(4)]
+    assert reasons == ["engine_error"] * 3 + ["backing_off"]
 
 
 class TestBreaker:
@@ -101,7 +112,7 @@ class TestBreaker:
                 if error:
                     raise error
             if plain:
-                self.breaker.saw(*plain, deadline=2)
+                self.breaker.saw(Degraded("deadline"), *plain, deadline=2)
         return allowed
 
     def test_probes_grow_rare_and_one_success_ends_them(self):
@@ -196,9 +207,7 @@ def test_a_real_cluster_loses_a_node_and_then_has_one_freeze():
 
 def test_a_large_solve_holds_up_nobody_and_keeps_the_deadline(engine_url, jobs, monkeypatch):
     rng, release, order = random.Random(1), threading.Event(), Ranker.order
-    candidates = [
-        {"id": n, "score": rng.random(), "group": rng.sample(range(250), 5)} for n in range(100)
-    ]
+    candidates = [{"id": n, "score": -n, "group": rng.sample(range(250), 5)} for n in range(100)]
 
     def stuck(ranker, gathered, *rest):
         if len(set(gathered.candidates.groups["gender"])) > 50:

@@ -29,10 +29,11 @@ class Throttled(Refused):
 
 
 class ClusterFault(Degraded):
-    """One of our requests failed, through no fault of the search."""
+    """The cluster answered one of our requests with an error of its own."""
 
-    def __init__(self, detail: str) -> None:
+    def __init__(self, code: int, detail: str) -> None:
         super().__init__("engine_error", detail)
+        self.code = code
 
 
 def failure(reply: Reply) -> Exception:
@@ -40,7 +41,9 @@ def failure(reply: Reply) -> Exception:
     if reply.code == 429:
         return Throttled(reply)
     detail = reply.body[:MAX_DETAIL].decode(errors="replace")
-    return ClusterFault(detail) if reply.code >= 500 else Degraded("engine_error", detail)
+    return (
+        ClusterFault(reply.code, detail) if reply.code >= 500 else Degraded("engine_error", detail)
+    )
 
 
 class Breaker:
@@ -76,16 +79,16 @@ class Breaker:
             self._failures, self._rest = 0, FIRST_REST_SECONDS
             self._resting_until = self._strained_until = 0.0
         elif _is_strain(error):
-            self._failures += 1
-            asked = _seconds(error.retry_after) if isinstance(error, Throttled) else 0.0
-            rest = min(max(self._rest, asked), LONGEST_REST_SECONDS)
-            self._resting_until = time.monotonic() + rest
+            self._fail(_seconds(error.retry_after) if isinstance(error, Throttled) else 0.0)
 
-    def saw(self, reply: Reply, seconds: float, deadline: float) -> None:
-        """Learn from the engine's answer to a caller's own search, which took `seconds`.
+    def saw(self, outcome: Degraded, reply: Reply, seconds: float, deadline: float) -> None:
+        """Learn from the engine's own answer to a degraded search, which took `seconds`.
 
         While those answers are slow or refused, a probe would only fail, so none is sent.
         """
+        # A bad script gives 500 too, so that counts only once the caller's own search has worked.
+        if isinstance(outcome, ClusterFault) and outcome.code == 500 and reply.code == 200:
+            self._fail()
         if not self._failures:
             return
         # A fair search needs two such answers within the deadline.
@@ -96,12 +99,19 @@ class Breaker:
         else:
             self._strained_until = 0.0
 
+    def _fail(self, retry_after: float = 0.0) -> None:
+        self._failures += 1
+        rest = min(max(self._rest, retry_after), LONGEST_REST_SECONDS)
+        self._resting_until = time.monotonic() + rest
+
 
 def _is_strain(error: BaseException) -> bool:
     """A search that is wrong or forbidden says nothing of the cluster's health."""
+    if isinstance(error, ClusterFault):
+        return error.code > 500
     if isinstance(error, Degraded):
         is_broken = isinstance(error.__cause__, Refused)  # a connection that was cut
-        return is_broken or isinstance(error, ClusterFault) or error.reason in _SIGNS_OF_STRAIN
+        return is_broken or error.reason in _SIGNS_OF_STRAIN
     # With no node in reach, an attempt costs the cluster nothing.
     return isinstance(error, Refused) and error.code in (429, 502, 504)
 

@@ -83,7 +83,7 @@ def engines_answer(run: Run, outcome: NotReranked, reply: Reply) -> tuple[str, A
     visit = run.visit
     if isinstance(outcome, Degraded):
         seconds = time.perf_counter() - run.fell_back_at
-        run.service.breakers[run.index.name].saw(reply, seconds, run.server.deadline)
+        run.service.breakers[run.index.name].saw(outcome, reply, seconds, run.server.deadline)
     if reply.code != 200:
         outcome = Skipped("engine_error")
     elif isinstance(outcome, Degraded):

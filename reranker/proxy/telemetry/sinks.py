@@ -139,7 +139,8 @@ class IndexSink:
         indices = self._client.indices
         if not indices.exists(index=self._index, request_timeout=WRITE_SECONDS):
             try:
-                indices.create(index=self._index, body={"mappings": _MAPPING})
+                body = {"mappings": _MAPPING}
+                indices.create(index=self._index, body=body, request_timeout=WRITE_SECONDS)
             except RequestError as error:  # another worker may have been quicker
                 if error.error != "resource_already_exists_exception":
                     raise

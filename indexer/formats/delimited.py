@@ -91,7 +91,11 @@ def _split(
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
-        while line := put_back.popleft() if put_back else next(lines, ""):
+        """Hand lines to the csv module, and note which ones make up its present row."""
+        while True:
+            line = put_back.popleft() if put_back else next(lines, "")
+            if not line:
+                return
             taken.append(line)
             yield line
 

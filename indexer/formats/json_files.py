@@ -16,6 +16,7 @@ JsonRecord = tuple[int, dict[str, Any], str]
 
 _CHUNK = 2**16
 _BETWEEN_OBJECTS = re.compile(r"[\s,]*")
+_UNFINISHED_FIRST_LINE = re.compile(r'\{(\s*\n|.*[,\[{] *\n\s*["\]}])')
 _decode = msgspec.json.Decoder().decode
 # Python and pandas write NaN for a missing number, though JSON has no such word.
 _lenient = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
@@ -42,7 +43,7 @@ def read_json(path: Path, reject: Reject) -> Iterator[JsonRecord]:
     with open_text(path) as text:
         start = text.read(_CHUNK).lstrip()
         text.seek(0)
-        spans_lines = start.startswith("[") or re.match(r'\{(\s*\n|.*[,\[{] *\n\s*["\]}])', start)
+        spans_lines = start.startswith("[") or _UNFINISHED_FIRST_LINE.match(start)
         values = _spanning_values(text, path) if spans_lines else _line_values(text, path, reject)
         for line, value, raw in values:
             if type(value) is dict:
@@ -89,7 +90,8 @@ def _spanning_values(text: IO[str], path: Path) -> Iterator[tuple[int, Any, str]
         except json.JSONDecodeError as error:
             # The object may only be cut off by the buffer's end; doubling keeps this linear.
             pending = len(buffer) - at
-            if pending < MAX_RECORD_CHARACTERS and (more := text.read(max(_CHUNK, pending))):
+            more = text.read(max(_CHUNK, pending)) if pending < MAX_RECORD_CHARACTERS else ""
+            if more:
                 buffer, at = buffer[at:] + more, 0
                 continue
             if not pending and not in_array:

@@ -28,27 +28,21 @@ _NO_DOCUMENT = re.compile(
 _FIGURE = re.compile(r"[-+(]?[$€£¥]?[\d\s.,']+[$€£¥%)]?")
 
 
-class Record(msgspec.Struct, gc=False):
+class FileRecord(msgspec.Struct, gc=False):
     line: int
     document: dict[str, Any]
     text: str | None  # the document as JSON; None for a spreadsheet's row, whose cells are all text
     given_id: Any = None  # an `_id` that came with the document
 
 
-def read_records(
-    path: str | Path, reject: Reject | None = None
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield (line, document). Spreadsheet cells are text, and blank ones are left out.
+def read_documents(
+    path: Path, reject: Reject, expected: Collection[str] = ()
+) -> Iterator[FileRecord]:
+    """Yield a file's documents, and tell `reject` of each record that cannot be read.
 
-    A record that cannot be read is an error, unless `reject` is given to hear of it.
+    A spreadsheet's cells are text, and blank ones are left out. `expected` names help to find its
+    header, and set its letter case.
     """
-    path = Path(path)
-    for record in read_documents(path, reject or files.refuse(path)):
-        yield record.line, record.document
-
-
-def read_documents(path: Path, reject: Reject, expected: Collection[str] = ()) -> Iterator[Record]:
-    """In a spreadsheet, `expected` names help to find the header, and set its letter case."""
     stored_as = files.stored_as(path)
     if stored_as == "parquet":
         return _parquet(path)
@@ -57,22 +51,24 @@ def read_documents(path: Path, reject: Reject, expected: Collection[str] = ()) -
     return _spreadsheet(path, reject, expected)
 
 
-def _record(line: int, document: dict[str, Any], text: str | None) -> Record:
+def _record(line: int, document: dict[str, Any], text: str | None) -> FileRecord:
     """Engines refuse `_id` inside a document, where exports and search hits have it."""
     if "_id" not in document and "_source" not in document:
-        return Record(line, document, text)
+        return FileRecord(line, document, text)
     given_id = document.pop("_id", None)
     if isinstance(given_id, dict):  # as MongoDB exports it
         given_id = given_id.get("$oid", given_id)
     if isinstance(document.get("_source"), dict):
         document = document["_source"]
-    return Record(line, document, text and to_json(document).decode(), given_id)
+    return FileRecord(line, document, text and to_json(document).decode(), given_id)
 
 
-def _spreadsheet(path: Path, reject: Reject, expected: Collection[str]) -> Iterator[Record]:
+def _spreadsheet(path: Path, reject: Reject, expected: Collection[str]) -> Iterator[FileRecord]:
     dialect = sniff(path, [*expected, *ID_NAMES])
     asked = {name_key(name): name for name in expected if name not in dialect.names}
-    names = [n if n in expected else asked.pop(name_key(n), n) for n in dialect.names]
+    names = [
+        name if name in expected else asked.pop(name_key(name), name) for name in dialect.names
+    ]
     names = ["" if is_row_number(name) else name for name in names]
     for line, cells in read_rows(path, dialect, reject):
         document = {n: cell for n, cell in zip(names, cells, strict=True) if n and cell.strip()}
@@ -97,7 +93,7 @@ def _other_kind_of_row(first: str, cells: list[str]) -> str | None:
     return None
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _parquet(path: Path) -> Iterator[FileRecord]:
     row = 0
     for batch in parquet_batches(path, rows=1000):
         named = batch.select([name for name in batch.schema.names if not is_row_number(name)])
@@ -110,7 +106,7 @@ def _parquet(path: Path) -> Iterator[Record]:
             yield _record(row, msgspec.json.decode(text), text.decode())
 
 
-def _json(path: Path, reject: Reject) -> Iterator[Record]:
+def _json(path: Path, reject: Reject) -> Iterator[FileRecord]:
     objects = read_json(path, reject)
     first = next(objects, None)
     if first is None:
@@ -130,17 +126,18 @@ def _action(value: dict[str, Any]) -> str | None:
     return name if name in _ACTIONS and fits else None
 
 
-def _bulk(objects: Iterator[JsonRecord], reject: Reject) -> Iterator[Record]:
+def _bulk(objects: Iterator[JsonRecord], reject: Reject) -> Iterator[FileRecord]:
     """Pair actions with documents, so that one unreadable line does not shift the rest."""
     action, details = None, {}
     for line, value, text in objects:
-        if name := _action(value):
+        name = _action(value)
+        if name:
             action, details = name, value[name]
             if name in ("update", "delete"):
                 reject(line, f"the action {name!r} holds no whole document. Use 'index'.")
             continue
         if action in ("index", "create"):
-            yield Record(line, value, text, details.get("_id"))
+            yield FileRecord(line, value, text, details.get("_id"))
         elif action != "update":
             reject(line, 'a document needs an action line before it, such as {"index": {}}.')
         action = None

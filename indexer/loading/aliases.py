@@ -131,7 +131,8 @@ def _swap(client: OpenSearch, alias: str, index: str) -> None:
     actions: list[dict[str, Any]] = [{"add": add}]
     for old, description in current.items():
         add |= description["aliases"][alias]  # a filter that someone put on the alias stays
-        if others := sorted(description["aliases"].keys() - {alias}):
+        others = sorted(description["aliases"].keys() - {alias})
+        if others:
             log.warning("Keeping %s, which is also known as %s.", old, ", ".join(others))
             actions.append({"remove": {"index": old, "alias": alias, "must_exist": True}})
         else:

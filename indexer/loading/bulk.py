@@ -18,7 +18,7 @@ IN_FLIGHT = 2
 RETRY_SECONDS = (0.25, 0.5, 1, 2, 4, 8, 16)
 
 
-class Item(msgspec.Struct, gc=False):
+class BulkItem(msgspec.Struct, gc=False):
     """One document on its way, with what the report needs to know of it."""
 
     lines: bytes  # the action and the document
@@ -33,10 +33,10 @@ def bulk_lines(document_id: str, document: bytes) -> bytes:
 
 
 def send(
-    client: OpenSearch, index: str, items: Iterable[Item]
-) -> Generator[list[Item], None, None]:
+    client: OpenSearch, index: str, items: Iterable[BulkItem]
+) -> Generator[list[BulkItem], None, None]:
     """Yield each batch, in order, once the engine has answered for all of it."""
-    pending: deque[Future[list[Item]]] = deque()
+    pending: deque[Future[list[BulkItem]]] = deque()
     abandoned = Event()
     # Leaving the pool waits for requests in flight, which could else recreate a deleted index.
     with ThreadPoolExecutor(IN_FLIGHT) as pool:
@@ -51,8 +51,8 @@ def send(
             abandoned.set()
 
 
-def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
-    batch: list[Item] = []
+def _batches(items: Iterable[BulkItem]) -> Iterator[list[BulkItem]]:
+    batch: list[BulkItem] = []
     size = 0
     for item in items:
         batch.append(item)
@@ -64,7 +64,9 @@ def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
         yield batch
 
 
-def _deliver(client: OpenSearch, index: str, batch: list[Item], abandoned: Event) -> list[Item]:
+def _deliver(
+    client: OpenSearch, index: str, batch: list[BulkItem], abandoned: Event
+) -> list[BulkItem]:
     waiting = batch
     for pause in (0, *RETRY_SECONDS):
         if abandoned.wait(pause):
@@ -78,7 +80,7 @@ def _deliver(client: OpenSearch, index: str, batch: list[Item], abandoned: Event
     )
 
 
-def _post(client: OpenSearch, index: str, items: list[Item]) -> tuple[list[Item], str]:
+def _post(client: OpenSearch, index: str, items: list[BulkItem]) -> tuple[list[BulkItem], str]:
     """Note refusals on their items. Return the items to send again, and the engine's reason."""
     try:
         response = client.bulk(

@@ -15,8 +15,8 @@ from indexer.basics.files import Reject
 from indexer.basics.groups import check_categories, group_names
 from indexer.errors import EvenrankError, did_you_mean
 from indexer.formats.json_files import to_json
-from indexer.formats.readers import Record, read_documents
-from indexer.loading.bulk import BATCH_BYTES, Item, bulk_lines
+from indexer.formats.readers import FileRecord, read_documents
+from indexer.loading.bulk import BATCH_BYTES, BulkItem, bulk_lines
 from indexer.loading.mapping import TYPED, Json
 from indexer.loading.survey import Survey
 
@@ -25,7 +25,7 @@ SAMPLED_GROUPS = 100  # enough values to tell measurements from categories
 MAX_ID_BYTES = 512  # a longer one makes the engine refuse the whole batch
 
 
-class Corpus:
+class InputFiles:
     """`sources` pairs each file with its name in messages. `closed` is as for `Survey`."""
 
     def __init__(
@@ -79,14 +79,13 @@ class Corpus:
 
     def items(
         self, mapped: Mapping[str, Json], reject: Callable[[str, int, str], None]
-    ) -> Iterator[Item]:
+    ) -> Iterator[BulkItem]:
         """Documents ready to send. JSON goes as it was written; cells take their field's type."""
-        readers: dict[str, Callable[[str], Any]] = {
-            path: reader
-            for path, field in self.fields.items()
-            if mapped.get(path, {"type": "double"}).get("type") in TYPED
-            and (reader := field.cell_reader())
-        }
+        readers: dict[str, Callable[[str], Any]] = {}
+        for field_path, field in self.fields.items():
+            reader = field.cell_reader()
+            if reader and (field_path not in mapped or mapped[field_path].get("type") in TYPED):
+                readers[field_path] = reader
         if self.id_field:
             readers.setdefault(self.id_field, str.strip)
         with closing(Ids(self.id_field)) as ids:
@@ -98,18 +97,18 @@ class Corpus:
                     except ValueError as error:
                         reject(name, record.line, str(error))
                     else:
-                        yield Item(lines, record.line, name, groups)
+                        yield BulkItem(lines, record.line, name, groups)
 
-    def _read(self, path: Path, reject: Reject) -> Iterator[Record]:
+    def _read(self, path: Path, reject: Reject) -> Iterator[FileRecord]:
         return read_documents(path, reject, self._expected)
 
-    def _batches(self, path: Path, name: str) -> Iterator[list[Record]]:
+    def _batches(self, path: Path, name: str) -> Iterator[list[FileRecord]]:
         first_problem: dict[str, str] = {}
 
         def remember(line: int, reason: str) -> None:
             first_problem.setdefault(name, f" Line {line}: {reason}")
 
-        batch: list[Record] = []
+        batch: list[FileRecord] = []
         size = 0
         for record in self._read(path, remember):
             if size >= BATCH_BYTES or len(batch) == SURVEY_DOCUMENTS:
@@ -122,7 +121,7 @@ class Corpus:
         elif first_problem or len(self._sources) == 1:
             raise EvenrankError(f"{name} holds no documents.{first_problem.get(name, '')}")
 
-    def _note_groups(self, batch: list[Record]) -> None:
+    def _note_groups(self, batch: list[FileRecord]) -> None:
         for group, sample in self._group_samples.items():
             if len(sample) < SAMPLED_GROUPS:
                 values = [value_at(record.document, group) for record in batch]
@@ -130,7 +129,7 @@ class Corpus:
                 others = [value for value in values if type(value) is not str]
                 sample.update(group_names([*texts, *others]))
 
-    def _note_ids(self, batch: list[Record]) -> None:
+    def _note_ids(self, batch: list[FileRecord]) -> None:
         self.has_given_ids |= any(record.given_id is not None for record in batch)
         if not (self._id_was_named or self.id_field or self.has_given_ids):
             self.id_field = next(filter(None, (usual_id_field(r.document) for r in batch)), None)
@@ -140,7 +139,7 @@ class Corpus:
             self.ids_are_verbatim &= all(id_text(v) in (None, str(v)) for v in values)
 
 
-def _source(record: Record, readers: Mapping[str, Callable[[str], Any]]) -> bytes:
+def _source(record: FileRecord, readers: Mapping[str, Callable[[str], Any]]) -> bytes:
     if record.text is not None:
         return record.text.encode()
     for column, read in readers.items():
@@ -175,7 +174,7 @@ class Ids:
         self._seen.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, line) WITHOUT ROWID")
         self._execute = self._seen.cursor().execute
 
-    def claim(self, record: Record) -> str:
+    def claim(self, record: FileRecord) -> str:
         """The record's id. Raises if it has none that is usable, or an earlier record had it."""
         value = value_at(record.document, self._field) if self._field else record.given_id
         if value is None and not self._field:

@@ -37,8 +37,10 @@ _MAPPING_KEYS = {"properties", "dynamic", "dynamic_templates", "_source", "_meta
 def split_definition(definition: Mapping[str, Any] | None) -> tuple[Json, Json]:
     """(settings, mappings) from a create-index body, its mappings alone, or `GET /index`."""
     body = deepcopy(dict(definition or {}))
-    if len(body) == 1 and isinstance(inner := next(iter(body.values())), dict):
-        body = inner if "mappings" in inner else body
+    if len(body) == 1:  # `GET /index` puts the body under the index's name
+        [inner] = body.values()
+        if isinstance(inner, dict) and "mappings" in inner:
+            body = inner
     if body.keys() & _MAPPING_KEYS:
         body = {"mappings": body}
     settings, mappings = body.get("settings", {}), body.get("mappings", {})

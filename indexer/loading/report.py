@@ -24,7 +24,7 @@ class Rejection(NamedTuple):
         return f"{self.source}, line {self.line}: {self.reason}"
 
 
-class GroupCounts:
+class DocumentCounts:
     """Documents per group of one attribute. A document in several groups counts in each."""
 
     def __init__(self) -> None:
@@ -52,8 +52,10 @@ class GroupCounts:
 
     def lines(self) -> list[str]:
         known = [(name, count) for name, count in self.counts.most_common() if name is not None]
-        rows = [(repr(n) if not n.isprintable() else n, c) for n, c in known[:MAX_GROUPS_SHOWN]]
-        if rest := sum(count for _, count in known[MAX_GROUPS_SHOWN:]) + self.uncounted:
+        shown = known[:MAX_GROUPS_SHOWN]
+        rows = [(name if name.isprintable() else repr(name), count) for name, count in shown]
+        rest = sum(count for _, count in known[MAX_GROUPS_SHOWN:]) + self.uncounted
+        if rest:
             rows.append(("(other groups)", rest))
         rows.append(("(unknown)", self.counts[None]))
         width = max(len(name) for name, _ in rows)
@@ -64,9 +66,11 @@ class GroupCounts:
 
 
 @dataclass
-class Report:
+class IndexReport:
+    """What a run did. `groups` maps each group field to its counts; printing it shows them."""
+
     index: str
-    groups: dict[str, GroupCounts]
+    groups: dict[str, DocumentCounts]
     indexed: int = 0
     rejected: int = 0
     rejections: list[Rejection] = field(default_factory=list)  # the first thousand

@@ -17,10 +17,10 @@ from indexer.connection import explained
 from indexer.errors import EvenrankError
 from indexer.formats.json_files import to_json
 from indexer.loading import aliases, bulk
-from indexer.loading import mapping as schema
-from indexer.loading.corpus import Corpus
+from indexer.loading import mapping as mapper
+from indexer.loading.corpus import InputFiles
 from indexer.loading.mapping import Json
-from indexer.loading.report import GroupCounts, Report
+from indexer.loading.report import DocumentCounts, IndexReport
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def index_files(
     mapping: Mapping[str, Any] | None = None,
     analyzer: str | None = None,
     append: bool = False,
-) -> Report:
+) -> IndexReport:
     """Load files into an index. Rows that cannot go in are skipped, and listed in the report.
 
     Args:
@@ -66,7 +66,7 @@ def index_documents(
     mapping: Mapping[str, Any] | None = None,
     analyzer: str | None = None,
     append: bool = False,
-) -> Report:
+) -> IndexReport:
     """`index_files` for dictionaries, with the same options and result.
 
     They pass through a temporary file, so a rejection's line is the document's number.
@@ -98,9 +98,9 @@ class _Run:
         self.client, self.index, self.id_field, self.append = client, index, id_field, append
         self.groups = [group] if isinstance(group, str) else list(dict.fromkeys(group))
         self.definition, self.analyzer = definition, analyzer
-        self.report = Report(index, {group: GroupCounts() for group in self.groups})
+        self.report = IndexReport(index, {group: DocumentCounts() for group in self.groups})
 
-    def load(self, sources: list[tuple[Path, str]]) -> Report:
+    def load(self, sources: list[tuple[Path, str]]) -> IndexReport:
         for path, _ in sources:
             check_readable(path)
         with explained(self.client, f"index into {self.index!r}"):
@@ -113,20 +113,20 @@ class _Run:
         return self.report
 
     def _build(self, sources: list[tuple[Path, str]], *, replacing: bool) -> None:
-        settings, given = schema.split_definition(self.definition)
+        settings, given = mapper.split_definition(self.definition)
         if self.analyzer and not any(f".analyzer.{self.analyzer}." in name for name in settings):
             # The engine would accept an unknown name for fields that hold no text yet.
             self.client.indices.analyze(body={"analyzer": self.analyzer, "text": "check"})
         corpus = self._survey(sources, given, self.id_field, self.groups)
         has_default = any(name.startswith("analysis.analyzer.default.") for name in settings)
-        analyzer = self.analyzer or (None if has_default else schema.DEFAULT_ANALYZER)
-        mappings = schema.for_later_fields(analyzer) | self._mappings(
-            given, corpus, analyzer, schema.GROUP_NORMALIZER
+        analyzer = self.analyzer or (None if has_default else mapper.DEFAULT_ANALYZER)
+        mappings = mapper.for_later_fields(analyzer) | self._mappings(
+            given, corpus, analyzer, mapper.GROUP_NORMALIZER
         )
         meta = {"format": aliases.FORMAT, "groups": self.groups, "analyzer": analyzer}
         meta["key"] = _key(corpus, mappings)
         mappings["_meta"] = mappings.get("_meta", {}) | {"evenrank": meta}
-        choices = schema.settings_to_try(settings)
+        choices = mapper.settings_to_try(settings)
         with aliases.replacement(self.client, self.index, choices, mappings) as fresh:
             with aliases.refresh_paused(self.client, fresh, settings.get("refresh_interval")):
                 self._send(corpus, fresh, mappings)
@@ -157,7 +157,7 @@ class _Run:
                 f"{self.index!r} takes its ids from {key!r}, so ids from {self.id_field!r} would "
                 "not find the documents to update. Leave out --id."
             )
-        new_groups = [group for group in self.groups if group not in schema.mapped_fields(given)]
+        new_groups = [group for group in self.groups if group not in mapper.mapped_fields(given)]
         for group, old in product(new_groups, meta["groups"] if meta else ()):
             if group != old and name_key(group) == name_key(old):
                 raise EvenrankError(
@@ -165,7 +165,7 @@ class _Run:
                     f"field. Give --group {old!r}."
                 )
         corpus = self._survey(sources, given, self.id_field or key, new_groups)
-        analyzer, normalizer = (meta["analyzer"], schema.GROUP_NORMALIZER) if meta else (None, None)
+        analyzer, normalizer = (meta["analyzer"], mapper.GROUP_NORMALIZER) if meta else (None, None)
         mappings = self._mappings(given, corpus, analyzer, normalizer)
         if meta:
             mappings["_meta"]["evenrank"] |= {
@@ -179,8 +179,8 @@ class _Run:
 
     def _survey(
         self, sources: list[tuple[Path, str]], given: Json, id_field: str | None, new: list[str]
-    ) -> Corpus:
-        corpus = Corpus(sources, self.groups, id_field, schema.closed_paths(given))
+    ) -> InputFiles:
+        corpus = InputFiles(sources, self.groups, id_field, mapper.closed_paths(given))
         if not corpus.size:
             raise EvenrankError("The files hold no documents.")
         for group in new:
@@ -192,9 +192,9 @@ class _Run:
         return corpus
 
     def _mappings(
-        self, given: Json, corpus: Corpus, analyzer: str | None, normalizer: str | None
+        self, given: Json, corpus: InputFiles, analyzer: str | None, normalizer: str | None
     ) -> Json:
-        return schema.complete(
+        return mapper.complete(
             given,
             corpus.fields,
             groups=self.groups,
@@ -203,8 +203,8 @@ class _Run:
             normalizer=normalizer,
         )
 
-    def _send(self, corpus: Corpus, index: str, mappings: Json) -> None:
-        items = corpus.items(schema.mapped_fields(mappings), self.report.reject)
+    def _send(self, corpus: InputFiles, index: str, mappings: Json) -> None:
+        items = corpus.items(mapper.mapped_fields(mappings), self.report.reject)
         with (
             tqdm(desc="Indexing", total=corpus.size, unit=" documents", disable=None) as progress,
             closing(bulk.send(self.client, index, items)) as batches,
@@ -217,9 +217,9 @@ class _Run:
                 progress.update(len(batch))
 
 
-def _key(corpus: Corpus, mappings: Json) -> str | None:
+def _key(corpus: InputFiles, mappings: Json) -> str | None:
     """The field whose doc values equal `_id`, with which the proxy avoids loading documents."""
-    definition = schema.mapped_fields(mappings).get(corpus.id_field or "")
+    definition = mapper.mapped_fields(mappings).get(corpus.id_field or "")
     return (
         corpus.id_field if corpus.ids_are_verbatim and definition == {"type": "keyword"} else None
     )

@@ -51,7 +51,14 @@ def join_groups(
 ) -> pd.DataFrame:
     """Replace the table's groups with those in a file or a table of documents.
 
-    `groups` and `columns` describe the source, as for `read_table`.
+    Args:
+        frame: A table with the standard columns.
+        source: A file or a DataFrame, with each document's id and groups.
+        groups: The source's group columns, if not `group`.
+        columns: Maps a standard name to the source's, as in `{"docno": "sku"}`.
+
+    Returns:
+        A new table. A document that the source lacks has an unknown group.
     """
     require = ("docno", "group")
     frame = as_pandas(frame)
@@ -85,7 +92,10 @@ def join_groups(
 
 
 def join_labels(frame: AnyFrame, qrels: AnyFrame) -> pd.DataFrame:
-    """Set `label` by query and document. It is NaN where `qrels` has no judgment."""
+    """Return `frame`, a table with the standard columns, with its `label` taken from `qrels`.
+
+    Rows match by query and document. The label is NaN where `qrels` has no judgment.
+    """
     frame = as_pandas(frame)
     keys = ["qid", "docno"]
     judged = standardize(qrels, require=(*keys, "label"), source="the judgments")

@@ -28,7 +28,7 @@ DISPLACED = "original."
 _ID_KEYS = {name_key(name) for ours in ("qid", "docno", "search_id") for name in SPELLINGS[ours]}
 
 
-def is_text(name: str) -> bool:
+def is_id_or_query(name: str) -> bool:
     """Whether a column holds ids or words, even where they look like numbers."""
     return name == "query" or name_key(name) in _ID_KEYS
 
@@ -39,7 +39,10 @@ def is_group(name: str) -> bool:
 
 def may_be_feature(name: str) -> bool:
     return not (
-        name in NUMBER_COLUMNS or is_text(name) or is_group(name) or name.startswith(DISPLACED)
+        name in NUMBER_COLUMNS
+        or is_id_or_query(name)
+        or is_group(name)
+        or name.startswith(DISPLACED)
     )
 
 
@@ -123,7 +126,8 @@ class Naming:
 
     def _check_required(self, kept: Mapping[str, str], names: Sequence[str], source: str) -> None:
         present = {"group" if is_group(ours) else ours for ours in kept} | kept.keys()
-        if missing := [ours for ours in self.require if ours not in present]:
+        missing = [ours for ours in self.require if ours not in present]
+        if missing:
             # The query's words can stand in for its id, but not the other way round.
             wanted = dict.fromkeys("query" if ours == "qid" else ours for ours in missing)
             options = " ".join(

@@ -53,11 +53,12 @@ def _text_columns(path: Path, dialect: Dialect) -> Iterator[list[Any]]:
     except (pa.ArrowInvalid, OSError):
         pass  # the careful reader goes on from here, or says what is wrong and where
     rows = (cells for _, cells in islice(read_rows(path, dialect, refuse(path)), done, None))
-    while (batch := list(islice(rows, BATCH_ROWS))) or not done:
-        done += BATCH_ROWS
-        columns = zip(*batch, strict=True) if batch else [()] * len(dialect.names)
-        arrays = [pa.array(column, pa.large_string()) for column in columns]
+    while batch := list(islice(rows, BATCH_ROWS)):
+        done += len(batch)
+        arrays = [pa.array(column, pa.large_string()) for column in zip(*batch, strict=True)]
         yield [pc.if_else(pc.equal(array, ""), None, array) for array in arrays]
+    if not done:  # a table with no rows still has its columns
+        yield [pa.array([], pa.large_string()) for _ in dialect.names]
 
 
 def _regular_batches(path: Path, dialect: Dialect) -> Iterator[Any]:

@@ -169,7 +169,7 @@ class Standardizer:
             return pd.Series(text, index=column.index)
         if name in names.NUMBER_COLUMNS:
             return self._numbers(name, column, theirs)
-        if names.is_text(name) and name not in self._naming.features:
+        if names.is_id_or_query(name) and name not in self._naming.features:
             return cells.as_text(column)
         if column.dtype == "category":
             return column

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from indexer.basics import files
 from indexer.errors import EvenrankError
 from indexer.formats import json_files
-from indexer.formats.readers import read_documents, read_records
+from indexer.formats.readers import read_documents
 from indexer.loading.survey import Survey
 
 words = st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from('",;\t\n'))
@@ -29,6 +29,11 @@ JSON_STYLES = {
     "bulk": lambda docs: "".join(f'{{"index": {{}}}}\n{json.dumps(d)}\n' for d in docs),
     "hits": lambda docs: "\n".join(json.dumps({"_id": "1", "_source": d}) for d in docs),
 }
+
+
+def read_records(path, reject=None):
+    records = read_documents(path, reject or files.refuse(path))
+    return [(record.line, record.document) for record in records]
 
 
 @pytest.fixture(scope="module")

@@ -41,6 +41,7 @@ def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
             yield from indexing(url, documents(rng, size), folder / "documents.jsonl")
     for size in (1_000, 1_000_000):
         yield from tables(rng, size, folder / "table.csv")
+    yield from wide_tables(rng, folder)
 
 
 def documents(rng: np.random.Generator, size: int) -> pd.DataFrame:
@@ -152,3 +153,20 @@ def tables(rng: np.random.Generator, size: int, path: Path) -> Iterator[Row]:
             f"pandas {peer_name}",
             seconds(peer, repeats),
         )
+
+
+def wide_tables(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
+    """Whole processes that read a training table, so that their peak memory can be compared."""
+    size = 500_000
+    frame = pd.DataFrame(rng.normal(size=(size, 50)).round(5)).add_prefix("x")
+    frame = frame.assign(qid=np.arange(size) // 100, docno=np.arange(size))
+    for extension, peer in [("parquet", "read_parquet"), ("csv", "read_csv")]:
+        path = folder / f"wide.{extension}"
+        write_table(frame, path)
+        ours = "import sys, reranker; reranker.read_table(sys.argv[1])"
+        theirs = f"import sys, pandas; pandas.{peer}(sys.argv[1])"
+        elapsed, peak = command([sys.executable, "-c", ours, path])
+        peer_elapsed, peer_peak = command([sys.executable, "-c", theirs, path])
+        what = f"Read {size:,} rows of 50 features from {extension}"
+        yield Row(what, "Python", elapsed, f"pandas {peer}", peer_elapsed)
+        yield Row(f"{what}: memory", "Python", peak, f"pandas {peer}", peer_peak, 1.1, unit="MB")

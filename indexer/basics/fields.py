@@ -39,3 +39,19 @@ def value_at(document: dict[str, Any], path: str) -> Any:
         return document.get(path)
     values = values_at(document, path)
     return values[0] if len(values) == 1 else values or None
+
+
+def usual_id_field(document: dict[str, Any]) -> str | None:
+    """The field that holds a document's id, if it has one of the usual names."""
+    names = {name_key(name): name for name in document}
+    # Beside a document's own `id`, a `doc_id` tends to name its parent.
+    return next((names[key] for key in map(name_key, ("id", *ID_NAMES)) if key in names), None)
+
+
+def id_text(value: object) -> str | None:
+    """A value as an id, in which 7.0 is "7"; None if it cannot be one."""
+    if type(value) is str:
+        return value.strip() or None
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        return str(int(value))
+    return str(value) if type(value) is float else None

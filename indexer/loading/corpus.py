@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from indexer.basics.fields import ID_NAMES, name_key, value_at
+from indexer.basics.fields import id_text, usual_id_field, value_at
 from indexer.basics.files import Reject
 from indexer.basics.groups import check_categories, group_names
 from indexer.errors import EvenrankError, did_you_mean
@@ -146,20 +146,6 @@ def _source(record: FileRecord, readers: Mapping[str, Callable[[str], Any]]) -> 
         if column in record.document:
             record.document[column] = read(record.document[column])
     return to_json(record.document)
-
-
-def usual_id_field(document: dict[str, Any]) -> str | None:
-    names = {name_key(name): name for name in document}
-    # Beside a document's own `id`, a `doc_id` tends to name its parent.
-    return next((names[key] for key in map(name_key, ("id", *ID_NAMES)) if key in names), None)
-
-
-def id_text(value: object) -> str | None:
-    if type(value) is str:
-        return value.strip() or None
-    if type(value) is int or (type(value) is float and value.is_integer()):
-        return str(int(value))
-    return str(value) if type(value) is float else None
 
 
 class Ids:

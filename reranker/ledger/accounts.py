@@ -3,17 +3,20 @@
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product, zip_longest
+from math import prod
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from indexer.basics.groups import group_key, group_names
+from indexer.errors import EvenrankError
 from reranker.core.distribution import Indices
 from reranker.core.groups import JOINER
 from reranker.fairness.membership import keys_of
 
 UNKNOWN = 0  # the number of a document without a group
+MOST_GROUPS = 64  # of one document, in one attribute
 
 
 class Account(NamedTuple):
@@ -74,7 +77,7 @@ class Accounts:
             return np.array(itemgetter(*values)(known), np.int64, ndmin=2)
         except (KeyError, TypeError):  # a value is new, or names several groups
             numbers = [self._number_value(attribute, value) for value in values]
-        layers = list(zip_longest(*numbers, fillvalue=UNKNOWN)) or [[UNKNOWN] * len(values)]
+        layers = list(zip_longest(*numbers, fillvalue=UNKNOWN)) or [(UNKNOWN,) * len(values)]
         return np.array(layers, np.int64)
 
     def _number_value(self, attribute: str, value: Any) -> Sequence[int]:
@@ -91,8 +94,13 @@ class Accounts:
     def _read(self, attribute: str, value: Any) -> list[Account]:
         if self._are_ids:
             return [Account(attribute, str(value), value, False)]
+        spellings = [_spellings(part) for part in (value if self._intersect else [value])]
+        if prod(map(len, spellings)) > MOST_GROUPS:
+            raise EvenrankError(
+                f"A document is in more than {MOST_GROUPS} groups, which is the limit."
+            )
         accounts = []
-        for parts in product(*map(_spellings, value if self._intersect else [value])):
+        for parts in product(*spellings):
             keys, labels = zip(*parts, strict=True)
             key = JOINER.join(keys)
             label = labels[0] if len(parts) == 1 else JOINER.join(map(str, labels))

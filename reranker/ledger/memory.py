@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,14 +14,13 @@ from reranker.core.policy import Attention, Depth
 from reranker.fairness.inputs import Groups
 from reranker.fairness.shares import GivenShares
 from reranker.ledger.pricing import PricedOrder, Pricing
+from reranker.ledger.stores.contract import DAY, FORGOTTEN
 
 if TYPE_CHECKING:
     import pandas as pd
 
-DAY = 86_400.0
 # Books fade once in this many seconds, so a run that is shorter gives the same result each time.
 FADE_SECONDS = 3600.0
-FORGOTTEN = 0.01  # an account whose due and received add up to less is closed
 
 _LOCK = threading.Lock()  # shared by all ledgers, since one that held a lock could not be copied
 
@@ -69,7 +67,7 @@ class ExposureLedger:
             intersect=intersect,
             max_cost=max_cost,
         )
-        if not (isinstance(half_life_days, Real) and half_life_days > 0):
+        if not (isinstance(half_life_days, int | float) and half_life_days > 0):
             raise EvenrankError(f"half_life_days must be above 0; got {half_life_days!r}.")
         self.constraint, self.tolerance = constraint, self._pricing.terms.tolerance
         self.protected_names = self._pricing.terms.protected_names

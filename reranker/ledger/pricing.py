@@ -94,6 +94,7 @@ class Pricing:
         self.needs_ids = not self.terms.needs_groups
         self._kind = KINDS[constraint]
         self._attention = AttentionBySize(attention, depth)
+        self.first_place = float(self._attention[1][0][0])  # its attention
         self._shares = read_shares(shares)
 
     def new_accounts(self) -> Accounts:

@@ -1,0 +1,121 @@
+"""One worker's dealings with the store: batching, waiting, and carrying on when it fails."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from reranker.ledger.stores.contract import DAY, Booking, Lookup, Store
+from reranker.ledger.stores.sqlite import SqliteStore
+
+log = logging.getLogger(__name__)
+
+# A booking travels with the next search's lookup, or else by itself after this long.
+FLUSH_SECONDS = 0.05
+MAINTAIN_SECONDS = 1.0  # also the time between tries of a store that has failed
+PATIENT_SECONDS = 1.0  # for work that no search is waiting for
+BATCH_ENTRIES = 500  # accounts booked in one exchange, unless one page has more
+MOST_WAITING_ENTRIES = 500_000  # about 40 MB; past that, new bookings are dropped
+
+
+def open_store(path: Path | None, url: str | None, half_life_days: float) -> Store:
+    """The store that `[ledger]` describes. It connects on first use."""
+    half_life = min(half_life_days * DAY, 1e12)
+    if url:
+        from reranker.ledger.stores.valkey import ValkeyStore
+
+        return ValkeyStore(url, half_life)
+    return SqliteStore(path or Path("ledger"), half_life)
+
+
+class Bookkeeper:
+    """After a fault, no search waits for the store until it answers again in the background.
+
+    `count(result, pages)` is told of pages that were "booked" or "dropped".
+    """
+
+    def __init__(self, store: Store, count: Callable[[str, int], object] = lambda *_: None) -> None:
+        self.store, self._count = store, count
+        self.problem: str | None = None  # while the store is out of use
+        self._waiting: deque[Booking] = deque()
+        self._waiting_entries = 0
+        self._looked_up_at = 0.0
+        self._is_closing = False
+        self._background = asyncio.create_task(self._keep_up())
+
+    async def snapshot(self, lookup: Lookup, wait: float) -> bytes | None:
+        """A draw's balances, or None if the store does not give them within `wait` seconds."""
+        self._looked_up_at = time.monotonic()
+        return None if self.problem else await self._exchange(lookup, wait)
+
+    def book(self, booking: Booking) -> None:
+        if self._waiting_entries > MOST_WAITING_ENTRIES:
+            self._count("dropped", 1)
+            return
+        self._waiting.append(booking)
+        self._waiting_entries += len(booking.names) + 1
+
+    async def flush(self) -> None:
+        while self._waiting and not self.problem:
+            await self._exchange(None, PATIENT_SECONDS)
+            await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        self._is_closing = True
+        await self._background
+        await self.flush()
+        self._count("dropped", len(self._waiting))
+        await self.store.close()
+
+    async def _exchange(self, lookup: Lookup | None, wait: float) -> bytes | None:
+        batch, entries = [], 0
+        while self._waiting and entries < BATCH_ENTRIES:
+            batch.append(self._waiting.popleft())
+            entries += len(batch[-1].names) + 1
+        self._waiting_entries -= entries
+        # A batch that failed may have been applied all the same, so it is never sent twice.
+        result = "dropped"
+        try:
+            async with asyncio.timeout(wait):
+                snapshot = await self.store.exchange(batch, lookup, time.time())
+            result = "booked"
+            return snapshot
+        except Exception as error:  # no fault of the store may stop a search
+            self.fail(error)
+            return None
+        finally:
+            self._count(result, len(batch))
+
+    async def _keep_up(self) -> None:
+        maintained_at = time.monotonic()
+        while not self._is_closing:
+            await asyncio.sleep(FLUSH_SECONDS)
+            now = time.monotonic()
+            if now - maintained_at >= MAINTAIN_SECONDS:
+                await self._maintain()
+                maintained_at = time.monotonic()
+            if now - self._looked_up_at >= FLUSH_SECONDS or self._waiting_entries > BATCH_ENTRIES:
+                await self.flush()
+
+    async def _maintain(self) -> None:
+        try:
+            if self.problem:
+                async with asyncio.timeout(PATIENT_SECONDS):
+                    await self.store.close()
+                    await self.store.exchange([], None, time.time())
+                self.problem = None
+                log.info("The ledger's store answers again.")
+            with suppress(TimeoutError):  # the rest can be dropped next time
+                async with asyncio.timeout(PATIENT_SECONDS):
+                    await self.store.maintain(time.time())
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        problem = "It is too slow." if isinstance(error, TimeoutError) else str(error)
+        if not self.problem:
+            log.error("The ledger's store failed, so searches go by relevance alone: %s", problem)
+        self.problem = problem or type(error).__name__

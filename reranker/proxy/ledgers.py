@@ -1,0 +1,186 @@
+"""The proxy's side of `scope = "traffic"`: which books a search uses, and what operators see."""
+
+import asyncio
+import time
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import msgspec
+import numpy as np
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from reranker.config import LedgerSettings
+from reranker.core.candidates import Candidates
+from reranker.core.distribution import Floats
+from reranker.ledger.bookkeeper import Bookkeeper, open_store
+from reranker.ledger.pricing import Pricing
+from reranker.ledger.shared import SharedLedger, Ticket, book_name
+from reranker.ledger.standing import Standing, read_standing
+from reranker.proxy.indices.catalog import Catalog
+from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
+from reranker.proxy.protocol.visit import Visit
+from reranker.proxy.telemetry.metrics import Metrics
+
+# Callers of the rerank endpoint show no credentials, so they cannot touch the books of searches.
+SOURCES = ("search", "rerank")
+SHARED_SHOWINGS = 1000  # booked for a draw that many visitors may share; a visitor's own has 1
+STORE_PART_OF_DEADLINE = 0.05
+REST = 20  # times as long as reading the books took, before they are read again
+GAUGES = {
+    "accounts": "Groups in the books",
+    "behind": "Groups that are owed much, both in all and for their size",
+    "due": "Exposure that groups are due",
+    "owed": "Exposure that the constraint still requires",
+}
+
+_LEDGERS: WeakKeyDictionary[Ranker, SharedLedger] = WeakKeyDictionary()
+
+
+@dataclass(slots=True)
+class Priced(Ranked):
+    """An order from a ledger, which is booked once its page has been served."""
+
+    ledger: SharedLedger
+    ticket: Ticket
+    most_showings: int
+
+
+def prepare_ledgers(catalog: Catalog) -> None:
+    """Check the store's settings and compile the kernels, before any search needs them."""
+    rankers = _with_ledgers(catalog)
+    if rankers:
+        settings = catalog.settings.ledger
+        open_store(settings.path, settings.url, settings.half_life_days).check()
+        groups = {"group": ["a", "b"]}
+        SharedLedger(Pricing()).warm_up(Candidates(np.array([2.0, 1.0]), groups))
+    for ranker in rankers:
+        _ledger_of(ranker)
+
+
+class Ledgers:
+    """One worker's way to the books of every policy."""
+
+    def __init__(self, catalog: Catalog, metrics: Metrics) -> None:
+        self._catalog, self._metrics = catalog, metrics
+        self._keeper = self._open(catalog.settings.ledger) if _with_ledgers(catalog) else None
+        self._standings: list[tuple[dict[str, str], Standing]] = []
+        self._reading: asyncio.Task[None] | None = None
+        self._fresh_until = 0.0
+
+    async def adopt(self, catalog: Catalog) -> None:
+        before, self._catalog = self._catalog.settings.ledger, catalog
+        old, settings = self._keeper, catalog.settings.ledger
+        self._fresh_until = 0.0
+        if settings != before if old else _with_ledgers(catalog):
+            self._keeper = self._open(settings)
+            if old:
+                await old.close()
+
+    async def close(self) -> None:
+        if self._reading:
+            self._reading.cancel()
+        if self._keeper:
+            await self._keeper.close()
+
+    async def order(
+        self, ranker: Ranker, gathered: Gathered, utilities: Floats, draw: str, visit: Visit
+    ) -> Priced:
+        """Order one search at the prices of its draw, which its first page fixes."""
+        assert self._keeper, "a catalog with ledgers opens the store"
+        # A draw that the caller pins says nothing of the search, or of who is searching.
+        search = f"{draw} {visit.target} ".encode(errors="replace") + visit.selection
+        is_one_visitor = visit.visitor and visit.options.draw is None
+        ledger = _ledger_of(ranker)
+        ticket = await ledger.order(
+            self._keeper,
+            _book(ranker, "rerank" if gathered.is_from_caller else "search"),
+            blake2b(search, digest_size=10).hexdigest(),
+            replace(gathered.candidates, scores=utilities),
+            gathered.shares,
+            self._catalog.settings.server.deadline * STORE_PART_OF_DEADLINE,
+        )
+        plan, most = ticket.plan, 1 if is_one_visitor else SHARED_SHOWINGS
+        outcome = (plan.status, plan.reason) if ticket.has_books else _UNAVAILABLE
+        return Priced(gathered, plan, plan.order, 1.0, draw, *outcome, ledger, ticket, most)
+
+    def book(self, ranked: Ranked, offset: int, size: int) -> None:
+        """Book a page that was served, if a ledger ordered it."""
+        if isinstance(ranked, Priced) and self._keeper:
+            ticket, most = ranked.ticket, ranked.most_showings
+            self._keeper.book(ranked.ledger.booking(ticket, offset, offset + size, most))
+
+    async def report(self) -> dict[str, Any]:
+        """For an operator: each set of books, with the groups that are owed most."""
+        await self._read_books(patience=60)
+        books = [labels | msgspec.to_builtins(standing) for labels, standing in self._standings]
+        return {"problem": self._keeper and self._keeper.problem, "books": books}
+
+    async def gauges(self) -> list[Metric]:
+        """Totals, which name no group."""
+        if not self._keeper:
+            return []
+        await self._read_books(patience=1)
+        is_up = float(not self._keeper.problem)
+        families = [GaugeMetricFamily("evenrank_ledger_up", "1 if the store answers", is_up)]
+        for name, summary in GAUGES.items():
+            family = GaugeMetricFamily(f"evenrank_ledger_{name}", summary, labels=_LABELS)
+            for labels, standing in self._standings:
+                family.add_metric([*labels.values()], getattr(standing, name))
+            families.append(family)
+        return [*families]
+
+    def _open(self, settings: LedgerSettings) -> Bookkeeper:
+        store = open_store(settings.path, settings.url, settings.half_life_days)
+        return Bookkeeper(store, lambda result, pages: self._metrics.booked(result).inc(pages))
+
+    async def _read_books(self, patience: float) -> None:
+        """Large books are slow to read, so a caller who cannot wait gets the last reading."""
+        keeper = self._keeper
+        if not keeper or keeper.problem or time.monotonic() < self._fresh_until:
+            return
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read_all(keeper))
+        await asyncio.wait([self._reading], timeout=patience)
+
+    async def _read_all(self, keeper: Bookkeeper) -> None:
+        await keeper.flush()
+        started, standings = time.monotonic(), []
+        try:
+            for ranker in _with_ledgers(self._catalog):
+                for source in SOURCES:
+                    pricing = _ledger_of(ranker).pricing
+                    standing = await read_standing(keeper.store, _book(ranker, source), pricing)
+                    labels = dict(zip(_LABELS, (ranker.index, ranker.name, source), strict=True))
+                    if standing.accounts or source == "search":
+                        standings.append((labels, standing))
+        except Exception as error:
+            keeper.fail(error)
+            return
+        self._standings, now = standings, time.monotonic()
+        self._fresh_until = now + REST * (now - started)
+
+
+_LABELS = ("index", "policy", "source")
+_UNAVAILABLE = ("degraded", "ledger_unavailable")
+
+
+def _with_ledgers(catalog: Catalog) -> list[Ranker]:
+    rankers = [ranker for index in catalog.indices.values() for ranker in index.rankers.values()]
+    return [ranker for ranker in rankers if ranker.has_ledger]
+
+
+def _ledger_of(ranker: Ranker) -> SharedLedger:
+    if ranker not in _LEDGERS:
+        names = ("constraint", "depth", "attention", "tolerance", "protected", "shares")
+        options = {name: ranker.settings.options[name] for name in (*names, "intersect")}
+        _LEDGERS[ranker] = SharedLedger(Pricing(**options, max_cost=ranker.settings.max_cost))
+    return _LEDGERS[ranker]
+
+
+def _book(ranker: Ranker, source: str) -> str:
+    """Debts mean nothing under another constraint, and nobody saw the pages of shadow mode."""
+    settings = ranker.settings
+    return book_name(ranker.index, ranker.name, settings.constraint, settings.shadow, source)

@@ -54,18 +54,14 @@ class Accounts:
             )
         return kept
 
-    def number(self, columns: Mapping[str, Any]) -> dict[str, Indices]:
+    def number(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, Indices]:
         """For each constrained attribute, the documents' accounts, with shape (layers, n).
 
         A layer holds at most one group of each document. An intersection is one attribute.
         """
-        lists = {
-            name: values.tolist() if isinstance(values, np.ndarray) else values
-            for name, values in columns.items()
-        }
-        if self._intersect and lists:
-            lists = {JOINER.join(lists): list(zip(*lists.values(), strict=True))}
-        return {name: self._number_column(name, values) for name, values in lists.items()}
+        if self._intersect:
+            columns = {JOINER.join(columns): list(zip(*columns.values(), strict=True))}
+        return {name: self._number_column(name, values) for name, values in columns.items()}
 
     def unknown_in(self, attribute: str) -> int:
         """The account of documents that have no group in this attribute, but do in another."""

@@ -57,7 +57,7 @@ class ExposureLedger:
         max_cost: float | None = None,
         half_life_days: float = 7.0,
     ) -> None:
-        self._pricing = Pricing(
+        self.pricing = Pricing(
             constraint,
             depth=depth,
             attention=attention,
@@ -69,28 +69,17 @@ class ExposureLedger:
         )
         if not (isinstance(half_life_days, int | float) and half_life_days > 0):
             raise EvenrankError(f"half_life_days must be above 0; got {half_life_days!r}.")
-        self.constraint, self.tolerance = constraint, self._pricing.terms.tolerance
-        self.protected_names = self._pricing.terms.protected_names
+        terms = self.pricing.terms
+        self.constraint, self.tolerance = constraint, terms.tolerance
+        self.needs_relevance, self.needs_groups = terms.needs_relevance, terms.needs_groups
+        self.needs_ids, self.protected_names = self.pricing.needs_ids, terms.protected_names
         self.half_life_days = half_life_days
-        self._accounts = self._pricing.new_accounts()
+        self._accounts = self.pricing.new_accounts()
         self._balances = np.zeros((0, 2))  # by account number: due, received
         self._faded_at = time.time()
 
     def __repr__(self) -> str:
         return f"ExposureLedger({self.constraint!r}, tolerance={self.tolerance:g})"
-
-    @property
-    def needs_relevance(self) -> bool:
-        """Whether utilities must be proportional to relevance, and not only in its order."""
-        return self._pricing.terms.needs_relevance
-
-    @property
-    def needs_groups(self) -> bool:
-        return self._pricing.terms.needs_groups
-
-    @property
-    def needs_ids(self) -> bool:
-        return self._pricing.needs_ids
 
     def rank(
         self,
@@ -129,7 +118,7 @@ class ExposureLedger:
         ids: Sequence[Any] | None = None,
     ) -> PricedOrder:
         """As `rank`, but return a plan with the `order`, its `status` and its `prices`."""
-        pricing = self._pricing
+        pricing = self.pricing
         with _LOCK:
             now = time.time()
             if now - self._faded_at >= FADE_SECONDS:

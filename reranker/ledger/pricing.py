@@ -15,8 +15,9 @@ from reranker.fairness.inputs import (
     AttentionBySize,
     Groups,
     check_utilities,
-    read_fraction,
     read_groups,
+    read_pins,
+    read_tiers,
     read_utilities,
 )
 from reranker.fairness.shares import GivenShares, Shares, match_shares, read_shares
@@ -32,7 +33,7 @@ KINDS = {
     "individual": TREATMENT,  # with each document as a group
 }
 DOCUMENT = "document"  # the attribute under `individual`
-_NO_SHARES, _NO_TIERS, _ONE_RANKING = np.zeros(0), np.zeros(0, np.int64), np.ones(1)
+_NO_SHARES, _ONE_RANKING = np.zeros(0), np.ones(1)
 
 
 @dataclass(slots=True)
@@ -63,7 +64,12 @@ class PricedOrder(RankingDistribution):
     order: Indices
     prices: Floats
     claims: Claims
-    reason: str | None = None
+
+    @property
+    def cost_of_fairness(self) -> float:
+        """The utility given up against sorting, with the same pins and tiers."""
+        lost = self.utilities[self.claims.by_utility] - self.utilities[self.order]
+        return max(0.0, float(lost @ self.attention))
 
 
 class Pricing:
@@ -88,9 +94,13 @@ class Pricing:
             )
         # The options mean what they do in one search, so that policy checks them.
         self.terms = FairExposure(
-            constraint, tolerance=tolerance, protected=protected, shares=shares, intersect=intersect
+            constraint,
+            tolerance=tolerance,
+            protected=protected,
+            shares=shares,
+            intersect=intersect,
+            max_cost=max_cost,
         )
-        self.max_cost = 1.0 if max_cost is None else read_fraction("max_cost", max_cost, "0.05")
         self.needs_ids = not self.terms.needs_groups
         self._kind = KINDS[constraint]
         self._attention = AttentionBySize(attention, depth)
@@ -115,9 +125,7 @@ class Pricing:
         values = read_utilities(utilities)
         n = len(values)
         check_utilities(values, self.terms.constraint if self.terms.needs_relevance else None)
-        is_pinned = np.zeros(n, np.bool_)
-        is_pinned[list(pinned)] = True
-        tier_numbers = _NO_TIERS if tiers is None else np.array(tiers, np.int64)
+        is_pinned, tier_numbers = read_pins(pinned, n), read_tiers(tiers, n)
 
         by_attribute = accounts.number(self._columns(groups, ids, n))
         if len(pinned):  # a place that was bought or curated is neither due nor received
@@ -164,7 +172,7 @@ class Pricing:
                 claims.targets,
                 claims.floors,
                 self._kind,
-                self.max_cost,
+                self.terms.max_cost,
             )
         else:
             order, prices = claims.by_utility, np.full(len(attention), np.nan)
@@ -269,8 +277,6 @@ def replay(
     n = len(values)
     if len(added) != n:
         raise EvenrankError(f"Got {n} utilities but {len(added)} prices; pass one of each.")
-    is_pinned = np.zeros(n, np.bool_)
-    is_pinned[list(pinned)] = True
-    tier_numbers = _NO_TIERS if tiers is None else np.array(tiers, np.int64)
+    is_pinned, tier_numbers = read_pins(pinned, n), read_tiers(tiers, n)
     by_utility = arithmetic.sort_window(values, is_pinned, tier_numbers)
     return arithmetic.order_at_prices(values, added, by_utility, tier_numbers, depth or n)

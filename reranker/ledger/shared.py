@@ -68,13 +68,6 @@ class SharedLedger:
         most = most_showings + ROUNDING
         return Booking(ticket.book, ticket.draw, showings, most, names, due, received)
 
-    def warm_up(self, candidates: Candidates) -> None:
-        """Compile the kernels, without touching any books."""
-        claims, names = self._claims(candidates, None)
-        plan = self.pricing.order(claims, np.ones((len(names), 2)))
-        self.booking(Ticket(plan, "", "", names, False), 0, len(candidates), 1)
-        plan.exposure.sum()
-
     def _claims(
         self, candidates: Candidates, shares: GivenShares | None
     ) -> tuple[Claims, list[str]]:
@@ -101,10 +94,8 @@ def book_name(*parts: str | bool) -> str:
 def _names(accounts: Accounts, numbers: Sequence[int]) -> list[str]:
     attributes, keys = accounts.attributes, accounts.keys
     names = [attributes[number] + SEPARATOR + keys[number] for number in numbers]
-    if (
-        max(map(len, names), default=0) <= LONGEST_NAME
-        and "".join(keys[number] for number in numbers).isprintable()
-    ):
+    is_text = "".join(names).replace(SEPARATOR, "").isprintable()
+    if is_text and max(map(len, names), default=0) <= LONGEST_NAME:
         return names
     return [_storable(name) for name in names]
 

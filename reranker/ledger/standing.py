@@ -33,6 +33,7 @@ class Standing(msgspec.Struct):
 async def read_standing(store: Store, book: str, pricing: Pricing) -> Standing:
     """Read every account of a book, letting other work run between chunks."""
     standing, terms = Standing(), pricing.terms
+    much = BEHIND_PLACES * pricing.first_place
     async for chunk in store.scan(book, time.time()):
         debts = []
         for name, due, received in chunk:
@@ -46,9 +47,7 @@ async def read_standing(store: Store, book: str, pricing: Pricing) -> Standing:
                 continue
             if owed > 0:
                 standing.owed += owed
-                standing.behind += owed > max(
-                    BEHIND_PLACES * pricing.first_place, BEHIND_PART * due
-                )
+                standing.behind += owed > max(much, BEHIND_PART * due)
                 debts.append(Debt(attribute, group, due, received, owed))
         standing.owed_most = heapq.nlargest(
             LISTED, [*standing.owed_most, *debts], key=lambda debt: debt.owed

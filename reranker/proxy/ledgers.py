@@ -3,25 +3,20 @@
 import asyncio
 import time
 from dataclasses import dataclass, replace
-from hashlib import blake2b
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from reranker.config import LedgerSettings
-from reranker.core.candidates import Candidates
 from reranker.core.distribution import Floats
 from reranker.ledger.bookkeeper import Bookkeeper, open_store
-from reranker.ledger.pricing import Pricing
 from reranker.ledger.shared import SharedLedger, Ticket, book_name
 from reranker.ledger.standing import Standing, read_standing
+from reranker.ledger.stores.contract import Store
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
-from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.telemetry.metrics import Metrics
 
 # Callers of the rerank endpoint show no credentials, so they cannot touch the books of searches.
@@ -36,7 +31,16 @@ GAUGES = {
     "owed": "Exposure that the constraint still requires",
 }
 
-_LEDGERS: WeakKeyDictionary[Ranker, SharedLedger] = WeakKeyDictionary()
+LABELS = ("index", "policy", "source")
+UNAVAILABLE = ("degraded", "ledger_unavailable")
+
+
+class Showing(NamedTuple):
+    """Which search an order is for, as the books tell searches apart."""
+
+    source: str  # one of SOURCES
+    identity: str  # the same for all of its pages
+    is_one_visitors: bool
 
 
 @dataclass(slots=True)
@@ -48,16 +52,10 @@ class Priced(Ranked):
     most_showings: int
 
 
-def prepare_ledgers(catalog: Catalog) -> None:
-    """Check the store's settings and compile the kernels, before any search needs them."""
-    rankers = _with_ledgers(catalog)
-    if rankers:
-        settings = catalog.settings.ledger
-        open_store(settings.path, settings.url, settings.half_life_days).check()
-        groups = {"group": ["a", "b"]}
-        SharedLedger(Pricing()).warm_up(Candidates(np.array([2.0, 1.0]), groups))
-    for ranker in rankers:
-        _ledger_of(ranker)
+def check_ledgers(catalog: Catalog) -> None:
+    """Refuse a store that will never work, if any policy needs one."""
+    if _with_ledgers(catalog):
+        _store(catalog.settings.ledger).check()
 
 
 class Ledgers:
@@ -86,25 +84,22 @@ class Ledgers:
             await self._keeper.close()
 
     async def order(
-        self, ranker: Ranker, gathered: Gathered, utilities: Floats, draw: str, visit: Visit
+        self, ranker: Ranker, gathered: Gathered, utilities: Floats, draw: str, showing: Showing
     ) -> Priced:
-        """Order one search at the prices of its draw, which its first page fixes."""
-        assert self._keeper, "a catalog with ledgers opens the store"
-        # A draw that the caller pins says nothing of the search, or of who is searching.
-        search = f"{draw} {visit.target} ".encode(errors="replace") + visit.selection
-        is_one_visitor = visit.visitor and visit.options.draw is None
-        ledger = _ledger_of(ranker)
+        """Order one search at the prices that its first page fixed."""
+        ledger = ranker.ledger
+        assert ledger and self._keeper, "a catalog with ledgers opens the store"
         ticket = await ledger.order(
             self._keeper,
-            _book(ranker, "rerank" if gathered.is_from_caller else "search"),
-            blake2b(search, digest_size=10).hexdigest(),
+            _book(ranker, showing.source),
+            showing.identity,
             replace(gathered.candidates, scores=utilities),
             gathered.shares,
             self._catalog.settings.server.deadline * STORE_PART_OF_DEADLINE,
         )
-        plan, most = ticket.plan, 1 if is_one_visitor else SHARED_SHOWINGS
-        outcome = (plan.status, plan.reason) if ticket.has_books else _UNAVAILABLE
-        return Priced(gathered, plan, plan.order, 1.0, draw, *outcome, ledger, ticket, most)
+        plan, most = ticket.plan, 1 if showing.is_one_visitors else SHARED_SHOWINGS
+        status, reason = (plan.status, plan.reason) if ticket.has_books else UNAVAILABLE
+        return Priced(gathered, plan, plan.order, 1.0, draw, status, reason, ledger, ticket, most)
 
     def book(self, ranked: Ranked, offset: int, size: int) -> None:
         """Book a page that was served, if a ledger ordered it."""
@@ -126,15 +121,17 @@ class Ledgers:
         is_up = float(not self._keeper.problem)
         families = [GaugeMetricFamily("evenrank_ledger_up", "1 if the store answers", is_up)]
         for name, summary in GAUGES.items():
-            family = GaugeMetricFamily(f"evenrank_ledger_{name}", summary, labels=_LABELS)
+            family = GaugeMetricFamily(f"evenrank_ledger_{name}", summary, labels=LABELS)
             for labels, standing in self._standings:
                 family.add_metric([*labels.values()], getattr(standing, name))
             families.append(family)
         return [*families]
 
     def _open(self, settings: LedgerSettings) -> Bookkeeper:
-        store = open_store(settings.path, settings.url, settings.half_life_days)
-        return Bookkeeper(store, lambda result, pages: self._metrics.booked(result).inc(pages))
+        def count(result: str, pages: int) -> None:
+            self._metrics.booked(result).inc(pages)
+
+        return Bookkeeper(_store(settings), count)
 
     async def _read_books(self, patience: float) -> None:
         """Large books are slow to read, so a caller who cannot wait gets the last reading."""
@@ -149,11 +146,11 @@ class Ledgers:
         await keeper.flush()
         started, standings = time.monotonic(), []
         try:
-            for ranker in _with_ledgers(self._catalog):
+            for ranker, ledger in _with_ledgers(self._catalog):
                 for source in SOURCES:
-                    pricing = _ledger_of(ranker).pricing
-                    standing = await read_standing(keeper.store, _book(ranker, source), pricing)
-                    labels = dict(zip(_LABELS, (ranker.index, ranker.name, source), strict=True))
+                    book = _book(ranker, source)
+                    standing = await read_standing(keeper.store, book, ledger.pricing)
+                    labels = dict(zip(LABELS, (ranker.index, ranker.name, source), strict=True))
                     if standing.accounts or source == "search":
                         standings.append((labels, standing))
         except Exception as error:
@@ -163,21 +160,13 @@ class Ledgers:
         self._fresh_until = now + REST * (now - started)
 
 
-_LABELS = ("index", "policy", "source")
-_UNAVAILABLE = ("degraded", "ledger_unavailable")
+def _store(settings: LedgerSettings) -> Store:
+    return open_store(settings.path, settings.url, settings.half_life_days)
 
 
-def _with_ledgers(catalog: Catalog) -> list[Ranker]:
+def _with_ledgers(catalog: Catalog) -> list[tuple[Ranker, SharedLedger]]:
     rankers = [ranker for index in catalog.indices.values() for ranker in index.rankers.values()]
-    return [ranker for ranker in rankers if ranker.has_ledger]
-
-
-def _ledger_of(ranker: Ranker) -> SharedLedger:
-    if ranker not in _LEDGERS:
-        names = ("constraint", "depth", "attention", "tolerance", "protected", "shares")
-        options = {name: ranker.settings.options[name] for name in (*names, "intersect")}
-        _LEDGERS[ranker] = SharedLedger(Pricing(**options, max_cost=ranker.settings.max_cost))
-    return _LEDGERS[ranker]
+    return [(ranker, ranker.ledger) for ranker in rankers if ranker.ledger]
 
 
 def _book(ranker: Ranker, source: str) -> str:

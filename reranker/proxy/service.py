@@ -13,6 +13,7 @@ from reranker.proxy.cluster.breaker import Breaker
 from reranker.proxy.cluster.upstream import Upstream
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.indices.ranker import Ranked
+from reranker.proxy.ledgers import Ledgers
 from reranker.proxy.protocol.outcomes import Degraded
 from reranker.proxy.telemetry.impression_log import ImpressionLog, Record, impression
 from reranker.proxy.telemetry.metrics import Metrics
@@ -33,6 +34,7 @@ class Service:
         self.upstream = Upstream(catalog.settings.cluster)
         self.breakers: defaultdict[str, Breaker] = defaultdict(Breaker)  # by index
         self.points_in_time: dict[int, str] = {}  # the indices of each, by the hash of its id
+        self.ledgers = Ledgers(catalog, metrics)
         self._log = self._open_log()
         self._unrecorded: list[Record] = []
         self._retired: list[Upstream] = []
@@ -51,6 +53,7 @@ class Service:
         if self.settings.cluster != before.cluster:
             self._retired.append(self.upstream)
             self.upstream = Upstream(self.settings.cluster)
+        await self.ledgers.adopt(catalog)
         if (self.settings.log, self.settings.cluster) != (before.log, before.cluster):
             old_log, self._log = self._log, self._open_log()
             if old_log:
@@ -60,6 +63,7 @@ class Service:
         self._refresher.cancel()
         await asyncio.gather(*self._background)
         self._record_all()
+        await self.ledgers.close()
         for upstream in (*self._retired, self.upstream):
             await upstream.close()
         if self._log:

@@ -96,10 +96,11 @@ class SqliteStore:
     async def scan(self, book: str, now: float) -> AsyncIterator[list[Balance]]:
         after = book
         while rows := await self._accounts_after(after, CHUNK, now):
-            yield [(name[len(book) :], *sums) for name, *sums in rows if name.startswith(book)]
-            after = rows[-1][0]
-            if not after.startswith(book):
+            ours = [row for row in rows if row[0].startswith(book)]
+            yield [(name[len(book) :], due, received) for name, due, received in ours]
+            if len(ours) < CHUNK:
                 return
+            after = rows[-1][0]
             await asyncio.sleep(0)
 
     async def maintain(self, now: float) -> None:

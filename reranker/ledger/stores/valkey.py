@@ -4,6 +4,7 @@ import math
 import os
 import struct
 from collections.abc import AsyncIterator, Sequence
+from typing import cast
 
 import msgspec
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -125,7 +126,7 @@ class ValkeyStore:
                 if isinstance(value, bytes) and len(value) == _ACCOUNT.size:
                     due, received, updated = _ACCOUNT.unpack(value)
                     fade = math.pow(0.5, max(now - updated, 0) / self._half_life)
-                    name = key[len(prefix) :].decode(errors="replace")
+                    name = cast(bytes, key).decode(errors="replace").removeprefix(prefix)
                     balances.append((name, due * fade, received * fade))
             yield balances
             if not cursor:

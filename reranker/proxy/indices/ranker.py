@@ -11,10 +11,11 @@ from indexer.errors import EvenrankError
 from reranker.config import IndexSettings
 from reranker.core.candidates import Candidates
 from reranker.core.distribution import Floats, RankingDistribution
-from reranker.fairness import make_policy
 from reranker.features import ENGINE_SCORE, Definition
+from reranker.ledger import ExposureLedger
+from reranker.ledger.shared import SharedLedger
 from reranker.models import load_model
-from reranker.pipeline import Reranker
+from reranker.pipeline import Reranker, build_policy
 from reranker.proxy.protocol.visit import Visit
 
 RELEVANCE = "label"  # no feature can have this name
@@ -31,6 +32,7 @@ class Gathered:
     preference: Sequence[int] | None = None  # among equals, from the sort's tie-breakers; 0 is best
     worth_by_rank: Floats | None = None  # for a list whose order no score explains
     retrieved: int | None = None  # if it was topped up, how many came before that
+    is_from_caller: bool = False  # the rerank endpoint's
     is_narrowed: bool = False  # the search's own options gave fewer hits than the window
 
 
@@ -58,7 +60,10 @@ class Ranked:
 class Ranker:
     def __init__(self, index: str, name: str, settings: IndexSettings, logged: bool) -> None:
         self.index, self.name, self.settings = index, name, settings
-        self.policy = make_policy(**settings.options)
+        self.policy = build_policy(settings)
+        self.ledger: SharedLedger | None = None
+        if isinstance(self.policy, ExposureLedger):  # whose own books serve only to warm up
+            self.ledger = SharedLedger(self.policy.pricing)
         self.model = load_model(settings.model) if settings.model else None
         self._scorer, self._planner = Reranker(self.model), Reranker(policy=self.policy)
         self.model_features = self._model_features()
@@ -66,7 +71,7 @@ class Ranker:
         self.features = {**(settings.features if logged else {}), **self.model_features}
         self._check_relevance()
         self.names_groups = bool(settings.protected or isinstance(settings.shares, dict))
-        self.needs_ids = False
+        self.needs_ids = bool(self.ledger and self.ledger.pricing.needs_ids)
         if settings.relevance not in (None, *ENGINE_RELEVANCE):
             self.features[RELEVANCE] = {"field": settings.relevance}
         self._warm_up()
@@ -93,11 +98,7 @@ class Ranker:
     def order(self, gathered: Gathered, utilities: Floats, draw: str) -> Ranked:
         plan = self._planner.plan(replace(gathered.candidates, scores=utilities), gathered.shares)
         order, probability = plan.draw(int(draw, 16))
-        status, reason = (
-            (plan.status, getattr(plan, "reason", None))
-            if self.policy
-            else ("skipped", "no_constraint")
-        )
+        status, reason = (plan.status, plan.reason) if self.policy else ("skipped", "no_constraint")
         return Ranked(gathered, plan, order, probability, draw, status, reason)
 
     def explains(self, visit: Visit) -> bool:
@@ -182,7 +183,7 @@ class Ranker:
         for count in (1, 2, 3):
             labels = [named[at * count // len(scores)] for at in range(len(scores))]
             groups = dict.fromkeys(self.settings.groups, labels)
-            gathered = Gathered(Candidates(scores, groups, features))
+            gathered = Gathered(Candidates(scores, groups, features, ids=list(map(str, scores))))
             for utilities in (self.score(gathered), scores, scores.round()):  # the last has ties
                 self.order(gathered, utilities, "0").plan.exposure.sum()
 

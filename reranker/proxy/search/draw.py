@@ -34,6 +34,11 @@ def choose_draw(
     return _digest(str(time_slice), identity).hex()
 
 
+def drawn_search(draw: str, target: str, search: bytes) -> str:
+    """Names one search under one draw. A draw that the caller gave may serve many searches."""
+    return _digest(f"{draw} {target}", _MOVING.sub(b"", search)).hex()
+
+
 def assign_policy(split: dict[str, float], visitor: str) -> str:
     """The policy that `split` gives a visitor. What its shares leave over is the default's.
 

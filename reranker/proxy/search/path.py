@@ -10,14 +10,16 @@ from typing import Any, Protocol
 
 from indexer.errors import EvenrankError
 from reranker.config import DEFAULT_POLICY, NO_POLICY
+from reranker.core.distribution import Floats
 from reranker.impressions import UNREADABLE
 from reranker.proxy.cluster.pool import Headers
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
+from reranker.proxy.ledgers import Showing
 from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.search.draw import assign_policy, choose_draw
+from reranker.proxy.search.draw import assign_policy, choose_draw, drawn_search
 from reranker.proxy.service import Service
 from reranker.proxy.telemetry.impression_log import Record
 
@@ -52,6 +54,18 @@ class Run:
             raise Skipped("control" if record.is_assigned else "opted_out")
         record.ranker = index.rankers[record.policy]
         return record.ranker
+
+    async def order(self, ranker: Ranker, gathered: Gathered, utilities: Floats) -> Ranked:
+        """By this search's own linear program, or by the prices of a ledger."""
+        if ranker.ledger is None:
+            return ranker.order(gathered, utilities, self.draw)
+        visit = self.visit
+        showing = Showing(
+            "rerank" if gathered.is_from_caller else "search",
+            drawn_search(self.draw, visit.target, visit.selection),
+            is_one_visitors=bool(visit.visitor) and visit.options.draw is None,
+        )
+        return await self.service.ledgers.order(ranker, gathered, utilities, self.draw, showing)
 
     def report(self, outcome: Ranked | NotReranked) -> dict[str, Any]:
         """`ext.evenrank`. Groups and features appear only in an explanation."""
@@ -106,10 +120,11 @@ async def fair_page(
             gathered = await source.gather()
             run.finish_stage("window")
             utilities = ranker.score(gathered)
-            ranked = ranker.order(gathered, utilities, run.draw)
+            ranked = await run.order(ranker, gathered, utilities)
             run.finish_stage("rank")
             page = await source.fetch_page(ranked)
             run.finish_stage("page")
+    run.service.ledgers.book(ranked, page.offset, page.size)
     run.service.record(run.record.ended(ranked, page.shown, page.offset))
     return page, run.report(ranked), ranked.header
 

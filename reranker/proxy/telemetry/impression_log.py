@@ -13,6 +13,7 @@ from reranker.config import DEFAULT_POLICY, NO_POLICY
 from reranker.core.candidates import Candidates
 from reranker.features import ENGINE_SCORE
 from reranker.impressions import FORMAT_VERSION, Impression, Served, Window
+from reranker.ledger import PricedOrder
 from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.indices.ranker import Ranked, Ranker, own_features
 from reranker.proxy.protocol.outcomes import NotReranked
@@ -71,6 +72,8 @@ def impression(record: Record) -> Impression:
         features = own_features(candidates)
         window.features = {n: v.tolist() for n, v in features.items() if n != ENGINE_SCORE}
         window.pinned, window.tiers = list(candidates.pinned), list(candidates.tiers or ())
+        if isinstance(plan, PricedOrder):
+            window.prices = plan.prices.tolist()
         window.retrieved = outcome.gathered.retrieved
     ubi = visit.ubi
     return Impression(

@@ -1,0 +1,232 @@
+"""Both stores, against the ledger that keeps its books in memory."""
+
+import asyncio
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import redis
+
+from indexer.errors import EvenrankError
+from reranker.core.candidates import Candidates
+from reranker.ledger import ExposureLedger, bookkeeper
+from reranker.ledger.bookkeeper import Bookkeeper, open_store
+from reranker.ledger.shared import SharedLedger
+from reranker.ledger.stores.contract import DAY, DRAW_SECONDS, Booking, Lookup
+
+BOOK = "book:"
+UNEVEN = Candidates(np.linspace(1, 0.9, 20), {"seller": ["a"] * 10 + ["b"] * 10})
+
+
+@pytest.fixture(autouse=True)
+def quick_recovery(monkeypatch):
+    monkeypatch.setattr(bookkeeper, "MAINTAIN_SECONDS", 0.05)
+
+
+def store_at(place):
+    return open_store(Path(place.get("path", "")), place.get("url"), 7)
+
+
+class Worker:
+    def __init__(self, place):
+        self.ledger, self.keeper = SharedLedger(ExposureLedger().pricing), None
+        self._place = place
+
+    async def __aenter__(self):
+        self.keeper = Bookkeeper(store_at(self._place))
+        return self
+
+    async def __aexit__(self, *_):
+        await self.keeper.close()
+
+    async def search(self, draw, window=UNEVEN, page=(0, 10), most=1, wait=5):
+        ticket = await self.ledger.order(self.keeper, BOOK, str(draw), window, None, wait)
+        self.keeper.book(self.ledger.booking(ticket, *page, most))
+        return ticket
+
+    async def balances(self):
+        await self.keeper.flush()
+        return await balances(self.keeper.store, time.time())
+
+    async def recovered(self):
+        async with asyncio.timeout(20):
+            while self.keeper.problem:
+                await asyncio.sleep(0.01)
+
+
+async def balances(store, now):
+    return {name: sums async for chunk in store.scan(BOOK, now) for name, *sums in chunk}
+
+
+def in_a_loop(test):
+    def run(place):
+        asyncio.run(test(place))
+
+    return run
+
+
+@in_a_loop
+async def test_a_store_gives_the_orders_and_balances_of_a_ledger_in_memory(place):
+    rng, in_memory = np.random.default_rng(0), ExposureLedger()
+    names = ['quo"te', "é", "x" * 300, "nul\0", "half \ud83d", *"abc"]
+    async with Worker(place) as worker:
+        for draw in range(40):
+            window = Candidates(
+                rng.random(15), {"seller": [names[n] for n in rng.integers(8, size=15)]}
+            )
+            ticket = await worker.search(draw, window)
+            assert (ticket.plan.order == in_memory.rank(window.scores, window.groups)).all()
+    async with Worker(place) as after_a_restart:
+        stored = [*(await after_a_restart.balances()).values()]
+    expected = in_memory._balances[1:9]
+    assert np.sort(stored, axis=0) == pytest.approx(np.sort(expected, axis=0), rel=1e-3)
+
+
+@in_a_loop
+async def test_pages_agree_on_any_worker_while_prices_move_and_the_window_changes(place):
+    async with Worker(place) as one, Worker(place) as other:
+        await one.search("earlier")
+        await one.keeper.flush()
+        first, at_once = await asyncio.gather(one.search("mine"), other.search("mine"))
+        assert first.plan.status == "fair" and (first.plan.order == at_once.plan.order).all()
+        assert (await one.search("next")).plan.prices.tolist() != first.plan.prices.tolist()
+        await one.keeper.flush()
+        later = await other.search("mine", page=(10, 20))
+        assert later.plan.prices.tolist() == first.plan.prices.tolist()
+        sellers = [*UNEVEN.groups["seller"], "new"]
+        grown = await other.search(
+            "mine", Candidates(np.append(UNEVEN.scores, 0), {"seller": sellers})
+        )
+        assert grown.plan.prices.tolist() == [*first.plan.prices, 0]
+
+
+@in_a_loop
+async def test_only_the_positions_served_are_booked_and_repeats_have_a_limit(place):
+    page = (1 / np.log2(np.arange(2, 12))).sum()
+    async with Worker(place) as worker:
+        await worker.search("visitor", page=(0, 1))
+        assert await worker.balances() == {
+            "seller\ta": pytest.approx([0.5, 1], rel=1e-3),
+            "seller\tb": pytest.approx([0.5, 0], rel=1e-3),
+        }
+        for positions in [(1, 10), (10, 20), (0, 10), (0, 1)] * 3:
+            await worker.search("visitor", page=positions)
+        assert (await worker.balances())["seller\ta"][1] == pytest.approx(page, rel=1e-3)
+        for _ in range(10):
+            await worker.search("everyone", most=4)
+        assert np.sum([*(await worker.balances()).values()]) == pytest.approx(10 * page, rel=1e-3)
+
+
+@in_a_loop
+async def test_balances_fade_and_what_has_faded_is_dropped(place):
+    store, now = store_at(place), time.time()
+    await store.exchange([Booking(BOOK, "old", 1, 1, ["a"], [8], [4])], None, now)
+    await store.exchange([Booking(BOOK, "new", 1, 1, ["a"], [1], [0])], None, now + 7 * DAY)
+    assert await balances(store, now + 14 * DAY) == {"a": pytest.approx([2.5, 1])}
+    snapshot = await store.exchange([], Lookup(BOOK, "d", ["b", "a"], b"b...a..."), now + 14 * DAY)
+    assert np.frombuffer(snapshot[8:], "<f4") == pytest.approx([0, 0, 2.5, 1])
+    await store.maintain(now + 100 * DAY)
+    if "url" in place:
+        with redis.from_url(place["url"]) as client:
+            lives = sorted(map(client.ttl, client.keys(f"*{BOOK}*")))
+        assert lives == pytest.approx([DRAW_SECONDS] * 3 + [7 * DAY * np.log2(700)], abs=60)
+    else:
+        with closing(sqlite3.connect(Path(place["path"], "books.sqlite"))) as database:
+            rows = "SELECT name FROM accounts UNION SELECT name FROM draws"
+            assert not database.execute(rows).fetchall()
+    await store.close()
+
+
+@in_a_loop
+async def test_books_of_a_newer_format_are_left_alone(place):
+    async with Worker(place) as worker:
+        await worker.search(0)
+    if "url" in place:
+        with redis.from_url(place["url"]) as client:
+            assert client.incr("evenrank:format") == 2
+    else:
+        with closing(sqlite3.connect(Path(place["path"], "books.sqlite"))) as database:
+            assert database.execute("PRAGMA user_version").fetchone() == (1,)
+            database.execute("PRAGMA user_version = 2")
+        with pytest.raises(EvenrankError, match="Upgrade evenrank"):
+            store_at(place).check()
+    async with Worker(place) as worker:
+        assert not (await worker.search(1)).has_books
+        assert "format 2" in worker.keeper.problem
+
+
+def test_a_stuck_store_delays_one_search_and_then_catches_up(place, request):
+    async def run():
+        async with Worker(place) as worker:
+            await worker.search(0)
+            await worker.keeper.flush()
+            if "url" in place:
+                server = request.getfixturevalue("valkey")
+                server.freeze()
+                release = server.thaw
+            else:
+                holder = sqlite3.connect(Path(place["path"], "books.sqlite"))
+                holder.execute("BEGIN IMMEDIATE")
+                release = holder.close
+            tickets = [await worker.search(1, wait=0.05), await worker.search(2, wait=3600)]
+            assert not any(ticket.has_books for ticket in tickets)
+            assert tickets[1].plan.order.tolist() == list(range(20))
+            release()
+            await worker.recovered()
+            due, received = (await worker.balances())["seller\ta"]
+            assert (due, received) == pytest.approx((1.5 * 4.5436, 3 * 4.5436), rel=1e-3)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("damage", [b"not a database" * 999, None], ids=["header", "pages"])
+def test_a_damaged_file_is_set_aside_and_every_worker_moves_on(tmp_path, damage):
+    place, file = {"path": tmp_path}, tmp_path / "books.sqlite"
+
+    async def run():
+        async with Worker(place) as worker:
+            await worker.search(0)
+        whole = file.read_bytes()
+        file.write_bytes(damage or whole[:4096] + b"\xff" * (len(whole) - 4096))
+        store_at(place).check()
+        async with Worker(place) as one, Worker(place) as other:
+            assert not (await one.search(1)).has_books
+            await one.recovered()
+            assert (await other.search(2)).has_books
+            await one.keeper.flush()
+            assert (await other.balances())["seller\ta"][0] == pytest.approx(4.5436, rel=1e-3)
+        assert (tmp_path / "books.damaged").exists()
+
+    asyncio.run(run())
+
+
+def test_valkey_may_lose_or_garble_its_keys(valkey):
+    async def run():
+        valkey.restart()
+        async with Worker({"url": valkey.url}) as worker:
+            await worker.search(0)
+            valkey.kill()
+            assert not (await worker.search(1)).has_books
+            valkey.restart()
+            with redis.from_url(valkey.url) as client:
+                client.set(f"evenrank:account:{BOOK}seller\ta", b"\xff" * 24)
+                client.rpush(f"evenrank:account:{BOOK}seller\tb", "a list")
+                client.set(f"evenrank:draw:{BOOK}2", "short")
+                client.hset("evenrank:format", "a", "hash")
+            await worker.recovered()
+            assert (await worker.search(2)).has_books
+            assert (await worker.balances())["seller\tb"][0] == pytest.approx(4.5436, rel=1e-3)
+
+    asyncio.run(run())
+
+
+def test_a_place_that_can_never_work_is_refused_without_its_password(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(EvenrankError, match=r"Set \[ledger\] path"):
+        open_store(tmp_path / "file/ledger", None, 7).check()
+    with pytest.raises(EvenrankError, match="must look like") as error:
+        open_store(None, "http://:secret@127.0.0.1", 7)
+    assert "secret" not in str(error.value)

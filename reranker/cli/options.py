@@ -100,15 +100,22 @@ def read_input(
     ungrouped = [name for name in require if name != "group"]
     table = read_table(path, columns=columns, require=ungrouped, features=features)
     if arguments.groups_from:
-        source = arguments.groups_from
-        columns = _columns_for(source, arguments, _GROUPED)
-        if _derived(arguments):
-            return join_groups(table, _read_with_groups(source, arguments, columns, _GROUPED))
-        return join_groups(table, source, arguments.group, columns=columns)
+        return join_groups(table, read_groups(arguments), name=str(arguments.groups_from))
     from reranker.engine.retrieval import Retriever
 
     retriever = Retriever.from_settings(settings(arguments), arguments.groups_from_index)
     return join_groups(table, retriever.groups_of(table["docno"]))
+
+
+def read_groups(arguments: argparse.Namespace) -> "pd.DataFrame":
+    """The file that --groups-from names, as `docno` and the group columns."""
+    from reranker.tables.joins import documents_groups
+
+    source = arguments.groups_from
+    columns = _columns_for(source, arguments, _GROUPED)
+    if _derived(arguments):
+        return documents_groups(_read_with_groups(source, arguments, columns, _GROUPED))
+    return documents_groups(source, arguments.group, columns)
 
 
 def read_qrels(arguments: argparse.Namespace) -> "pd.DataFrame | None":

@@ -42,12 +42,30 @@ def check_unique(frame: AnyFrame, source: str = "The table") -> None:
     )
 
 
+def documents_groups(
+    source: str | Path | AnyFrame,
+    groups: Sequence[str] = (),
+    columns: Mapping[str, str] | None = None,
+) -> pd.DataFrame:
+    """Only `docno` and the groups of a file or a DataFrame."""
+    require = ("docno", "group")
+    if isinstance(source, str | Path):
+        naming = Naming(columns or {}, require, groups, only_required=True)
+        batches = standard_batches(Path(source), naming)
+    else:
+        batches = iter([standardize(source, columns=columns, require=require, groups=groups)])
+    return pd.concat(
+        batch[["docno", *filter(is_group, batch.columns)]].drop_duplicates() for batch in batches
+    )
+
+
 def join_groups(
     frame: AnyFrame,
     source: str | Path | AnyFrame,
     groups: Sequence[str] = (),
     *,
     columns: Mapping[str, str] | None = None,
+    name: str | None = None,
 ) -> pd.DataFrame:
     """Replace the table's groups with those in a file or a table of documents.
 
@@ -56,21 +74,14 @@ def join_groups(
         source: A file or a DataFrame, with each document's id and groups.
         groups: The source's group columns, if not `group`.
         columns: Maps a standard name to the source's, as in `{"docno": "sku"}`.
+        name: What messages call the source.
 
     Returns:
         A new table. A document that the source lacks has an unknown group.
     """
-    require = ("docno", "group")
     frame = as_pandas(frame)
-    if not isinstance(source, str | Path):
-        batches = iter([standardize(source, columns=columns, require=require, groups=groups)])
-        source = "the table of groups"
-    else:
-        naming = Naming(columns or {}, require, groups, only_required=True)
-        batches = standard_batches(Path(source), naming)
-    known = pd.concat(
-        batch[["docno", *filter(is_group, batch.columns)]].drop_duplicates() for batch in batches
-    )
+    known = documents_groups(source, groups, columns)
+    source = name or (source if isinstance(source, str | Path) else "the table of groups")
     used = known[known["docno"].isin(frame["docno"].unique())].dropna(thresh=2).drop_duplicates()
     if used.empty and len(frame):
         raise EvenrankError(
@@ -87,7 +98,7 @@ def join_groups(
     absent = frame["docno"].nunique() - len(used)
     if absent:
         log.info("No group was found for %s documents, so they count as unknown.", f"{absent:,}")
-    kept = [name for name in frame.columns if not is_group(str(name))]
+    kept = [column for column in frame.columns if not is_group(str(column))]
     return frame[kept].join(used.set_index("docno"), on="docno")
 
 

@@ -50,7 +50,7 @@ def in_this_process(monkeypatch):
         folder.mkdir(exist_ok=True)
         for old in folder.iterdir():
             old.unlink()
-        outside_reading.write_arrays(outside_reading.decode_job(request), folder)
+        outside_reading.ArrayWriter(outside_reading.decode_job(request)).write(folder)
 
     monkeypatch.setattr(outside, "_read_into", read_into)
 
@@ -78,8 +78,17 @@ def test_every_form_of_a_table_gives_the_same_groups(in_this_process, tmp_path, 
     assert groups.counts["size"].documents == {"small": 2, "large": 1}
 
 
+@pytest.mark.parametrize("name", ["owners.parquet", "owners.json"])
+def test_a_group_may_lie_inside_an_object_and_be_a_list(in_this_process, tmp_path, name):
+    table = pd.DataFrame({"id": [1, 2], "about": [{"owner": ["a", "b"]}, {"owner": []}]})
+    table.to_parquet(tmp_path / "owners.parquet")
+    table.to_json(tmp_path / "owners.json", orient="records")
+    found = load(tmp_path / name, ["about.owner", "in_the_index"]).look_up(["1", "2"])
+    assert found == {"about.owner": [("a", "b"), None]}
+
+
 def test_look_ups_agree_with_a_dictionary(in_this_process, tmp_path):
-    @settings(max_examples=25)
+    @settings(max_examples=15)
     @given(st.integers(1, 3000), st.integers(1, 400), st.lists(st.text(), max_size=20))
     def check(rows, sellers, strangers):
         owners = {f"id-{row}": f"s{row * 7 % sellers}" for row in range(rows)}

@@ -89,7 +89,7 @@ services:
   valkey:
     profiles: [valkey]
     image: valkey/valkey:8.1
-    command: valkey-server --appendonly yes
+    command: valkey-server --appendonly yes --maxmemory 512mb --maxmemory-policy volatile-ttl
     healthcheck:
       test: ["CMD", "valkey-cli", "ping"]
       interval: 3s

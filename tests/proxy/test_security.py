@@ -181,6 +181,7 @@ def test_a_stranger_can_probe_and_scrape_but_not_reload_or_read_groups(
             assert ask("GET", "/health", **stranger)[0] == 200
             assert ask("GET", "/ready", **stranger) == (200, b'{"ready": true}')
             assert ask("POST", "/reload", **stranger)[0] == 403
+            assert ask("GET", "/ledger", **stranger)[0] == 403
             scraped = ask("GET", "/metrics", **stranger)[1]
             assert b"missing_groups_total{" in scraped and b"searches_total{" in scraped
             assert b"group-" not in scraped and b"gender" not in scraped

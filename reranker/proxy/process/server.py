@@ -15,6 +15,7 @@ from aiohttp import web
 from indexer.errors import EvenrankError
 from reranker.config import ServerSettings, Settings
 from reranker.proxy.indices.catalog import Catalog
+from reranker.proxy.ledgers import check_ledgers
 from reranker.proxy.routes.admin import Reload, admin_app
 from reranker.proxy.routes.app import App
 from reranker.proxy.service import Service
@@ -34,7 +35,9 @@ def prepare(settings: Settings, running: Catalog | None = None) -> Catalog:
         if running and getattr(settings.server, name) != getattr(running.settings.server, name):
             raise EvenrankError(f"[server] {name} cannot change in a reload. Restart the proxy.")
     open_sink(settings)
-    return Catalog(settings, running)
+    catalog = Catalog(settings, running)
+    check_ledgers(catalog)
+    return catalog
 
 
 @dataclass(frozen=True)

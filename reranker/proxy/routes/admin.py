@@ -45,9 +45,15 @@ def admin_app(service: Service, reload: Reload) -> web.Application:
         for name in service.catalog.indices:
             readiness.add_metric([name], name in service.catalog.ready)
         text = await asyncio.to_thread(
-            service.metrics.render, [readiness], name_groups=_is_operator(request)
+            service.metrics.render,
+            [readiness, *await service.ledgers.gauges()],
+            name_groups=_is_operator(request),
         )
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def ledger(request: web.Request) -> web.Response:
+        _require_operator(request)
+        return web.json_response(await service.ledgers.report())
 
     async def reloaded(request: web.Request) -> web.Response:
         _require_operator(request)
@@ -61,6 +67,7 @@ def admin_app(service: Service, reload: Reload) -> web.Application:
             web.get("/health", health),
             web.get("/ready", ready),
             web.get("/metrics", metrics),
+            web.get("/ledger", ledger),
             web.post("/reload", reloaded),
         ]
     )

@@ -1,8 +1,8 @@
 """What the proxy counts, and its text for Prometheus."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
@@ -13,10 +13,12 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
 from reranker.config import DEFAULT_POLICY
+from reranker.core.candidates import GroupValue
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.telemetry.counters import Counters, SeriesName
 
 MOST_GROUPS = 200  # for each attribute of an index; further groups are summed as "(other)"
+MOST_REMEMBERED = 50_000
 LONGEST_LABEL = 100
 _BY_POLICY = ("index", "policy")
 _BY_GROUP = (*_BY_POLICY, "attribute", "group")
@@ -27,6 +29,7 @@ COUNTERS = {
     "window_documents": ("Documents in windows", _BY_GROUP),
     "missing_groups": ("Windows with no document of a group with a share", (*_BY_POLICY, "group")),
     "impressions": ("Log records", ("result",)),
+    "ledger_pages": ("Served pages, on their way to the ledger's books", ("result",)),
     "reloads": ("Reloads, by each worker", ("result",)),
     "refusals": ("Errors that the proxy gave", ("reason",)),
 }
@@ -40,18 +43,36 @@ BOUNDS = {"stage_seconds": _SECONDS, "cost_of_fairness": _SHARES}
 _BUCKETS = {name: [*map(floatToGoString, bounds), "+Inf"] for name, bounds in BOUNDS.items()}
 
 
+class _Labels(dict[str | None, str]):
+    """Each group's label. The first `MOST_GROUPS` to be seen have their own."""
+
+    def __init__(self) -> None:
+        self.taken: set[str] = set()
+
+    def __missing__(self, group: str | None) -> str:
+        label = (group or "(unknown)")[:LONGEST_LABEL].casefold()
+        if len(self.taken) < MOST_GROUPS:
+            self.taken.add(label)
+        elif label not in self.taken:
+            label = "(other)"
+        if len(self) < MOST_REMEMBERED and len(group or "") <= LONGEST_LABEL:
+            self[group] = label
+        return label
+
+
 class Metrics:
     def __init__(self, counters: Counters | None = None) -> None:
         self._counters = counters or Counters()
         self._series = self._counters.series
         self.impressions = partial(self._series, "impressions")
+        self.booked = partial(self._series, "ledger_pages")
         self.reloads = partial(self._series, "reloads")
         self.refusals = partial(self._series, "refusals")
-        self._named_groups: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        for name, *labels in self._counters:
+        self._labels: defaultdict[tuple[str, str], _Labels] = defaultdict(_Labels)
+        for name, *labels in self._counters:  # of the worker that this one replaces
             if name == "exposure":
                 index, _, attribute, group = labels
-                self._named_groups[index, attribute].add(group)
+                self._labels[index, attribute].taken.add(group)
 
     def count(
         self, index: str, status: str, reason: str | None, policy: str = DEFAULT_POLICY
@@ -71,18 +92,10 @@ class Metrics:
         )
         self._series("shortfall", index, policy).inc(plan.shortfall)
         for group in plan.missing_groups:
-            self._series("missing_groups", index, policy, self._label(index, "", group)).inc()
+            self._series("missing_groups", index, policy, self._labels[index, ""][group]).inc()
         exposure = plan.exposure.tolist()
         for attribute, values in ranked.candidates.groups.items():
-            documents = Counter(values)
-            received = dict.fromkeys(documents, 0.0)
-            for value, attention in zip(values, exposure, strict=True):
-                received[value] += attention
-            for value, count in documents.items():
-                for group in value if isinstance(value, tuple) else (value or "(unknown)",):
-                    labels = (index, policy, attribute, self._label(index, attribute, group))
-                    self._series("exposure", *labels).inc(received[value])
-                    self._series("window_documents", *labels).inc(count)
+            self._count_groups((index, policy, attribute), values, exposure)
 
     def render(self, gauges: Iterable[Metric] = (), *, name_groups: bool = True) -> bytes:
         """Every worker's counts, and `gauges`. Without `name_groups`, groups are summed."""
@@ -96,16 +109,26 @@ class Metrics:
         ]
         return generate_latest(cast(Any, SimpleNamespace(collect=lambda: families)))
 
+    def _count_groups(
+        self, where: tuple[str, str, str], values: Sequence[GroupValue], exposure: list[float]
+    ) -> None:
+        """Sum first, since a window of sellers has a hundred groups and few of them a label."""
+        index, _, attribute = where
+        label_of = self._labels[index, attribute].__getitem__
+        documents: dict[str, int] = defaultdict(int)
+        received: dict[str, float] = defaultdict(float)
+        for value, attention in zip(values, exposure, strict=True):
+            for label in map(label_of, value) if isinstance(value, tuple) else (label_of(value),):
+                documents[label] += 1
+                received[label] += attention
+        for label, count in documents.items():
+            self._series("exposure", *where, label).inc(received[label])
+            self._series("window_documents", *where, label).inc(count)
+
     def _sample(self, histogram: str, labels: tuple[str, str], value: float) -> None:
         bucket = _BUCKETS[histogram][bisect_left(BOUNDS[histogram], value)]
         self._series(histogram, *labels, bucket).inc()
         self._series(histogram, *labels, "sum").inc(value)
-
-    def _label(self, index: str, attribute: str, group: str) -> str:
-        label, named = group[:LONGEST_LABEL].casefold(), self._named_groups[index, attribute]
-        if len(named) < MOST_GROUPS:
-            named.add(label)
-        return label if label in named else "(other)"
 
 
 def _counter(name: str, values: Mapping[SeriesName, float], name_groups: bool) -> Metric:

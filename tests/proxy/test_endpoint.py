@@ -60,6 +60,53 @@ def test_a_mistake_is_explained_without_naming_a_feature(change, message, proxy,
     assert not any(word in answer.raw for word in (b"secret", b"gender"))
 
 
+def listed(scores, groups):
+    return [
+        {"id": n, "score": s, "group": g}
+        for n, (s, g) in enumerate(zip(scores, groups, strict=True))
+    ]
+
+
+def test_shares_of_the_matches_need_the_callers_counts(engine_url, jobs):
+    path, call = (
+        f"/_evenrank/rerank/{jobs}",
+        {"candidates": listed(range(20, 0, -1), "a" * 10 + "b" * 10)},
+    )
+    with proxy_for(
+        engine_url, {jobs: {"group": "gender", "shares": "matches", "explain": True}}
+    ) as url:
+        refused = send(url, path, call)
+        answer = send(url, path, {**call, "matches": {"a": 900, "b": 100}, "explain": True})
+    assert (refused.code, '"matches"' in refused.json["error"]["reason"]) == (400, True)
+    exposure = [document["exposure"] for document in answer.json["explain"]["window"]]
+    assert sum(exposure[10:]) / sum(exposure) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("scores", "groups", "message"),
+    [
+        ([0.1, 0.2, 0.9], "aab", "distances"),
+        ([3, 2, 1], [0.04, 0.5, 0.73], "derived"),
+        ([3, 2, 1], ["2026-01-02", "2026-03-04", "2026-05-06"], "derived"),
+    ],
+)
+def test_what_would_give_a_wrong_order_is_refused(scores, groups, message, engine_url, jobs):
+    with proxy_for(engine_url, {jobs: {"group": "gender"}}) as url:
+        answer = send(url, f"/_evenrank/rerank/{jobs}", {"candidates": listed(scores, groups)})
+    assert (answer.code, message in answer.json["error"]["reason"]) == (400, True)
+
+
+def test_pinned_candidates_keep_their_ranks(engine_url, jobs):
+    call = {"candidates": listed([0, 9, 8, 7, 99, 5, 4, 3], "aaaaabbb"), "pin": [0, "4"]}
+    with proxy_for(engine_url, {jobs: {"group": "gender", "depth": 5}}) as url:
+        orders = [
+            send(url, f"/_evenrank/rerank/{jobs}", {**call, "draw": draw}).json["ids"]
+            for draw in range(10)
+        ]
+    assert {(order[0], order[4]) for order in orders} == {(0, 4)}
+    assert any(order != sorted(order) for order in orders)
+
+
 @pytest.mark.parametrize("allowed", [False, True])
 def test_it_is_logged_only_if_the_operator_says_so(allowed, engine_url, jobs, candidates, tmp_path):
     log = {"path": str(tmp_path), "rerank_endpoint": allowed}

@@ -105,7 +105,9 @@ GUIDES = {
         }
     },
     "script_score": {
-        "query": {"script_score": {"query": MATCH, "script": "_score * doc['salary'].value"}}
+        "query": {
+            "script_score": {"query": MATCH, "script": {"source": "_score * doc['salary'].value"}}
+        }
     },
     "demoting": {
         "query": {"boosting": {"positive": MATCH, "negative": NORTH, "negative_boost": 0.5}}

@@ -9,6 +9,8 @@ import msgspec
 
 from reranker.features import CLAUSES_WITH_FIELD_LIST, MATCH_CLAUSES
 
+LONGEST_TEXT = 10_000  # characters of a query that features and the log get
+
 # Clauses that hold other clauses, and the keys under which they hold them.
 _COMPOUNDS = {
     "bool": ("must", "should", "filter", "must_not"),
@@ -87,7 +89,7 @@ def words_of(text: str, kind: str = "query_string") -> str:
     """What is left of a query string without field names, operators and excluded terms."""
     words = []
     depth, excluded_from, is_negated = 0, None, False
-    for token in _SYNTAXES[kind].finditer(text):
+    for token in _SYNTAXES[kind].finditer(text[:LONGEST_TEXT]):
         part = token.lastgroup
         if part == "sign":
             is_negated = True

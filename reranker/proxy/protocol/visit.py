@@ -11,7 +11,7 @@ from multidict import CIMultiDict
 
 from indexer.errors import did_you_mean
 from reranker.config import MAX_WINDOW
-from reranker.proxy.protocol.clauses import asked_text, words_of
+from reranker.proxy.protocol.clauses import LONGEST_TEXT, asked_text, words_of
 from reranker.proxy.protocol.outcomes import Refused
 from reranker.proxy.protocol.wire import as_float, whole_number, write_object
 
@@ -77,10 +77,11 @@ class Visit:
         """What stands for `{{query}}`."""
         for text in (self.options.query, self.ubi.user_query):
             if text is not None:
-                return text
+                return text[:LONGEST_TEXT]
         if "q" in self.params:
             return words_of(self.params["q"])
-        return asked_text({key: self.body.get(key) for key in ("query", "knn", "retriever")})
+        clauses = {key: self.body.get(key) for key in ("query", "knn", "retriever")}
+        return asked_text(clauses)[:LONGEST_TEXT]
 
     @property
     def id_field(self) -> str | None:

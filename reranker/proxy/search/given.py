@@ -21,13 +21,14 @@ from reranker.proxy.protocol.visit import Pins, Ubi
 from reranker.proxy.search.path import Page, Run
 
 Value = str | int | float | bool | None
+Values = Annotated[list[Value], msgspec.Meta(max_length=256)]  # one document's groups
 Whole = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Candidate(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     id: str | int
     score: float
-    group: Value | list[Value] | dict[str, Value | list[Value]] | msgspec.UnsetType = msgspec.UNSET
+    group: Value | Values | dict[str, Value | Values] | msgspec.UnsetType = msgspec.UNSET
     features: dict[str, Value] = {}
 
 

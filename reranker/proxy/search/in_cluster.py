@@ -10,7 +10,7 @@ import numpy as np
 
 from reranker.core.candidates import Candidates
 from reranker.core.measures import discounts
-from reranker.engine.groups import GroupCounts
+from reranker.engine.groups import is_hash
 from reranker.engine.hits import Identity
 from reranker.proxy.indices.inspection import Layout
 from reranker.proxy.indices.ranker import Gathered, Ranker
@@ -89,7 +89,7 @@ class InCluster:
                 may_be_hidden = bool(values) and attribute not in self.layout.blank_attributes
                 if may_be_hidden and not await self._can_see(attribute):
                     raise Degraded("group_hidden", f"The caller's role cannot read {attribute!r}.")
-            elif _is_hash(first) and attribute not in self.layout.hashed_attributes:
+            elif is_hash(str(first)) and attribute not in self.layout.hashed_attributes:
                 # Hashes still tell groups apart, which is enough unless a group is named.
                 tells_apart = len(set(values) - {None}) > 1
                 if self.ranker.names_groups or not tells_apart:
@@ -152,10 +152,6 @@ def with_these_ids(hits: Sequence[Identity]) -> dict[str, Any]:
         routed = {"term": {"_routing": routing}} if routing else {"bool": {"must_not": has_routing}}
         each.append(both({"term": {"_index": index}}, both(routed, {"ids": {"values": values}})))
     return {"bool": {"should": each}}
-
-
-def _is_hash(group: object) -> bool:
-    return isinstance(group, str) and GroupCounts({group: 1}, is_complete=True).look_masked
 
 
 def _steps(hits: Sequence[Listed], keys: int) -> list[int]:

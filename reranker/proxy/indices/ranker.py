@@ -20,7 +20,7 @@ from reranker.proxy.protocol.visit import Visit
 
 RELEVANCE = "label"  # no feature can have this name
 ENGINE_RELEVANCE = ("score", "_score")
-TRACE = 1e-12  # of the utilities' size: enough to order equals, and too little to pass another
+TRACE = 1e-8  # of the largest utility: more than the solver's rounding, and less than a score's
 
 
 @dataclass(slots=True)
@@ -92,8 +92,12 @@ class Ranker:
             utilities = self._scorer.utilities(candidates)[1]
         if gathered.preference is not None:
             ahead_by = gathered.preference[-1] - np.array(gathered.preference)
-            utilities = utilities + ahead_by * TRACE * np.maximum(np.abs(utilities), 1.0)
+            largest = np.abs(np.delete(utilities, list(candidates.pinned))).max(initial=0.0)
+            utilities = utilities + ahead_by * TRACE * (largest or 1.0)
         return utilities
+
+    def is_quick(self, gathered: Gathered) -> bool:
+        return self._planner.is_quick(gathered.candidates)
 
     def order(self, gathered: Gathered, utilities: Floats, draw: str) -> Ranked:
         plan = self._planner.plan(replace(gathered.candidates, scores=utilities), gathered.shares)

@@ -6,6 +6,7 @@ from hashlib import blake2b
 
 from reranker.config import DEFAULT_POLICY, ServerSettings
 
+MOST_SCANNED_BYTES = 32_000  # a longer scan would hold up other requests
 _DRAW = re.compile(r"[0-9a-f]{16}")
 # What an application fills in afresh for each page: a time of day, an epoch, or a position.
 _MOVING = re.compile(
@@ -27,7 +28,7 @@ def choose_draw(
     """
     if given is not None:
         return str(given) if _DRAW.fullmatch(str(given)) else _digest(str(given)).hex()
-    identity = _digest(visitor or "", _MOVING.sub(b"", search))
+    identity = _digest(visitor or "", _steady(search))
     length = server.keyed_slice_seconds if visitor else server.slice_seconds
     # Staggered, so that searches do not all reshuffle at the same moment.
     time_slice = (int(now) + int.from_bytes(identity)) // length
@@ -36,7 +37,7 @@ def choose_draw(
 
 def drawn_search(draw: str, target: str, search: bytes) -> str:
     """Names one search under one draw. A draw that the caller gave may serve many searches."""
-    return _digest(f"{draw} {target}", _MOVING.sub(b"", search)).hex()
+    return _digest(f"{draw} {target}", _steady(search)).hex()
 
 
 def assign_policy(split: dict[str, float], visitor: str) -> str:
@@ -53,6 +54,10 @@ def assign_policy(split: dict[str, float], visitor: str) -> str:
             uniform = (int.from_bytes(_digest(visitor, name.encode())) + 1) / 2**64
             times[name] = -math.log(uniform) / share
     return min(times, key=times.__getitem__)
+
+
+def _steady(search: bytes) -> bytes:
+    return _MOVING.sub(b"", search[:MOST_SCANNED_BYTES]) + search[MOST_SCANNED_BYTES:]
 
 
 def _digest(text: str, data: bytes = b"") -> bytes:

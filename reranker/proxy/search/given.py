@@ -59,6 +59,7 @@ class Given:
         self._window = call.candidates[: ranker.settings.window]
 
     async def gather(self) -> Gathered:
+        self._run.check_policy_ranks()
         if len(set(self._ids)) < len(self._ids):
             raise EvenrankError("Two candidates have the same id.")
         counts_matches = self._ranker.settings.shares == "matches"
@@ -70,7 +71,8 @@ class Given:
         candidates = self.candidates()
         if not (self._ranker.model or RELEVANCE in self._ranker.features):
             _check_best_first(candidates)
-        return Gathered(candidates, self._call.matches if counts_matches else None)
+        shares = self._call.matches if counts_matches else None
+        return Gathered(candidates, shares, is_from_caller=True)
 
     async def fetch_page(self, ranked: Ranked) -> Page:
         call = self._call

@@ -111,7 +111,10 @@ class Lineup:
         return same_tier and not self._source.is_pinned(hit)
 
     def _start_of_overflowing_tie(self) -> int | None:
-        """Nearly every window ends in some tie. It matters if it is seen, or is half the window."""
+        """Nearly every window ends in some tie, and sampling one visits every match.
+
+        So a tie takes turns if it is seen; or, on a page with no text, if it is half the window.
+        """
         window, sort, body = self._window, self._source.sort, self._lister.body
         if not self._can_grow or "rescore" in body or "indices_boost" in body:
             return None
@@ -125,7 +128,8 @@ class Lineup:
                 return hit.sort[:deciding] == last.sort[:deciding]
             return hit.score == last.score
 
-        if not is_tied(window[max(self._seen_ranks - 1, len(window) // 2)]):
+        is_seen, is_long = is_tied(window[self._seen_ranks - 1]), is_tied(window[len(window) // 2])
+        if not (is_seen or (is_long and not self._source.visit.text)):
             return None
         first = next(at for at, hit in enumerate(window) if is_tied(hit))
         return first if first < len(window) - 1 else None

@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from traceback import format_exception
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from indexer.errors import EvenrankError
 from reranker.config import DEFAULT_POLICY, NO_POLICY
@@ -22,6 +23,11 @@ from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.search.draw import assign_policy, choose_draw, drawn_search
 from reranker.proxy.service import Service
 from reranker.proxy.telemetry.impression_log import Record
+
+QUICK_TO_SCORE = 1000  # candidates
+Result = TypeVar("Result")
+# One thread, since a solve cannot be stopped. Those that wait for it past their deadline never run.
+_SOLVER = ThreadPoolExecutor(1, "solver")
 
 
 class Run:
@@ -50,15 +56,26 @@ class Run:
             # With no visitor to go by, the draw keeps one search's pages under one policy.
             visitor = visit.visitor or visit.ubi.client_id or self.draw
             record.policy, record.is_assigned = assign_policy(index.settings.split, visitor), True
-        if record.policy == NO_POLICY:
-            raise Skipped("control" if record.is_assigned else "opted_out")
-        record.ranker = index.rankers[record.policy]
+        # Under `none`, the index's own settings still say what the log should hold.
+        record.ranker = index.rankers.get(record.policy, record.ranker)
         return record.ranker
+
+    def check_policy_ranks(self) -> None:
+        """Raise `Skipped` under the policy `none`."""
+        if self.record.policy == NO_POLICY:
+            raise Skipped("control" if self.record.is_assigned else "opted_out")
+
+    async def score(self, ranker: Ranker, gathered: Gathered) -> Floats:
+        if len(gathered.candidates) <= QUICK_TO_SCORE:
+            return ranker.score(gathered)
+        return await _off_the_loop(ranker.score, gathered)
 
     async def order(self, ranker: Ranker, gathered: Gathered, utilities: Floats) -> Ranked:
         """By this search's own linear program, or by the prices of a ledger."""
         if ranker.ledger is None:
-            return ranker.order(gathered, utilities, self.draw)
+            if ranker.is_quick(gathered):
+                return ranker.order(gathered, utilities, self.draw)
+            return await _off_the_loop(ranker.order, gathered, utilities, self.draw)
         visit = self.visit
         showing = Showing(
             "rerank" if gathered.is_from_caller else "search",
@@ -119,7 +136,7 @@ async def fair_page(
         while page is None:
             gathered = await source.gather()
             run.finish_stage("window")
-            utilities = ranker.score(gathered)
+            utilities = await run.score(ranker, gathered)
             ranked = await run.order(ranker, gathered, utilities)
             run.finish_stage("rank")
             page = await source.fetch_page(ranked)
@@ -127,6 +144,11 @@ async def fair_page(
     run.service.ledgers.book(ranked, page.offset, page.size)
     run.service.record(run.record.ended(ranked, page.shown, page.offset))
     return page, run.report(ranked), ranked.header
+
+
+async def _off_the_loop(work: Callable[..., Result], *arguments: Any) -> Result:
+    """For large windows, so that other searches go on meanwhile. The kernels release the GIL."""
+    return await asyncio.get_running_loop().run_in_executor(_SOLVER, work, *arguments)
 
 
 @asynccontextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from reranker.config import NO_POLICY
 from reranker.core.candidates import Candidates
 from reranker.proxy.indices.inspection import Layout
 from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
@@ -14,6 +15,9 @@ from reranker.proxy.search.widened import Widened
 
 def live(run: Run, ranker: Ranker) -> Source:
     """The source for a search whose caller is waiting."""
+    if run.record.policy == NO_POLICY and run.record.is_assigned:
+        _by_relevance(run, ranker)  # every arm of an experiment must skip the same searches
+    run.check_policy_ranks()
     if ranker.settings.shadow:
         raise Skipped("shadow")
     if not (ranker.reorders or run.index.logged):
@@ -56,11 +60,15 @@ def start_of(search: Search, shown: Sequence[str] | None, window: list[str]) -> 
     return window.index(shown[0]) if shown and shown[0] in window else len(window)
 
 
-def _in_cluster(run: Run, ranker: Ranker) -> TwoSteps | Widened:
+def _by_relevance(run: Run, ranker: Ranker) -> Search:
     search = normalise(run.visit, ranker.settings.fair_sorts)
     if search.sort is None:
         raise Skipped("sort")
-    layout = _layout(run)
+    return search
+
+
+def _in_cluster(run: Run, ranker: Ranker) -> TwoSteps | Widened:
+    search, layout = _by_relevance(run, ranker), _layout(run)
     source = TwoSteps if _can_be_split(search, layout) else Widened
     return source(run, ranker, search, layout)
 

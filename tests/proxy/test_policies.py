@@ -15,7 +15,7 @@ from reranker.proxy.search.draw import assign_policy
 from tests.proxy.conftest import FEATURES, WORDS
 from tests.proxy.shapes import Q
 from tests.proxy.support import ndjson, proxy_for, send
-from tests.proxy.test_operations import serve
+from tests.proxy.test_operations import more, serve
 from tests.proxy.trouble import eventually
 
 VISITORS = [f"visitor-{number}" for number in range(4000)]
@@ -198,11 +198,11 @@ def test_from_shadow_mode_to_a_tenth_to_everyone(engine_url, jobs, model_file, t
     with serve(tmp_path, engine_url, jobs, model_file, ROLL_OUT) as proxy:
         first = path.read_text()
         with visitors(proxy.url, jobs) as (answers, events):
-            eventually(lambda: len(answers) > 30)
+            more(answers, 30)
             for split, searches in (("lift = 0.1, none = 0.9", 600), ("lift = 1", 60)):
                 path.write_text(first.replace("shadow = true", f"split = {{ {split} }}"))
                 assert send(proxy.admin, "/reload").json["reloaded"]
-                eventually(lambda enough=len(answers) + searches: len(answers) > enough)
+                more(answers, searches)
             eventually(lambda: {policy for *_, policy in answers[-50:]} == {"lift"})
     assert set(answers) == {
         (200, "skipped; reason=shadow", "default"),

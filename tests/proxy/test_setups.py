@@ -84,7 +84,7 @@ def documents(setup, other_tenant):
 @pytest.fixture
 def build(client, load, with_pipeline, new_index_name):
     def target_for(setup):
-        keywords = dict.fromkeys(("twin", "tenant"), {"type": "keyword"})
+        keywords = {name: {"type": "keyword"} for name in ("twin", "tenant")}
         mapping = {"properties": MAPPING["properties"] | keywords}
         if setup.excludes:
             mapping["_source"] = {"excludes": ["gender", "votes"]}

@@ -1,4 +1,4 @@
-"""Sorts, cursors, top-ups, ties and pins: every way of paging gives one order, with every hit once."""
+"""Sorts, cursors, top-ups, ties and pins: any paging gives one order, with every hit once."""
 
 import random
 from collections import Counter

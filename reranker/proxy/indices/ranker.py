@@ -124,6 +124,7 @@ class Ranker:
         scores, _ = self._scorer.utilities(candidates)
         features = {name: values.tolist() for name, values in own_features(candidates).items()}
         return {
+            "query": candidates.text,
             "window": [
                 {
                     "id": docno,

@@ -72,7 +72,7 @@ class InCluster:
             candidates.groups,
             candidates.features,
             ids=self.ids(hits),
-            text=self.visit.text if self.reader.params else "",
+            text=self.visit.text if self.reports_ids else "",
             pinned=pinned,
             tiers=tiers,
         )

@@ -74,7 +74,7 @@ class Widened(InCluster):
             shares = matches.counts_in(self._answer.reply.body, self.reader, settings.intersect)
         gathered = self.gathered(window, candidates, shares)
         gathered.is_narrowed = len(window) < settings.window
-        if "sort" in search.body or _fall(candidates.scores):
+        if self.sort.leading or not self.sort.is_by_score or _fall(candidates.scores):
             return gathered
         return by_rank(gathered, range(len(window)))
 

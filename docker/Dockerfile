@@ -20,7 +20,7 @@ WORKDIR /source
 COPY . .
 # Serving and indexing need none of the libraries for tables, training or engines.
 RUN python -m venv /opt/evenrank \
-    && /opt/evenrank/bin/pip install --no-cache-dir --constraint constraints.txt . \
+    && /opt/evenrank/bin/pip install --no-cache-dir --constraint constraints.txt '.[aws]' \
     && /opt/evenrank/bin/python docker/precompile.py \
     && /opt/evenrank/bin/pip uninstall --yes \
         docker lightgbm pandas py-rattler pyarrow scipy setuptools pip \

@@ -16,6 +16,10 @@ data:
     admin_host = "0.0.0.0"  # probes and scrapes come from outside the pod
     admin_port = 9281
 
+    # With scope = "traffic", replicas share their books in Valkey or Redis.
+    # [ledger]
+    # url = "redis://valkey:6379"
+
     [indices.jobs]
     group = "gender"
 ---

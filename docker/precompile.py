@@ -9,18 +9,18 @@ from reranker.fairness import CONSTRAINTS
 from reranker.proxy.indices.fair_index import FairIndex
 from reranker.training import DELTR, LambdaMART
 
+policies = [{"constraint": name} for name in CONSTRAINTS if name != "fa_ir"]
+policies += [
+    {"constraint": "fa_ir", "protected": ["female"]},
+    {"max_cost": 0.05},
+    {"scope": "traffic"},
+    {"scope": "traffic", "max_cost": 0.05},
+]
 with tempfile.TemporaryDirectory() as folder:
-    model = Path(folder, "model.json")
+    model, features = Path(folder, "model.json"), {"feature": {"field": "feature"}}
     for estimator in (DELTR(gamma=1), LambdaMART()):
         estimator.fit(noise_table()).model_.save(model)
-        for constraint in CONSTRAINTS:
-            settings = IndexSettings(
-                group="group",
-                constraint=constraint,
-                protected=["female"] if constraint == "fa_ir" else None,
-                model=model,
-                features={"feature": {"field": "feature"}},
-            )
-            FairIndex(
-                "any", settings, False, ClusterSettings()
-            )  # ranks a few windows, as at start-up
+        for policy in policies:
+            settings = IndexSettings(group="group", model=model, features=features, **policy)
+            # This ranks a few windows, as at start-up.
+            FairIndex("any", settings, logged=False, cluster=ClusterSettings())

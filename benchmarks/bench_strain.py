@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.harness import EVENRANK, Row, engine
+from benchmarks.harness import EVENRANK, Row
 from benchmarks.load import caller, free_port, listening
 from indexer import index_documents
 from indexer.connection import connect
 from reranker.config import MAX_WINDOW
+from reranker.launcher import temporary_engine
 from reranker.proxy.protocol import wire
 from reranker.proxy.routes.batch import MAX_ITEMS
 from reranker.proxy.routes.endpoint import MOST_VALUES
@@ -27,24 +28,19 @@ REPEATS = 3
 
 
 def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
-    name, port = f"bench-{rng.integers(2**32):x}", free_port()
+    name, port = "strain", free_port()
     documents = (
         {"id": f"d{n}", "group": "ab"[n % 2], "title": "word " * (1 + n % 7), "body": "x" * 700}
         for n in range(MAX_WINDOW)
     )
-    with engine() as url:
-        client = connect(url)
-        index_documents(client, documents, index=name, group="group", id_field="id")
+    with temporary_engine() as url:  # never a shared one: these requests can fill its heap
+        index_documents(connect(url), documents, index=name, group="group", id_field="id")
         settings = folder / "evenrank.toml"
         settings.write_text(
             f'cluster.url = "{url}"\nserver.port = {port}\nindices.{name}.group = "group"\n'
         )
-        try:
-            with listening([EVENRANK, "serve", "--config", settings], port, folder) as proxy:
-                yield from measure(rng, name, port, psutil.Process(proxy.pid))
-        finally:
-            for index in client.indices.get(index=f"{name}*"):
-                client.indices.delete(index=index)
+        with listening([EVENRANK, "serve", "--config", settings], port, folder) as proxy:
+            yield from measure(rng, name, port, psutil.Process(proxy.pid))
 
 
 def measure(rng: np.random.Generator, name: str, port: int, proxy: psutil.Process) -> Iterator[Row]:

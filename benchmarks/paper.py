@@ -100,7 +100,7 @@ def rerankers(
     yield "ListNet", listnet
     yield "DELTR, small γ", fit(gamma=setting.small_gamma)
     yield "DELTR, large γ", fit(gamma=setting.large_gamma)
-    yield "DELTR, γ auto", fit()
+    yield "DELTR, γ auto", fit(depth=None)  # the paper measures whole lists
     if not baselines:
         return
     share = train["group"].isin(PROTECTED).mean()

@@ -3,7 +3,7 @@
 import argparse
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from indexer.errors import EvenrankError
 from reranker.cli import options
@@ -22,15 +22,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--method",
         choices=["deltr", "lightgbm", "deltr-lightgbm"],
-        default="deltr",
         help="linear DELTR (default), LambdaMART, or trees boosted on the DELTR loss",
     )
     add("--feature-model", action="store_true", help="give DELTR a LambdaMART score as a feature")
     add(
+        "--from-lightgbm",
+        type=Path,
+        metavar="BOOSTER",
+        help="keep the scores of this saved booster, and add a calibration",
+    )
+    add(
+        "--tree",
+        action="append",
+        default=[],
+        type=_tree_setting,
+        metavar="NAME=VALUE",
+        help="a setting of LightGBM, as in num_leaves=31; repeatable",
+    )
+    add(
         "--protected",
         action="append",
         metavar="GROUP",
-        help="repeatable (default: every group, against the rest)",
+        help="a group to protect; repeatable (default: whichever trail)",
     )
     add(
         "--gamma",
@@ -47,12 +60,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RATIO",
         help="the exposure ratio that auto aims for (default: 0.99)",
     )
-    add("--depth", type=int, metavar="N", help="ranks that count in that ratio (default: all)")
+    add(
+        "--depth",
+        type=options.depth,
+        metavar="N|all",
+        help="ranks that count in that ratio (default: the settings', or 10)",
+    )
+    add(
+        "--attention",
+        type=options.attention,
+        metavar="CURVE",
+        help="log, geometric, weights or a file from `clicks` (default: the settings', or log)",
+    )
+    add("--index", metavar="NAME", help="which index of the settings, if they have several")
     add(
         "--feature",
         action="append",
         metavar="NAME",
-        help="train on this column; repeatable (default: every numeric one)",
+        help="train on this column; repeatable (default: every one that is safe)",
     )
     add("--qrels", type=Path, metavar="FILE", help="take the labels from this file")
     add("--seed", type=int, default=0, help="decides which queries are held out (default: 0)")
@@ -67,7 +92,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     estimator = _estimator(arguments)
     provenance = Provenance.beside(arguments.table)
-    options.check_apart([arguments.out], [arguments.table, arguments.qrels, arguments.groups_from])
+    inputs = [arguments.table, arguments.qrels, arguments.groups_from, arguments.from_lightgbm]
+    options.check_apart([arguments.out], inputs)
     # Entered first, so that a path that cannot be written fails before the training.
     with atomic_path(arguments.out) as scratch:
         if arguments.scheduler:
@@ -75,24 +101,34 @@ def run(arguments: argparse.Namespace) -> None:
         else:
             qrels = options.read_qrels(arguments)
             require = ("qid", "docno") if arguments.qrels else REQUIRED
-            table = options.read_input(arguments.table, arguments, require, arguments.feature or ())
-            estimator.fit(table, qrels, provenance=provenance)
+            features = estimator.named_features()
+            table = options.read_input(arguments.table, arguments, require, features)
+            estimator.fit(table, qrels=qrels, provenance=provenance)
         estimator.model_.save(scratch)
     print(estimator.report_)
     log.info("Wrote %s, version %s.", arguments.out, estimator.model_.version)
 
 
 def _estimator(arguments: argparse.Namespace) -> "Estimator":
-    from reranker.training import DELTR, BoostedDELTR, LambdaMART
+    from reranker.training import DELTR, BoostedDELTR, ImportedBooster, LambdaMART
 
-    if arguments.feature_model and arguments.method != "deltr":
-        raise EvenrankError("--feature-model feeds linear DELTR. Leave out it or --method.")
     common = {
         "protected": arguments.protected,
-        "depth": arguments.depth,
         "features": arguments.feature,
         "random_state": arguments.seed,
+        **_seen_ranks(arguments),
     }
+    if arguments.from_lightgbm:
+        trains = arguments.method or arguments.feature_model or arguments.tree
+        if trains or arguments.gamma not in ("auto", 0) or arguments.scheduler:
+            raise EvenrankError(
+                "--from-lightgbm keeps the booster's scores, and trains nothing. Leave out "
+                "--method, --feature-model, --tree, --gamma and --scheduler."
+            )
+        return ImportedBooster(booster=arguments.from_lightgbm, **common)
+    if arguments.feature_model and arguments.method not in (None, "deltr"):
+        raise EvenrankError("--feature-model feeds linear DELTR. Leave out it or --method.")
+    common["tree_settings"] = dict(arguments.tree)
     if arguments.method == "lightgbm":
         if arguments.gamma not in ("auto", 0):
             raise EvenrankError(
@@ -104,6 +140,25 @@ def _estimator(arguments: argparse.Namespace) -> "Estimator":
     if arguments.method == "deltr-lightgbm":
         return BoostedDELTR(**common)
     return DELTR(**common, feature_model=arguments.feature_model)
+
+
+def _seen_ranks(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The depth and attention to aim at: the options', or else those that the settings serve."""
+    from reranker.core.policy import PolicyDescription
+
+    name = arguments.index or arguments.groups_from_index
+    settings = options.settings(arguments, required=bool(name))
+    served = PolicyDescription()
+    if name or len(settings.indices) == 1:
+        served = settings.index(name)
+    elif settings.indices:
+        log.info("The settings have several indices. To aim at the page of one, give --index.")
+    # The default depth stays "auto", which gives way on a few long lists.
+    is_default = served.seen_ranks == PolicyDescription(attention=served.attention).seen_ranks
+    return {
+        "depth": arguments.depth or ("auto" if is_default else served.depth),
+        "attention": arguments.attention or served.attention,
+    }
 
 
 def _fit_on_cluster(
@@ -128,3 +183,11 @@ def _gamma(text: str) -> float | str:
         return "auto" if text.lower() == "auto" else float(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor `auto`") from None
+
+
+def _tree_setting(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        return name.strip(), float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write {text!r} like num_leaves=31") from None

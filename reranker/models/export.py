@@ -1,14 +1,22 @@
 """Write a linear model as a weighted sum of queries, which the cluster scores by itself."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from indexer.basics.groups import group_key
 from indexer.errors import EvenrankError
-from reranker.features import ENGINE_SCORE, PLACEHOLDER, Definition, FieldFeature, parse_feature
-from reranker.models.inputs import GroupInputs
+from reranker.features import (
+    ENGINE_SCORE,
+    PLACEHOLDER,
+    Definition,
+    FieldFeature,
+    fill,
+    parse_feature,
+)
+from reranker.models.inputs import GroupInputs, category_name
 from reranker.models.linear import Linear
 from reranker.models.model import Model
 
@@ -28,6 +36,11 @@ for (def f : params.fields) {
   if (f.transform == 'log1p') { x = Math.log1p(Math.max(x, 0.0)); }
   if (f.transform == 'sqrt') { x = Math.sqrt(Math.max(x, 0.0)); }
   sum += f.slope * (x - f.mean);
+}
+for (def c : params.categories) {
+  def values = doc[doc.containsKey(c.field + '.keyword') ? c.field + '.keyword' : c.field];
+  sum += c.base;
+  if (values.size() > 0) { sum += c.slopes.getOrDefault(values[0].toString().trim(), 0.0); }
 }
 for (def g : params.groups) {
   Set names = new HashSet();
@@ -59,7 +72,16 @@ class Term:
 def to_rescore(
     model: Model, group_fields: Mapping[str, str] | None = None, window: int = 100
 ) -> dict[str, Any]:
-    """The `rescore` part of a search body. `{{query}}` stands for the query's text."""
+    """A linear model as native rescore clauses, whose sum is its score plus a constant.
+
+    Args:
+        model: a linear model whose features have definitions.
+        group_fields: the index's field for each group attribute that the model reads.
+        window: how many hits each shard rescores.
+
+    Returns:
+        The `rescore` part of a search body. Put the query's text in it with `features.fill`.
+    """
     engine_weight, (first, *rest) = _engine_terms(model, group_fields or {})
     clauses = [_rescore(first.query, window, engine_weight, first.weight)]
     return {"rescore": clauses + [_rescore(term.query, window, 1, term.weight) for term in rest]}
@@ -68,9 +90,11 @@ def to_rescore(
 def to_ltr_plugin(
     model: Model, group_fields: Mapping[str, str] | None = None, window: int = 100
 ) -> dict[str, Any]:
-    """Three parts for the Learning to Rank plugin, each under the key that its request expects.
+    """A linear model for the Learning to Rank plugin. The arguments are those of `to_rescore`.
 
-    The plugin cannot read the engine's own score, so that enters as the rescore's query weight.
+    Returns:
+        The `featureset`, the `model` and the `rescore`, each under the key that its request
+        expects. The plugin cannot read the engine's score, so that is the rescore's query weight.
     """
     engine_weight, terms = _engine_terms(model, group_fields or {})
     name = f"evenrank-{model.version}"
@@ -95,6 +119,13 @@ def _plugin_feature(term: Term) -> dict[str, Any]:
             f"The feature {term.name!r} holds '{{{{' outside {PLACEHOLDER}, which the plugin would "
             "read as a template. Use --to rescore."
         )
+    # The plugin pastes the text in as it is, where `fill` escapes it for a clause with a syntax.
+    if fill(term.query, "(") != json.loads(text.replace(PLACEHOLDER, "(")):
+        raise EvenrankError(
+            f"The feature {term.name!r} puts {PLACEHOLDER} into a clause with its own syntax, such "
+            "as query_string. The plugin would not escape the text, so scores would differ and "
+            "some searches would fail. Use --to rescore, or define it with match or multi_match."
+        )
     return {
         "name": term.name,
         "params": ["query"] if PLACEHOLDER in text else [],
@@ -116,7 +147,7 @@ def _engine_terms(model: Model, group_fields: Mapping[str, str]) -> tuple[float,
         )
     engine_weight, constant = 0.0, 0.0
     terms, fields = [], []
-    for at, name in enumerate(model.feature_names):
+    for at, name in enumerate(model.numeric_features):
         slope, mean = float(linear.slopes[at]), linear.means[at]
         if name == ENGINE_SCORE:
             engine_weight = slope
@@ -130,15 +161,21 @@ def _engine_terms(model: Model, group_fields: Mapping[str, str]) -> tuple[float,
         else:
             terms.append(Term(name, slope, feature.clause))
         constant += max(-slope, 0) * (mean + DEVIATIONS * linear.scales[at])
-    groups, at = [], len(model.feature_names)
+    first = len(model.numeric_features)
+    categories = [
+        _category_parameters(model, name, linear, first)
+        for name in sorted(model.categorical_features)
+    ]
+    groups, at = [], first + len(model.category_inputs)
     for inputs in model.group_inputs:
         groups.append(_group_parameters(inputs, linear, at, group_fields))
-        constant += float(abs(linear.slopes[at : at + len(inputs.groups)]).sum())
         at += len(inputs.groups)
-    if fields or groups:
+    constant += float(abs(linear.slopes[first:]).sum())
+    if fields or categories or groups:
+        parameters = {"fields": fields, "categories": categories, "groups": groups}
         # A query's score cannot be negative, so one term adds the sum and another subtracts it.
         terms += [
-            Term(name, sign, _script({"fields": fields, "groups": groups, "sign": sign}))
+            Term(name, sign, _script(parameters | {"sign": sign}))
             for name, sign in (("evenrank_raise", 1.0), ("evenrank_lower", -1.0))
         ]
     return engine_weight, [Term("evenrank_constant", constant, {"match_all": {}}), *terms]
@@ -152,6 +189,24 @@ def _definition(model: Model, name: str) -> Definition:
             "`evenrank features`."
         )
     return model.provenance.definitions[name]
+
+
+def _category_parameters(model: Model, name: str, linear: Linear, first: int) -> dict[str, Any]:
+    feature = parse_feature(name, _definition(model, name))
+    if not isinstance(feature, FieldFeature):
+        raise EvenrankError(f"The feature {name!r} is categorical, so define it by a `field`.")
+    slopes: dict[str, float] = defaultdict(float)
+    base = 0.0
+    for at, one in enumerate(model.category_inputs, first):
+        if one.feature == name:
+            base -= float(linear.slopes[at] * linear.means[at])
+            for value in one.values:
+                slopes[value] += float(linear.slopes[at])
+    # The engine prints a boolean as a word, and a numeric field's code 3 as 3.0.
+    spellings = {f"{value}.0": value for value in slopes if value.lstrip("-").isdecimal()}
+    spellings |= {word: str(category_name(word)) for word in ("true", "false", "True", "False")}
+    others = {spelling: slopes[value] for spelling, value in spellings.items() if value in slopes}
+    return {"field": feature.field, "slopes": others | slopes, "base": base}
 
 
 def _group_parameters(

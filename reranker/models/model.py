@@ -136,7 +136,8 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
             if column not in table:
                 raise _no_feature(name, list(table.columns), "Columns")
             if name in self.categorical_features:
-                features[name] = table[column].astype(object).to_numpy(object, na_value=None)
+                features[name] = table[column].to_numpy(object, copy=True)
+                features[name][table[column].isna().to_numpy()] = None
                 continue
             try:
                 features[name] = table[column].to_numpy(np.float64, na_value=np.nan)

@@ -11,14 +11,15 @@ ROWS_PER_BIN = 25
 TILT = 0.01
 
 
-def calibrate(scores: Floats, labels: Floats) -> Calibration:
+def calibrate(scores: Floats, labels: Floats, weights: Floats | None = None) -> Calibration:
     """Isotonic regression of non-negative labels on scores that the model did not train on."""
     order = np.argsort(scores)
     scores, labels = scores[order], labels[order]
+    weights = np.ones(len(scores)) if weights is None else weights[order]
     size = max(1, min(ROWS_PER_BIN, len(scores) // 10))
     starts = np.unique(np.searchsorted(scores, scores[: len(scores) - size + 1 : size]))
-    rows = np.diff(starts, append=len(scores))
-    fit = isotonic_regression(np.add.reduceat(labels, starts) / rows, weights=rows)
+    mass = np.add.reduceat(weights, starts)
+    fit = isotonic_regression(np.add.reduceat(labels * weights, starts) / mass, weights=mass)
     # A knot in the middle of each flat step makes the steps a slope.
     starts = starts[fit.blocks[:-1]]
     knots = np.add.reduceat(scores, starts) / np.diff(starts, append=len(scores))

@@ -8,10 +8,11 @@ import pandas as pd
 from indexer.errors import EvenrankError
 from reranker.core.scheduler import connected
 from reranker.features import Provenance
-from reranker.tables import feature_names, group_columns, standardize
+from reranker.tables import group_columns, standardize
+from reranker.training.datasets.columns import Columns, choose_columns, sample
 from reranker.training.datasets.lists import judged_lists
 from reranker.training.datasets.parts import ClusterParts
-from reranker.training.datasets.prepare import REQUIRED, with_features
+from reranker.training.datasets.prepare import REQUIRED
 from reranker.training.estimator import Estimator
 
 
@@ -24,8 +25,21 @@ def fit_on_cluster(
     groups: Sequence[str] = (),
     provenance: Provenance | None = None,
 ) -> Estimator:
-    """Fit `estimator` on a Parquet file or folder that every worker sees at the same path."""
+    """Fit `estimator` on a Parquet file or folder that every worker sees at the same path.
+
+    Args:
+        estimator: a `DELTR`, `BoostedDELTR` or `LambdaMART`.
+        table: the path. The table must hold its own labels and groups.
+        scheduler: the address of a Dask scheduler.
+        columns: as for `read_table`.
+        groups: as for `read_table`.
+        provenance: the features' definitions, which the model carries to the proxy.
+
+    Returns:
+        The estimator, fitted.
+    """
     estimator.check_settings()
+    provenance, named = provenance or Provenance(), estimator.named_features()
     with connected(scheduler) as client:
         import dask.dataframe
 
@@ -36,43 +50,54 @@ def fit_on_cluster(
                 raise EvenrankError(
                     f"With --scheduler, {table} must be a Parquet file or a folder of them: {error}"
                 ) from error
-            frames = ClusterParts[pd.DataFrame](client, client.compute(stored.to_delayed())).apply(
-                _training_columns, str(table), columns, groups, estimator.features
-            )
-            meta = _common_columns(frames.collect(_no_rows), table)
+            frames = ClusterParts[pd.DataFrame](client, client.compute(stored.to_delayed()))
+            frames = frames.apply(_standardized, str(table), columns, groups, named)
+            chosen = choose_columns(_joined(frames.collect(sample), table), named, provenance)
+            frames = frames.apply(_training_columns, chosen)
+            meta = frames.collect(_no_rows)[0]
             # A query's rows may lie in several files, and the loss needs them together.
             whole = dask.dataframe.from_delayed(frames.futures, meta=meta, verify_meta=False)
             frames = ClusterParts(client, client.compute(whole.shuffle("qid").to_delayed()))
-        features = feature_names(meta)
-        lists = frames.apply(judged_lists, features, estimator.random_state)
+        lists = frames.apply(judged_lists, chosen, estimator.random_state)
         del frames, whole  # so that the workers can free them
-        return estimator.fit_parts(lists, features, provenance)
+        return estimator.fit_parts(lists, chosen, provenance)
 
 
-def _training_columns(
+def _standardized(
     frame: pd.DataFrame,
     source: str,
     columns: Mapping[str, str] | None,
     groups: Sequence[str],
-    wanted: Sequence[str] | None,
+    named: Sequence[str],
 ) -> pd.DataFrame:
     # Columns that a folder's names hold, as in day=2025-01-31, arrive as categories.
     frame = frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
-    frame = standardize(frame, columns=columns, require=REQUIRED, groups=groups, source=source)
-    frame, features = with_features(frame, wanted)
-    kept = [*REQUIRED, *group_columns(frame).values(), *features]
-    return frame[kept].astype(dict.fromkeys(features, "float64")).reset_index(drop=True)
+    return standardize(
+        frame, columns=columns, require=REQUIRED, groups=groups, features=named, source=source
+    )
+
+
+def _joined(samples: Sequence[pd.DataFrame], table: str | Path) -> pd.DataFrame:
+    numbers = [set(rows.select_dtypes(["number", "bool"])) for rows in samples]
+    filled = [set(rows.dropna(axis=1, how="all")) for rows in samples]
+    texts = set().union(*(some - own for some, own in zip(filled, numbers, strict=True)))
+    mixed = texts & set().union(*(some & own for some, own in zip(filled, numbers, strict=True)))
+    if mixed:
+        raise EvenrankError(
+            f"Only some parts of {table} have numbers in {', '.join(sorted(map(str, mixed)))}. "
+            "Give each column one type in every part."
+        )
+    return standardize(pd.concat(samples, ignore_index=True))
+
+
+def _training_columns(frame: pd.DataFrame, chosen: Columns) -> pd.DataFrame:
+    numbers = [*chosen.numeric, *filter(None, [chosen.old_order])]
+    kept = frame[[*REQUIRED, *group_columns(frame).values()]].assign(
+        **{name: chosen.of(frame, name).astype("float64") for name in numbers},
+        **{name: frame[name].astype(object) for name in chosen.categorical},
+    )
+    return kept.reset_index(drop=True)
 
 
 def _no_rows(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.iloc[:0].copy()
-
-
-def _common_columns(heads: Sequence[pd.DataFrame], table: str | Path) -> pd.DataFrame:
-    for head in heads:
-        if different := set(head.columns) ^ set(heads[0].columns):
-            raise EvenrankError(
-                f"Only some parts of {table} have numbers in {', '.join(sorted(different))}. "
-                "Give every part the same columns, or choose features with --feature."
-            )
-    return heads[0]

@@ -1,7 +1,8 @@
 """The DELTR loss, as a function of the scores.
 
     p = softmax(scores), t = softmax(labels), exposure(G) = mean of p over G / ln 2
-    loss = sum over queries of  -t·log p + γ·sum over G of max(0, exposure(rest) - exposure(G))²
+    loss = weighted sum over queries of
+        -t·log p + γ·sum over G of max(0, exposure(rest) - exposure(G))²
 
 (Zehlike and Castillo, Reducing Disparate Exposure in Ranking, WWW 2020.)
 """
@@ -22,12 +23,16 @@ TOP_ONE = 1 / math.log(2)
 _CACHE_BYTES = 2**18
 
 
+def gamma_text(gamma: Gamma) -> str:
+    return ", ".join(f"{one:.3g}" for one in (gamma if isinstance(gamma, tuple) else [gamma]))
+
+
 def score_loss(
     scores: Floats, judgments: Judgments, gamma: Gamma, held_out: int = NO_FOLD
 ) -> tuple[float, Floats, Floats]:
     """The loss over the rows outside the fold `held_out`, and its slope and curvature by row."""
     slopes, curvature = np.empty(len(scores)), np.empty(len(scores))
-    arrays = (judgments.offsets, judgments.targets, judgments.sides, judgments.folds)
+    arrays = _arrays(judgments)
     gammas = np.full(len(judgments.sides), gamma, np.float64)
     loss = _listwise(scores, *arrays, np.int64(held_out), gammas, slopes, curvature)
     return loss, slopes, curvature
@@ -44,10 +49,14 @@ def weight_loss(
     # The kernel reads four inputs at a time, which keeps memory busy; spare ones weigh nothing.
     padded = np.concatenate([weights, np.zeros(-len(weights) % 4)])
     gammas, gradient = np.full(len(judgments.sides), gamma, np.float64), np.zeros(len(weights))
-    arrays = (judgments.offsets, judgments.targets, judgments.sides, judgments.folds)
+    arrays = _arrays(judgments)
     block = max(256, _CACHE_BYTES // (inputs.itemsize * len(weights)))
     loss = _linear(inputs, padded, *arrays, np.int64(held_out), gammas, block, gradient)
     return loss, gradient
+
+
+def _arrays(lists: Judgments) -> tuple[Ints, Floats, Floats, NDArray[np.int8], NDArray[np.int32]]:
+    return lists.offsets, lists.query_weights, lists.targets, lists.sides, lists.folds
 
 
 @kernel(fastmath={"contract"})
@@ -65,6 +74,7 @@ def _exp(x: float) -> float:
 def _listwise(
     scores: Floats,
     offsets: Ints,
+    query_weights: Floats,
     targets: Floats,
     sides: NDArray[np.int8],
     folds: NDArray[np.int32],
@@ -92,11 +102,13 @@ def _listwise(
             agreement += target * (scores[row] - top)
         if not used:
             total = mass = 1.0
-        loss += math.log(total) - agreement / mass
+        weight = query_weights[query]
+        loss += weight * (math.log(total) - agreement / mass)
         for row in range(first, end):
             chance = chances[row - first] = chances[row - first] / total
-            slopes[row] = chance - (targets[row] / mass if folds[row] != held_out else 0.0)
-            curvature[row] = chance * (1 - chance)
+            target = targets[row] / mass if folds[row] != held_out else 0.0
+            slopes[row] = weight * (chance - target)
+            curvature[row] = weight * chance * (1 - chance)
         # Holding rows out shortens a list and so raises its exposures; this keeps γ's meaning.
         unit = TOP_ONE * used / (end - first)
         for group, gamma in enumerate(gammas):
@@ -115,12 +127,12 @@ def _listwise(
             gap = per_other * other_chance - per_member * member_chance
             if gap <= 0:
                 continue
-            loss += gamma * gap * gap
+            loss += weight * gamma * gap * gap
             both = per_other * other_chance + per_member * member_chance
             for row in range(first, end):
                 side = sides[group, row]
                 share = per_other if side < 0 else -per_member if side > 0 else 0.0
-                pull = 2 * gamma * chances[row - first] * (share - gap)
+                pull = 2 * weight * gamma * chances[row - first] * (share - gap)
                 slopes[row] += pull * gap
                 # A bound, not the diagonal: a tree's leaf moves many rows of a group together.
                 curvature[row] += abs(pull) * both
@@ -132,6 +144,7 @@ def _linear(
     inputs: NDArray[np.float32],
     weights: Floats,
     offsets: Ints,
+    query_weights: Floats,
     targets: Floats,
     sides: NDArray[np.int8],
     folds: NDArray[np.int32],
@@ -156,8 +169,8 @@ def _linear(
             for row in range(first, end):
                 pair = a * inputs[i, row] + b * inputs[j, row]
                 scores[row] += pair + c * inputs[k, row] + d * inputs[m, row]
-        some = offsets[query : last + 1]
-        loss += _listwise(scores, some, targets, sides, folds, held_out, gammas, slopes, curvature)
+        some = (offsets[query : last + 1], query_weights[query:last], targets, sides, folds)
+        loss += _listwise(scores, *some, held_out, gammas, slopes, curvature)
         for column in range(len(inputs)):
             total = 0.0
             for row in range(first, end):

@@ -4,12 +4,15 @@ import numpy as np
 import pandas as pd
 
 
-def biased_table(queries=60, size=30, seed=0, groups=("f", "m")):
-    """Labels follow `skill` and `noise` is noise; the first group is marked down."""
+def biased_table(queries=60, size=30, seed=0, groups=("f", "m"), gap=0.0):
+    """Labels follow `skill` and `noise` is noise; the first group is marked down.
+
+    With a `gap`, that group also has less `skill`, so that it trails under a model that is blind.
+    """
     rng = np.random.default_rng(seed)
     rows = queries * size
     group = rng.choice(groups, rows)
-    skill = rng.normal(size=rows)
+    skill = rng.normal(size=rows) - gap * (group == groups[0])
     merit = skill - 0.8 * (group == groups[0]) + rng.normal(0, 0.5, rows)
     return pd.DataFrame(
         {

@@ -60,7 +60,7 @@ def test_trees_grow_on_the_cluster(evenrank, scheduler, tmp_path, monkeypatch, m
         "reranker.training.datasets.judgments.ENOUGH_ROWS", 400
     )  # one fold is held out
     monkeypatch.setattr("reranker.training.trees.cluster_growing.TREES_AT_ONCE", 15)
-    monkeypatch.setattr("reranker.training.trees.boosting.MAX_TREES", 30)
+    monkeypatch.setattr("reranker.training.trees.settings.MAX_TREES", 30)
     parts = write_parts(biased_table(75), tmp_path / "parts")
     options = ["--gamma", 10, "--protected", "f"] if method != "lightgbm" else []
     options += ["--method", method, "--scheduler", scheduler]

@@ -36,19 +36,18 @@ def test_the_weights_minimise_the_stated_loss():
 
 @pytest.mark.parametrize(("queries", "size"), [(300, 30), (3, 2000), (1, 5000)])
 def test_auto_meets_the_target_on_new_data_without_overshooting(queries, size):
-    fitted = DELTR(protected=["f"]).fit(biased_table(queries, size))
+    fitted = DELTR(protected=["f"], depth=None).fit(biased_table(queries, size, gap=0.2))
     assert 0.99 <= fitted.report_.chosen.ratio <= 0.996
     assert all(t.ratio < 0.99 for t in fitted.report_.trials if t.gamma < fitted.gamma_)
-    assert exposure_ratio(fitted.model_, biased_table(queries, size, 1)) == pytest.approx(
-        0.99, 0.03
-    )
+    fresh = biased_table(queries, size, 1, gap=0.2)
+    assert exposure_ratio(fitted.model_, fresh) == pytest.approx(0.99, 0.03)
 
 
 def test_target_and_depth_change_what_auto_aims_for():
-    table = biased_table(200)
+    table = biased_table(200, gap=0.7)
     top = DELTR(protected=["f"], target=0.8, depth=5).fit(table)
     assert top.report_.trials[0].ratio < 0.5 < 0.8 <= top.report_.chosen.ratio < 0.82
-    assert DELTR(protected=["f"], target=0.5).fit(table).gamma_ == 0
+    assert DELTR(protected=["f"], target=0.5, depth=None).fit(table).gamma_ == 0
 
 
 def test_a_group_that_is_ahead_is_left_alone():
@@ -56,7 +55,7 @@ def test_a_group_that_is_ahead_is_left_alone():
 
 
 def test_with_none_named_every_group_is_protected():
-    table = biased_table(200, groups=("f", "m", "x"))
+    table = biased_table(200, groups=("f", "m", "x"), gap=0.8)
     fitted = DELTR().fit(table)
     assert set(fitted.report_.chosen.ratios) == {"f", "m", "x"}
     assert exposure_ratio(DELTR(gamma=0).fit(table).model_, table) < 0.85
@@ -64,11 +63,18 @@ def test_with_none_named_every_group_is_protected():
 
 
 def test_each_group_gets_its_own_gamma_when_a_shared_one_falls_short():
-    groups = ("f", "f", "f", "f", "a", "b", "c")
-    fitted = DELTR().fit(biased_table(400, groups=groups))
+    groups = ("f", "f", "a", "b", "c")
+
+    def table_of(queries, seed):
+        table = biased_table(queries, seed=seed, groups=groups)
+        table["label"] -= table["group"].map({"f": -0.1, "a": 0.25, "b": 0.0, "c": 0.0})
+        noise = np.random.default_rng(seed + 9).normal(0, 0.1, (len(table), 4))
+        return table.join(pd.get_dummies(table["group"], prefix="hint") + noise)
+
+    fitted = DELTR(colorblind=True, depth=None).fit(table_of(400, 0))
     shared = [trial for trial in fitted.report_.trials if not isinstance(trial.gamma, tuple)]
-    assert max(trial.ratio for trial in shared) < 0.95
-    fresh = biased_table(1000, seed=1, groups=groups)
+    assert max(trial.ratio for trial in shared) < 0.99
+    fresh = table_of(1000, 1)
     for group in set(groups):
         assert exposure_ratio(fitted.model_, fresh, group) == pytest.approx(1, abs=0.05)
     gammas = dict(zip(*map(fitted.model_.training.get, ("protected", "gamma")), strict=True))
@@ -103,7 +109,7 @@ def test_several_attributes_and_several_values():
 
 @pytest.mark.parametrize(("queries", "size"), [(60, 30), (2, 200)])
 def test_the_order_of_rows_and_the_cut_into_parts_change_nothing(queries, size, monkeypatch):
-    table = biased_table(queries, size)
+    table = biased_table(queries, size, gap=0.3)
     expected = DELTR(protected=["f"]).fit(table)
     monkeypatch.setattr("reranker.training.estimator.ROWS_PER_PART", 100)
     shuffled = DELTR(protected=["f"]).fit(table.sample(frac=1, random_state=0))

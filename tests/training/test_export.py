@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from indexer.errors import EvenrankError
 from reranker import Retriever
 from reranker.features import Provenance, fill
-from reranker.models import Calibration, GroupInputs, Linear, Model, Tree
+from reranker.models import Calibration, CategoryInput, GroupInputs, Linear, Model, Tree
 from reranker.models.export import to_ltr_plugin, to_rescore
 from reranker.pipeline import Reranker
 
@@ -44,6 +44,7 @@ def linear_model(engine_weight=0.5, complete=True):
 def index(client, new_index_name):
     rng, name = np.random.default_rng(0), new_index_name()
     kinds = {"votes": "long", "balance": "double", "added": "date", "open": "boolean"}
+    kinds["kind"] = "keyword"
     properties = {field: {"type": kind} for field, kind in kinds.items()}
     properties["offers"] = {"type": "nested", "properties": {"tier": {"type": "keyword"}}}
     body = {"settings": {"number_of_shards": 2}, "mappings": {"properties": properties}}
@@ -60,6 +61,7 @@ def index(client, new_index_name):
         document = {field: value for field, value in values.items() if rng.random() > 0.2}
         for field in ("text", "title"):
             document[field] = " ".join(rng.choice(["red", "fox", "a", "b", "c"], 1 + number % 4))
+        document["kind"] = ["a", "B b", "c", None, ["c", "a"]][number % 5]
         lines += [{"index": {"_id": number}}, document | {"tier": tiers[number % len(tiers)]}]
     assert not client.bulk(body=lines, index=name, refresh=True)["errors"]
     return name
@@ -168,3 +170,31 @@ def test_text_that_the_plugin_would_read_as_a_template_is_refused():
     model = msgspec.structs.replace(linear_model(), provenance=provenance)
     with pytest.raises(EvenrankError, match="template"):
         to_ltr_plugin(model, {"group": "g"})
+
+
+@pytest.mark.parametrize("clause", ["query_string", "simple_query_string"])
+def test_a_clause_that_the_plugin_would_not_escape_goes_only_to_a_rescore(client, index, clause):
+    features = FEATURES | {"title": {clause: {"query": "{{query}}", "fields": ["title"]}}}
+    model = msgspec.structs.replace(linear_model(), provenance=Provenance(features))
+    with pytest.raises(EvenrankError, match=r"'title'.*would not escape"):
+        to_ltr_plugin(model, {"group": "tier"})
+    body = fill({"query": QUERY, **to_rescore(model, {"group": "tier"})}, "c++ (senior red")
+    assert client.search(index=index, body=body)["hits"]["hits"]
+
+
+def test_categorical_features_are_exported(client, index):
+    features = {"kind": {"field": "kind"}, "open": {"field": "open"}}
+    table = Retriever(client, index, "tier", 100, QUERY, features).transform(
+        pd.DataFrame({"query": [TEXT]})
+    )
+    values = [("kind", "a"), ("kind", "B b"), ("open", "1")]
+    model = Model(
+        feature_names=("engine_score", "kind", "open"),
+        category_inputs=tuple(CategoryInput(name, (value,)) for name, value in values),
+        provenance=Provenance(features),
+        linear=Linear((0.5, 2.0, -3.0, 0.7), (1, 0.2, 0.3, 0.5), (1, 0.5, 0.5, 1)),
+        calibration=Calibration((0, 1), (0.1, 0.9)),
+    )
+    expected = pd.Series(model.predict(model.features_of(table)), table["docno"])
+    served = engine_scores(client, index, QUERY, **to_rescore(model))
+    assert np.ptp(served - expected) < 1e-4 < 5 < np.ptp(expected)

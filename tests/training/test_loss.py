@@ -74,3 +74,16 @@ def test_the_slopes_for_trees_match_finite_differences(held_out):
     assert_allclose(slopes, expected, atol=1e-6)
     assert not slopes[lists.folds == held_out].any()
     assert (curvature >= 0).all()
+
+
+def test_a_querys_weight_counts_it_that_many_times():
+    rng = np.random.default_rng(3)
+    lists = random_lists(rng, 2)
+    scores, by_query = rng.normal(size=len(lists.labels)), rng.random(len(lists.offsets) - 1)
+    weighted = replace(lists, weights=np.repeat(by_query, np.diff(lists.offsets)))
+    each = np.split(np.arange(len(scores)), lists.offsets[1:-1])
+    expected = by_query @ [papers_loss(scores[rows], lists.take(rows), 90) for rows in each]
+    loss, slopes, _ = score_loss(scores, weighted, 90)
+    assert loss == pytest.approx(expected, 1e-11)
+    differences = finite_differences(lambda z: score_loss(z, weighted, 90)[0], scores)
+    assert_allclose(slopes, differences, atol=1e-6)

@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from numpy.testing import assert_array_equal
 
 from indexer.errors import EvenrankError
@@ -101,4 +103,38 @@ def test_serving_trees_needs_no_heavy_library(tmp_path):
         "print(json.dumps(list(sys.modules)))"
     )
     modules = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path))
-    assert not {"pandas", "lightgbm", "scipy.optimize"} & set(modules)
+    assert not {"pandas", "lightgbm", "sklearn", "scipy.optimize"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (b"tree\nversion=v4\nnum_class=1\n", "a LightGBM booster"),
+        (b'{"learner":{"attributes":{}},"version":[2,0,0]}', "an XGBoost model"),
+        (b"{L\0\0\0\0\0\0\0\x07learner{", "an XGBoost model"),
+        (b"CBM1\x10\x27", "a CatBoost model"),
+        (b"## LambdaMART\n## No. of trees = 10\n<ensemble>", "a RankLib model"),
+        (pickle.dumps({"weights": [1]}), "a Python pickle"),
+    ],
+)
+def test_another_librarys_model_is_named_with_a_way_to_use_it(tmp_path, content, kind):
+    (tmp_path / "model").write_bytes(content)
+    with pytest.raises(EvenrankError, match=f"it is {kind}.*`score` column.*--from-lightgbm"):
+        load_model(tmp_path / "model")
+
+
+def test_only_a_model_that_an_old_reader_would_misread_is_format_2(tmp_path):
+    small_model().save(tmp_path / "old.json")
+    old = json.loads((tmp_path / "old.json").read_text())
+    replace(small_model(), link="exp").save(tmp_path / "new.json")
+    new = json.loads((tmp_path / "new.json").read_text())
+    assert (old["format"], new["format"]) == (1, 2)
+    assert set(new) - set(old) == {"category_inputs", "zero_is_missing", "link"}
+
+
+def test_a_large_table_scores_the_same_in_pieces(monkeypatch):
+    votes = np.random.default_rng(0).normal(2, 1, 1000)
+    arguments = {"votes": votes}, {"group": ["Low Cost", None] * 500}
+    whole = small_model().predict(*arguments)
+    monkeypatch.setattr("reranker.models.model._CELLS_AT_ONCE", 1)
+    assert_array_equal(small_model().predict(*arguments), whole)

@@ -1,15 +1,16 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from reranker import read_table
 from reranker.features import Provenance
 from reranker.models import load_model
-from tests.training.tables import biased_table
+from tests.training.tables import biased_table, scores_of
 
 
 def test_train_reports_and_writes_a_model_that_rerank_applies(evenrank):
-    biased_table().to_csv("table.csv", index=False)
+    biased_table(gap=0.2).to_csv("table.csv", index=False)
     definitions = {"skill": {"field": "skill"}, "noise": {"field": "noise"}}
     Provenance(definitions, "opensearch 3.5.0").save_beside("table.csv")
     done = evenrank(
@@ -52,6 +53,12 @@ def test_labels_and_groups_can_come_from_other_files(evenrank):
         (["--method", "lightgbm", "--gamma", "5"], "deltr-lightgbm"),
         (["--method", "lightgbm", "--feature-model"], "linear DELTR"),
         (["--method", "lightgbm"], "no split"),
+        (["--method", "lightgbm", "--tree", "num_leafs=3"], "Did you mean 'num_leaves'"),
+        (["--method", "lightgbm", "--tree", "num_leaves=2.5"], "a whole number from 2"),
+        (["--tree", "num_leaves=3"], "no trees to set"),
+        (["--from-lightgbm", "table.csv", "--gamma", "5"], "trains nothing"),
+        (["--from-lightgbm", "table.csv"], "not a booster that LightGBM saved"),
+        (["--index", "jobs"], "no settings file"),
         (["--protected", "nobody"], "Groups: f, m"),
         (["--out", "table.csv"], "would overwrite"),
         (["--out", "absent/model.json"], "create the folder"),
@@ -65,3 +72,25 @@ def test_a_mistake_leaves_the_old_model(evenrank, options, message):
     assert message in done.err
     assert Path("model.json").read_text() == "old"
     assert sorted(path.name for path in Path().iterdir()) == ["model.json", "table.csv"]
+
+
+@pytest.mark.parametrize(
+    ("served", "options", "attention"),
+    [
+        ("", [], 1 / np.log2(np.arange(2, 12))),
+        ("depth = 3", [], 1 / np.log2([2, 3, 4])),
+        ('attention = "seen.json"', [], [1, 0.2]),
+        ("depth = 3", ["--depth", "2", "--attention", "geometric"], [1, 0.5]),
+    ],
+)
+def test_training_aims_at_the_page_that_the_settings_serve(evenrank, served, options, attention):
+    table = biased_table(300, gap=0.5)
+    table.to_csv("table.csv", index=False)
+    Path("seen.json").write_text('{"attention": [1, 0.2]}')
+    Path("evenrank.toml").write_text(f'[indices.jobs]\ngroup = "sex"\n{served}\n')
+    done = evenrank("train", "table.csv", "--out", "m.json", *options)
+    assert f"(top {len(attention)})" in done.out
+    scores = table.assign(score=scores_of(load_model("m.json"), table)).groupby("qid")["score"]
+    seen = scores.rank(ascending=False).map(dict(enumerate(attention, 1))).fillna(0)
+    rates = seen.groupby(table["group"]).mean()
+    assert rates["f"] / rates["m"] == pytest.approx(0.99, abs=0.04)

@@ -16,7 +16,7 @@ ESTIMATORS = [LambdaMART(), BoostedDELTR(gamma=0), DELTR(gamma=0, feature_model=
 
 @pytest.fixture(autouse=True)
 def small_forests(monkeypatch):
-    monkeypatch.setattr("reranker.training.trees.boosting.MAX_TREES", 20)
+    monkeypatch.setattr("reranker.training.trees.settings.MAX_TREES", 20)
     monkeypatch.setattr("reranker.training.datasets.judgments.ENOUGH_ROWS", 500)
 
 
@@ -46,9 +46,25 @@ def test_trees_learn_what_a_line_cannot(estimator, tmp_path):
 
 
 def test_boosting_on_the_deltr_loss_evens_exposure():
-    fitted = BoostedDELTR(protected=["f"], target=0.85).fit(biased_table(40))
+    fitted = BoostedDELTR(protected=["f"], target=0.85, depth=None).fit(biased_table(40, gap=1))
     assert fitted.report_.trials[0].ratio < 0.8 < 0.85 <= fitted.report_.chosen.ratio
-    assert exposure_ratio(fitted.model_, biased_table(seed=1)) == pytest.approx(0.85, abs=0.06)
+    assert exposure_ratio(fitted.model_, biased_table(seed=1, gap=1)) == pytest.approx(
+        0.85, abs=0.06
+    )
+
+
+def test_the_penalty_in_the_trees_loss_raises_exposure():
+    table = biased_table(40)
+    plain, fair = (BoostedDELTR(protected=["f"], gamma=gamma).fit(table) for gamma in (0, 1e4))
+    assert exposure_ratio(fair.model_, table) > exposure_ratio(plain.model_, table) + 0.03
+
+
+def test_tree_settings_reach_lightgbm_under_either_name():
+    table = biased_table(20)
+    model = LambdaMART(tree_settings={"num_leaves": 3, "num_iterations": 4}).fit(table).model_
+    assert len(model.trees) <= 4
+    assert {len(tree.leaves) for tree in model.trees} == {3}
+    assert model.training["tree_settings"] == {"num_leaves": 3, "n_estimators": 4}
 
 
 def test_the_feature_model_does_not_leak_labels():
@@ -89,7 +105,7 @@ def test_every_label_rule_keeps_the_order(levels, mostly_zero):
 
 
 def test_one_list_longer_than_lightgbm_allows(monkeypatch):
-    monkeypatch.setattr("reranker.training.trees.boosting.MAX_TREES", 5)
+    monkeypatch.setattr("reranker.training.trees.settings.MAX_TREES", 5)
     table = biased_table(1, 11_000)
     assert agreement(LambdaMART().fit(table).model_, table, table["skill"]) > 0.8
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,10 +32,13 @@ class Judgments:
     targets: Floats  # softmax(labels) within a query, before it is divided by its sum
     sides: NDArray[np.int8]  # (protected groups, rows): 1 member, -1 other, 0 unknown
     folds: NDArray[np.int32]
+    weights: Floats | None = None  # of each row's query; their mean over queries is 1
+    old_scores: Floats | None = None  # the order that the table came with; higher is better
 
-    def membership(self, group: int) -> Floats:
-        """A protected group as a model's input: 1 for a member, 0 for others, NaN if unknown."""
-        return np.where(self.sides[group] == 0, np.nan, self.sides[group] > 0)
+    @cached_property
+    def query_weights(self) -> Floats:
+        starts = self.offsets[:-1]
+        return np.ones(len(starts)) if self.weights is None else self.weights[starts]
 
     def take(self, rows: Ints) -> "Judgments":
         """These rows, which must keep each query together."""
@@ -47,6 +51,8 @@ class Judgments:
             self.targets[rows],
             sides,
             self.folds[rows],
+            None if self.weights is None else self.weights[rows],
+            None if self.old_scores is None else self.old_scores[rows],
         )
 
     @classmethod
@@ -57,7 +63,14 @@ class Judgments:
             np.concatenate([part.targets for part in parts]),
             np.concatenate([part.sides for part in parts], axis=1),
             np.concatenate([part.folds for part in parts]),
+            _joined([part.weights for part in parts]),
+            _joined([part.old_scores for part in parts]),
         )
+
+
+def _joined(parts: list[Floats | None]) -> Floats | None:
+    present = [part for part in parts if part is not None]
+    return np.concatenate(present) if present else None
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
 from reranker.core.kernels import kernel
 from reranker.core.measures import Floats
-from reranker.training.datasets.lists import Lists
+from reranker.training.datasets.lists import CodedColumn, Input, Lists
 from reranker.training.datasets.parts import Parts
 
 MAX_LABEL_LEVELS = 256
+# The top ranks of so few lists are too little to judge by. Longer than this, they are no pages.
+FEW_LISTS, LONG_LIST = 50, 100
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Summary:
     rows: int
     unjudged: int
     keys: NDArray[np.uint64]  # of the queries, sorted
-    present: Floats  # for each feature: how many rows have it,
+    longest_list: int
+    present: Floats  # for each input: how many rows have it,
     means: Floats  # their mean,
     squares: Floats  # and their summed squared distance from it
     groups: dict[str, Counter[GroupValue]]  # rows by attribute and value
@@ -30,33 +33,58 @@ class Summary:
     labels_differ: bool  # within some query
     zero_labels: int
 
+    @property
+    def list_length(self) -> float:
+        return self.rows / len(self.keys)
 
-def summarize(parts: Parts[Lists], features: Sequence[str]) -> Summary:
-    return _merge(parts.collect(_of_part, features))
+    @property
+    def has_few_long_lists(self) -> bool:
+        return len(self.keys) < FEW_LISTS and self.list_length > LONG_LIST
 
 
-def _of_part(lists: Lists, features: Sequence[str]) -> Summary:
-    moments = np.array([_moments(lists.feature(name)) for name in features])
-    for name, row in zip(features, moments, strict=True):
+def summarize(parts: Parts[Lists], inputs: Sequence[Input]) -> Summary:
+    return _merge(parts.collect(_of_part, inputs))
+
+
+def count_categories(parts: Parts[Lists]) -> dict[str, Counter[GroupValue]]:
+    """For each categorical feature, how many rows have each value."""
+    return _added(parts.collect(_categories_of_part))
+
+
+def _categories_of_part(lists: Lists) -> dict[str, Counter[GroupValue]]:
+    return {name: _count(column, lists) for name, column in lists.categories.items()}
+
+
+def _count(column: CodedColumn, lists: Lists) -> Counter[GroupValue]:
+    by_code = np.bincount(column.codes[lists.rows])
+    counts: Counter[GroupValue] = Counter()
+    for code in np.flatnonzero(by_code):
+        counts[column.values[code]] += int(by_code[code])
+    return counts
+
+
+def _added(parts: Sequence[dict[str, Counter[GroupValue]]]) -> dict[str, Counter[GroupValue]]:
+    return {name: sum((part[name] for part in parts), Counter()) for name in parts[0]}
+
+
+def _of_part(lists: Lists, inputs: Sequence[Input]) -> Summary:
+    moments = np.array([_moments(lists.input(one)) for one in inputs]).reshape(-1, 3)
+    for name, row in zip(inputs, moments, strict=True):
         if not np.isfinite(row).all():
             raise EvenrankError(
                 f"The feature {name!r} has an infinite value, or one too large to square. "
                 "Give a number, or a blank for a missing value."
             )
-    groups: dict[str, Counter[GroupValue]] = {name: Counter() for name in lists.attributes}
-    for name, attribute in lists.attributes.items():
-        counts = np.bincount(attribute.codes[lists.rows])
-        for code in np.flatnonzero(counts):
-            groups[name][attribute.values[code]] += int(counts[code])
     labels = lists.labels
     return Summary(
         rows=len(lists),
         unjudged=lists.unjudged,
         keys=lists.keys,
+        longest_list=int(np.diff(lists.offsets).max(initial=0)),
         present=moments[:, 0],
         means=moments[:, 1],
         squares=moments[:, 2],
-        groups=groups,
+        groups={name: _count(column, lists) for name, column in lists.attributes.items()},
         label_levels=_levels(labels),
         labels_differ=bool((labels != lists.per_row(labels[lists.offsets[:-1]])).any()),
         zero_labels=int(np.count_nonzero(labels == 0)),
@@ -70,18 +98,15 @@ def _merge(parts: Sequence[Summary]) -> Summary:
     origin = np.take_along_axis(means, present.argmax(axis=0)[None], axis=0)[0]
     mean = origin + (present * (means - origin)).sum(axis=0) / np.maximum(present.sum(axis=0), 1)
     between = (present * (means - mean) ** 2).sum(axis=0)
-    groups: dict[str, Counter[GroupValue]] = {name: Counter() for name in parts[0].groups}
-    for part in parts:
-        for name, counts in part.groups.items():
-            groups[name].update(counts)
     return Summary(
         rows=sum(part.rows for part in parts),
         unjudged=sum(part.unjudged for part in parts),
         keys=np.sort(np.concatenate([part.keys for part in parts])),
+        longest_list=max(part.longest_list for part in parts),
         present=present.sum(axis=0),
         means=mean,
         squares=np.sum([part.squares for part in parts], axis=0) + between,
-        groups=groups,
+        groups=_added([part.groups for part in parts]),
         label_levels=_levels(np.concatenate([part.label_levels for part in parts])),
         labels_differ=any(part.labels_differ for part in parts),
         zero_labels=sum(part.zero_labels for part in parts),

@@ -22,31 +22,48 @@ NEGLIGIBLE_LOSS = 0.015
 Run = Callable[[Gamma], Trial]
 
 
+def least_gamma(list_length: float) -> float:
+    """A γ above 0 that is too small to matter."""
+    return _rounded(FIRST / GROWTH**3 * list_length**2)
+
+
 def search_gamma(
-    run: Run, groups: Sequence[str], target: float, list_length: float, precision: float
+    run: Run,
+    groups: Sequence[str],
+    target: float,
+    list_length: float,
+    precision: float,
+    least: float = 0.0,
+    can_lift: bool = False,
 ) -> Trial:
-    """`precision` is the factor by which the answer may exceed the smallest γ that would do."""
-    plain = low = run(0.0)
+    """`precision` is the factor by which the answer may exceed the smallest γ that would do.
+
+    With `can_lift`, lifts will close what is left, so no γ is worth much relevance.
+    """
+    plain = low = run(least)
     if not plain.ratio < target:
         return plain
     # The search follows the groups that began behind. The lowest ratio would not do: one step
     # can lift them so far that another group is short, with the target in between.
-    behind = [group for group, ratio in plain.ratios.items() if ratio < target]
+    behind = [group for group, ratio in plain.counted.items() if ratio < target]
     tried = [plain]
     for step in range(STEPS):
         gamma = _rounded(FIRST * GROWTH**step * list_length**2)
         high = run(gamma)
         if _lowest(high, behind) >= target:
             found = _narrow(run, behind, target, low, high, precision)
-            if _settles(found, target, tried):
+            too_dear = can_lift and _cost(found, plain) > MOST_NDCG_LOST
+            if not too_dear and _settles(found, target, tried):
                 return found
             break
-        if _is_noise(high, plain):
+        if _is_noise(high, plain) or (can_lift and _cost(high, plain) > NEGLIGIBLE_LOSS):
             break
         tried.append(high)
         low = high
         if _stalled(tried) and (gamma > list_length**2 or _cost(high, plain) > MOST_NDCG_LOST):
             break
+    if can_lift:
+        return _compromise([trial for trial in tried if _cost(trial, plain) <= NEGLIGIBLE_LOSS])
     if len(groups) > 1:
         for trial in _balance(run, groups, target, list_length, plain):
             if _cost(trial, plain) <= MOST_NDCG_LOST and _settles(trial, target, tried):
@@ -64,7 +81,7 @@ def _balance(
     """
 
     def directions(trial: Trial) -> Floats:
-        ratios = np.array([trial.ratios.get(group, np.inf) for group in groups])
+        ratios = np.array([trial.counted.get(group, np.inf) for group in groups])
         return np.where(ratios < target + OVERSHOOT, 1.0, -1.0)
 
     first = FIRST * list_length**2
@@ -94,7 +111,7 @@ def _narrow(
 
 
 def _lowest(trial: Trial, groups: list[str]) -> float:
-    return min(trial.ratios.get(group, math.inf) for group in groups)
+    return min(trial.counted.get(group, math.inf) for group in groups)
 
 
 def _is_noise(trial: Trial, plain: Trial) -> bool:
@@ -133,5 +150,5 @@ def _cost(trial: Trial, plain: Trial) -> float:
 
 
 def _rounded(gamma: float) -> float:
-    """Three digits, so that the γ that is printed gives the same model when typed in."""
+    """Three digits, so that the γ that is printed is the γ that was used."""
     return float(f"{gamma:.3g}")

@@ -1,11 +1,13 @@
-"""How relevant and how even the rankings of held-out rows are."""
+"""How relevant and how even held-out rankings are, for a model and for the order it replaces."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import stdtrit
 
-from reranker.core.measures import Floats, discounts, ndcg, rank_order, ratio
+from reranker.core.measures import Floats, Ints, ndcg, rank_order
 from reranker.training.datasets.judgments import ENOUGH_QUERIES, Judgments
+from reranker.training.exposure import Exposure
 from reranker.training.loss import Gamma
 
 NDCG_DEPTH = 10
@@ -13,52 +15,99 @@ NDCG_DEPTH = 10
 
 @dataclass(frozen=True)
 class Trial:
+    """What one γ gave."""
+
     gamma: Gamma
     ndcg_depth: int
     ndcg: float  # averaged over the queries that have a relevant document
     correlation: float  # of rank and label; 0 for a random order
     ratios: dict[str, float]  # each protected group's exposure over that of the rest
+    excused: frozenset[str] = frozenset()  # short of the target, but not found to trail
+    levelled: bool = False  # the lifts were then set directly
 
     @property
     def largest_gamma(self) -> float:
         return max(self.gamma) if isinstance(self.gamma, tuple) else self.gamma
 
     @property
+    def counted(self) -> dict[str, float]:
+        """The ratios that must meet the target."""
+        return {group: self.ratios[group] for group in self.ratios if group not in self.excused}
+
+    @property
     def ratio(self) -> float:
-        """The ratio of the worst-off group; NaN if no list sets a group against the rest."""
-        return min(self.ratios.values(), default=np.nan)
+        """The lowest ratio that counts; NaN if no list sets a group against the rest."""
+        return min(self.counted.values(), default=np.nan)
 
 
-def measure(
-    gamma: Gamma, scores: Floats, judgments: Judgments, groups: list[str], depth: int | None
-) -> Trial:
-    """Exposure is 1/log2(1 + rank), averaged over a group in each list, then over the lists."""
+@dataclass(frozen=True)
+class Baseline:
+    """The order that the table came with, on the same held-out rows as the model."""
+
+    name: str  # such as "logged order"
+    ndcg: float
+    ratios: dict[str, float]
+    change: float  # the model's nDCG less this order's
+    low: float  # the ends of a 95% interval on `change`; NaN for a single query
+    high: float
+
+
+def measure(gamma: Gamma, scores: Floats, judgments: Judgments, ratios: dict[str, float]) -> Trial:
+    labels = judgments.labels[_ranked(scores, judgments.offsets)]
     starts, sizes = judgments.offsets[:-1], np.diff(judgments.offsets)
-    # Ties fall at random, since tables often come sorted by label or by group.
-    shuffled = rank_order(np.random.default_rng(0).random(len(scores)), judgments.offsets)
-    order = shuffled[rank_order(scores[shuffled], judgments.offsets)]
-    ranks = np.arange(len(order)) - np.repeat(starts, sizes)
-    attention = discounts(sizes.max())[ranks] * (ranks < (depth or len(ranks)))
-    ratios = {}
-    for name, sides in zip(groups, judgments.sides[:, order], strict=True):
-        members, rest = (
-            ratio(np.add.reduceat(attention * side, starts), np.add.reduceat(side * 1.0, starts))
-            for side in (sides > 0, sides < 0)
-        )
-        both = np.isfinite(members + rest)
-        if rest[both].sum() > 0:
-            ratios[name] = float(members[both].sum() / rest[both].sum())
-    labels = judgments.labels[order]
-    # The first ten of a few long lists are too little to judge by, so their first tenth counts.
-    ndcg_depth = max(NDCG_DEPTH, int(sizes.mean()) // 10 if len(sizes) < ENOUGH_QUERIES else 0)
-    by_query = ndcg(labels, judgments.offsets, ndcg_depth)
-    by_query = by_query[np.isfinite(by_query)]
+    ranks = np.arange(len(labels)) - np.repeat(starts, sizes)
     height = 0.5 - (ranks + 0.5) / np.repeat(sizes, sizes)
     spread = float(height.std() * labels.std())
-    return Trial(
-        gamma,
-        ndcg_depth,
-        float(by_query.mean()) if len(by_query) else np.nan,
-        float((height * labels).mean()) / spread if spread else 0.0,
-        ratios,
-    )
+    correlation = float((height * labels).mean()) / spread if spread else 0.0
+    depth = _ndcg_depth(judgments)
+    relevance = _mean(ndcg(labels, judgments.offsets, depth), judgments)
+    return Trial(gamma, depth, relevance, correlation, ratios)
+
+
+def compare(
+    name: str, scores: Floats, judgments: Judgments, groups: list[str], attention: Floats
+) -> Baseline:
+    """Set `scores` against the judgments' old order, with Student's interval paired by query."""
+    assert judgments.old_scores is not None
+    depth = _ndcg_depth(judgments)
+    new, old = (ndcg_by_query(one, judgments, depth) for one in (scores, judgments.old_scores))
+    change = _mean(new - old, judgments)
+    weights = judgments.query_weights[np.isfinite(old)]
+    margin = np.nan
+    if len(weights) > 1:
+        deviations = ((new - old)[np.isfinite(old)] - change) * weights / weights.sum()
+        variance = (deviations**2).sum() * len(weights) / (len(weights) - 1)
+        margin = float(stdtrit(len(weights) - 1, 0.975) * np.sqrt(variance))
+    ratios = named_ratios(Exposure.of(judgments.old_scores, judgments, attention), groups)
+    return Baseline(name, _mean(old, judgments), ratios, change, change - margin, change + margin)
+
+
+def named_ratios(exposure: Exposure, groups: list[str]) -> dict[str, float]:
+    ratios = zip(groups, exposure.ratios.tolist(), strict=True)
+    return {group: ratio for group, ratio in ratios if not np.isnan(ratio)}
+
+
+def ndcg_by_query(scores: Floats, judgments: Judgments, depth: int) -> Floats:
+    return ndcg(judgments.labels[_ranked(scores, judgments.offsets)], judgments.offsets, depth)
+
+
+def mean_ndcg(scores: Floats, judgments: Judgments) -> float:
+    return _mean(ndcg_by_query(scores, judgments, NDCG_DEPTH), judgments)
+
+
+def _mean(by_query: Floats, judgments: Judgments) -> float:
+    known = np.isfinite(by_query)
+    weights = judgments.query_weights[known]
+    return float(np.average(by_query[known], weights=weights)) if known.any() else np.nan
+
+
+def _ranked(scores: Floats, offsets: Ints) -> Ints:
+    """Ties fall at random, since tables often come sorted by label or by group."""
+    shuffled = rank_order(np.random.default_rng(0).random(len(scores)), offsets)
+    return shuffled[rank_order(scores[shuffled], offsets)]
+
+
+def _ndcg_depth(judgments: Judgments) -> int:
+    """The first ten of a few long lists are too little to judge by, so their first tenth counts."""
+    sizes = np.diff(judgments.offsets)
+    return max(NDCG_DEPTH, int(sizes.mean()) // 10) if len(sizes) < ENOUGH_QUERIES else NDCG_DEPTH

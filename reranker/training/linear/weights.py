@@ -2,7 +2,9 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
+from itertools import chain
+from operator import add
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +16,8 @@ from reranker.models import Linear
 from reranker.training.datasets.judgments import Judgments
 from reranker.training.datasets.lists import Lists
 from reranker.training.datasets.parts import Parts
-from reranker.training.datasets.prepare import Encoding, TrainingData
+from reranker.training.datasets.prepare import Encoding, GroupUse, TrainingData
+from reranker.training.exposure import Exposure
 from reranker.training.learner import Scorer
 from reranker.training.linear.descent import Descent
 from reranker.training.loss import NO_FOLD, TOP_ONE, Gamma, weight_loss
@@ -31,12 +34,15 @@ class Block:
 
 
 class LinearLearner:
-    def __init__(self, data: TrainingData, reads_groups: bool) -> None:
+    def __init__(self, data: TrainingData, use: GroupUse) -> None:
         self._folds = data.encoding.folds
-        self._means, deviations = _moments(data, reads_groups)
+        self._use = use
+        self._means, deviations = _moments(data, use)
         self._varies = deviations > 0
         self._scales = np.where(self._varies, deviations, 1)
-        blocks = data.parts.apply(_block, data.encoding, self._means, self._scales)
+        self._blocks = blocks = data.parts.apply(
+            _block, data.encoding, use, self._means, self._scales
+        )
         self._loss = partial(_mean_loss, blocks, len(data.summary.keys))
         self._held_out = blocks.apply(_held_out_rows, self._folds.tried)
         self.held_out = Judgments.join(self._held_out.collect(_judgments))
@@ -46,22 +52,39 @@ class LinearLearner:
         self._start = np.zeros(len(self._means))
         self._is_large = data.summary.rows > 5 * len(self.held_out.labels)
         self._descents: dict[Gamma, Descent] = {}
+        self._by_fold: dict[Gamma, list[Floats]] = {}
 
-    def held_out_scores(self, gamma: Gamma) -> Floats:
+    def evaluate(
+        self, gamma: Gamma, attention: Floats, raises: Floats | None = None
+    ) -> tuple[Floats, Exposure]:
+        """Exposure is taken on every row: top ranks are noisy, and a few weights do not overfit."""
+        if gamma not in self._by_fold:
+            self._by_fold[gamma] = self._fit_folds(gamma)
+        by_part = self._blocks.collect(
+            _evaluate, self._by_fold[gamma], self._use, raises, attention
+        )
+        scores, exposures = zip(*by_part, strict=True)
+        return np.concatenate(scores), reduce(add, exposures)
+
+    def lifts(self, gamma: Gamma) -> Floats:
+        slopes = np.mean(self._by_fold[gamma], axis=0) / self._scales
+        return np.asarray(slopes[len(slopes) - len(self._use.groups) :])
+
+    def _fit_folds(self, gamma: Gamma) -> list[Floats]:
+        lifts = len(self._use.groups) if self._use.lift_only else 0
         nearest = min(self._descents, key=partial(_distance, gamma), default=None)
         start = self._start if nearest is None else self._descents[nearest].weights
         listnet = self._curvatures[0] + 2 * RIDGE * np.eye(len(start))
         penalty = (self._curvatures[1:].T * gamma).sum(axis=-1)
         with _one_blas_thread():
-            descent = self._descents[gamma] = Descent(start, listnet, penalty)
+            descent = self._descents[gamma] = Descent(start, listnet, penalty, lifts)
             if self._is_large:  # a small sample finds the way at little cost
                 sample = partial(_mean_loss, self._held_out, len(self.held_out.offsets) - 1)
                 descent.run(partial(sample, gamma, NO_FOLD), HELD_OUT_TOLERANCE)
-            by_fold = [
+            return [
                 descent.run(partial(self._loss, gamma, fold), HELD_OUT_TOLERANCE)
                 for fold in range(self._folds.tried)
             ]
-        return np.concatenate(self._held_out.collect(_scores_by_fold, np.array(by_fold)))
 
     def fit(self, gamma: Gamma) -> Scorer:
         return Scorer(self.weights(gamma))
@@ -87,27 +110,24 @@ def _mean_loss(
     return loss, sum(gradients) / queries + 2 * RIDGE * weights
 
 
-def _moments(data: TrainingData, reads_groups: bool) -> tuple[Floats, Floats]:
+def _moments(data: TrainingData, use: GroupUse) -> tuple[Floats, Floats]:
     summary = data.summary
     means, variances = [summary.means], [summary.squares / np.maximum(summary.present, 1)]
-    for inputs in data.encoding.protected if reads_groups else ():
+    for inputs in data.encoding.group_inputs(use):
         counts = summary.groups[inputs.attribute]
         member, rows = inputs.encode(list(counts)), np.array(list(counts.values()))
         share = np.nan_to_num(member) @ rows / (np.isfinite(member) @ rows)
-        means.append(share)
+        # A missing input counts as the mean, and an unknown group must get no lift.
+        means.append(0 * share if use.lift_only else share)
         variances.append(share * (1 - share))
     return np.concatenate(means), np.sqrt(np.concatenate(variances).clip(0))
 
 
-def _block(lists: Lists, encoding: Encoding, means: Floats, scales: Floats) -> Block:
+def _block(lists: Lists, encoding: Encoding, use: GroupUse, means: Floats, scales: Floats) -> Block:
     judgments = encoding.judgments(lists)
     inputs = np.empty((len(means), len(lists)), np.float32)
-    for column in range(len(inputs)):
-        if column < len(encoding.features):
-            values = lists.feature(encoding.features[column])
-        else:
-            values = judgments.membership(column - len(encoding.features))
-        _standardize(values, means[column], scales[column], inputs[column])
+    for at, values in enumerate(chain(map(lists.input, encoding.inputs), use.inputs(judgments))):
+        _standardize(values, means[at], scales[at], inputs[at])
     return Block(inputs, judgments)
 
 
@@ -131,10 +151,25 @@ def _judgments(block: Block) -> Judgments:
     return block.judgments
 
 
-def _scores_by_fold(block: Block, weights: Floats) -> Floats:
-    scores, folds = np.zeros(block.inputs.shape[1]), block.judgments.folds
-    for values, weight_by_fold in zip(block.inputs, weights.T, strict=True):
-        scores += values * weight_by_fold[folds]
+def _evaluate(
+    block: Block, by_fold: list[Floats], use: GroupUse, raises: Floats | None, attention: Floats
+) -> tuple[Floats, Exposure]:
+    """Rows that are never held out take the first fold's weights."""
+    folds = block.judgments.folds
+    scores = _scores(block.inputs, by_fold[0])
+    for fold, weights in enumerate(by_fold[1:], 1):
+        scores = np.where(folds == fold, _scores(block.inputs, weights), scores)
+    scores = use.raised(scores, block.judgments, raises)
+    return scores[folds < len(by_fold)], Exposure.of(scores, block.judgments, attention)
+
+
+# Not a matrix product, whose rounding would break ties between equal rows.
+@kernel()
+def _scores(inputs: NDArray[np.float32], weights: Floats) -> Floats:
+    scores = np.zeros(inputs.shape[1])
+    for column in range(len(weights)):
+        for row in range(len(scores)):
+            scores[row] += weights[column] * inputs[column, row]
     return scores
 
 

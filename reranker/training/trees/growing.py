@@ -14,7 +14,7 @@ from reranker.models import Tree
 from reranker.training.datasets.judgments import Judgments
 from reranker.training.datasets.lists import Lists
 from reranker.training.datasets.parts import Parts
-from reranker.training.datasets.prepare import Encoding
+from reranker.training.datasets.prepare import Encoding, GroupUse
 from reranker.training.loss import Gamma
 from reranker.training.trees.objectives import Objective
 
@@ -33,11 +33,9 @@ class Rows:
     keys: NDArray[np.uint64]  # each row's query
 
     @classmethod
-    def of(cls, lists: Lists, encoding: Encoding, reads_groups: bool) -> "Rows":
+    def of(cls, lists: Lists, encoding: Encoding, use: GroupUse) -> "Rows":
         judgments, keys = encoding.judgments(lists), lists.per_row(lists.keys)
-        columns = [lists.feature(name) for name in encoding.features]
-        if reads_groups:
-            columns += map(judgments.membership, range(len(judgments.sides)))
+        columns = [*map(lists.input, encoding.inputs), *use.inputs(judgments)]
         # Tied scores rank in row order, which in a table sorted by label would give labels away.
         order = np.lexsort((lists.document_keys(), keys))
         return cls(np.column_stack(columns), judgments, keys).take(order)
@@ -73,7 +71,9 @@ class LocalGrower:
         judgments = rows.judgments
         labels, sizes = self._objective.labels_and_sizes(judgments)
         derivatives = self._objective.derivatives(gamma)
-        data = lightgbm.Dataset(rows.inputs, labels, group=sizes, params=self._parameters)
+        data = lightgbm.Dataset(
+            rows.inputs, labels, group=sizes, weight=judgments.weights, params=self._parameters
+        )
         data.construct()
         del rows  # LightGBM keeps its own, binned copy
         if not any(data.feature_num_bin(column) for column in range(data.num_feature())):
@@ -84,43 +84,35 @@ class LocalGrower:
             yield from read_trees(booster, booster.current_iteration() - 1)
 
 
-def tree_parameters(objective: Objective, rows: int, features: int, seed: int) -> dict[str, Any]:
-    return objective.parameters() | {
-        "num_leaves": 63,
-        "min_child_samples": min(max(20, rows // 3000), 100),
-        "subsample": 0.7,
-        "subsample_freq": 1,
-        # With few features, a tree that lacks the one that matters can only fit noise.
-        "colsample_bytree": 0.6 if features >= 10 else 1.0,
-        "reg_lambda": 1.0,
-        "seed": seed % 2**30,
-        "deterministic": True,
-        "force_col_wise": True,
-        "metric": "None",
-        "verbosity": -1,
-    }
-
-
 def read_trees(booster: lightgbm.Booster, first: int = 0) -> list[Grown]:
     trees = booster.dump_model(start_iteration=first, num_iteration=-1)["tree_info"]
-    return [_read_tree(tree) for tree in trees if tree["num_leaves"] > 1]
+    return [read_tree(tree) for tree in trees if tree["num_leaves"] > 1]
 
 
-def _read_tree(dumped: dict[str, Any]) -> Grown:
-    count = dumped["num_leaves"] - 1
-
-    def number(node: dict[str, Any]) -> int:
-        return int(node["split_index"] if "split_index" in node else count + node["leaf_index"])
-
-    def missing(split: dict[str, Any]) -> int:
-        # Where training saw no missing value, LightGBM reads one as 0.
-        left = split["default_left"] if split["missing_type"] == "NaN" else split["threshold"] >= 0
-        return number(split["left_child" if left else "right_child"])
-
+def nodes_of(dumped: dict[str, Any]) -> list[dict[str, Any]]:
+    """The splits and leaves of one tree from LightGBM's `dump_model`."""
     nodes = [dumped["tree_structure"]]
     for node in nodes:
         nodes.extend(node[side] for side in ("left_child", "right_child") if side in node)
-    nodes.sort(key=number)
+    return nodes
+
+
+def missing_goes_left(split: dict[str, Any]) -> bool:
+    if split["missing_type"] == "None":  # training saw no missing value, so one is read as 0
+        return bool(split["threshold"] >= 0)
+    return bool(split["default_left"])
+
+
+def read_tree(dumped: dict[str, Any]) -> Grown:
+    count = dumped["num_leaves"] - 1
+
+    def number(node: dict[str, Any]) -> int:
+        return int(node.get("split_index", count + node.get("leaf_index", 0)))
+
+    def missing(split: dict[str, Any]) -> int:
+        return number(split["left_child" if missing_goes_left(split) else "right_child"])
+
+    nodes = sorted(nodes_of(dumped), key=number)
     splits = nodes[:count]
     tree = Tree(
         inputs=tuple(split["split_feature"] for split in splits),

@@ -48,7 +48,7 @@ class LambdaRank:
         # Over the whole list, since nDCG@10 of a few queries moves in jumps.
         def loss(scores: Floats) -> float:
             ranked = labels[rank_order(scores, offsets)]
-            return -float(np.nansum(ndcg(ranked, offsets, None, ideal)))
+            return -float(np.nansum(ndcg(ranked, offsets, None, ideal) * judgments.query_weights))
 
         return loss
 

@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -70,10 +71,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 @contextmanager
 def _exit_on_signals() -> Iterator[None]:
     """Turn SIGTERM and a closed terminal into SystemExit, so that `finally` blocks run."""
+    is_main = threading.current_thread() is threading.main_thread()  # no other can take signals
     previous = {
         number: signal.signal(number, lambda received, _: sys.exit(128 + received))
         for number in (signal.SIGTERM, signal.SIGHUP)
-        if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
+        if is_main and signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
     }
     try:
         yield

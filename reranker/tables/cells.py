@@ -33,7 +33,11 @@ def to_arrow(text: "pd.Series[Any]") -> Any:
 
 def frame_from_arrow(table: Any) -> pd.DataFrame:
     """An Arrow table or batch as a DataFrame. Long integers stay exact, even beside blanks."""
-    frame: pd.DataFrame = table.to_pandas(ignore_metadata=True, integer_object_nulls=True)
+    # Python's integers are slow, so they are used only where a float would round one.
+    with_blanks = [c for c in table.columns if pa.types.is_integer(c.type) and c.null_count]
+    ends = [end or 0 for column in with_blanks for end in pc.min_max(column).as_py().values()]
+    exact = any(abs(end) > 2**53 for end in ends)
+    frame: pd.DataFrame = table.to_pandas(ignore_metadata=True, integer_object_nulls=exact)
     return frame
 
 

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import signal
 
 import ir_measures
 import numpy as np
@@ -208,3 +209,11 @@ def test_no_cell_is_a_formula_wherever_a_spreadsheet_splits_the_line(tmp_path, e
         assert (header[2], row) == ("'=B1", [saved, "a", saved])
         assert ("=" not in text[1:]) or f'"{saved}"' in path.read_bytes().decode() or " " in text
         assert read_table(path)["qid"].tolist() == [text.strip()]
+
+
+def test_a_command_that_is_told_to_end_leaves_no_scratch_file(evenrank, tmp_path, monkeypatch):
+    (tmp_path / "run.csv").write_text("qid,docno,score\n1,a,2\n")
+    monkeypatch.setattr("pyarrow.csv.write_csv", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        evenrank("rerank", "run.csv", "--constraint", "none", "--out", "out.csv")
+    assert [path.name for path in tmp_path.iterdir()] == ["run.csv"]

@@ -112,3 +112,11 @@ def test_a_column_may_start_late_or_end_early(tmp_path):
 def test_a_group_that_a_model_names_as_a_feature_keeps_its_own_column_too(read):
     table = read("qid,docno,gender\n1,a,0\n1,b,1\n", groups=["gender"], features=["gender"])
     assert table[["group", "gender"]].to_dict("list") == {"group": ["0", "1"], "gender": [0, 1]}
+
+
+def test_whole_numbers_beside_blanks_keep_their_digits():
+    for seller in (7, 2**62 + 1):
+        frame = pl.DataFrame({"qid": 1, "docno": [1, 2], "group": [seller, None], "x": [3, None]})
+        table = tables.standardize(frame)
+        assert table["group"].fillna("?").tolist() == [str(seller), "?"]
+        assert table["x"].fillna(-1).tolist() == [3, -1]

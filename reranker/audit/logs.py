@@ -1,149 +1,218 @@
 """Audit an impression log, a batch of searches at a time."""
 
-import zlib
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
-from reranker.audit.inputs.searches import Search, Selection
-from reranker.audit.measures.batch import Batch, Stage, memberships
-from reranker.audit.measures.estimates import estimate
-from reranker.audit.measures.tally import BLOCKS, Tally
+from reranker.audit.inputs.catalogue import GroupSource
+from reranker.audit.inputs.pages import DRAWN, ENGINE, MODEL, SERVED, Pages, blocks_of
+from reranker.audit.inputs.plans import estimator, follows_merit
+from reranker.audit.inputs.searches import Log, Search, is_constrained
+from reranker.audit.measures.batch import Attribute, Batch, ClickRates, memberships, without_groups
+from reranker.audit.measures.estimates import compare_arms, estimate, rosters
+from reranker.audit.measures.rules import Rules
+from reranker.audit.measures.tally import EVERY, Detail, Tally
 from reranker.audit.measures.timeline import Timeline
-from reranker.audit.measures.worst_queries import QueryLedger
-from reranker.audit.report.findings import common_notes
+from reranker.audit.measures.worst_queries import MAX_PAIRS, Example, QueryTotals, example
+from reranker.audit.provenance import provenance
 from reranker.audit.report.outputs import Audit
-from reranker.core.groups import Spellings
-from reranker.core.measures import Floats, Ints, rank_order, top_rows
-from reranker.core.policy import Attention, position_weights
+from reranker.core.measures import Ints
 from reranker.tables import group_frame
+
+if TYPE_CHECKING:
+    from reranker.audit.inputs.clicks import LogClicks
+    from reranker.pipeline import Reranker
+
+Paths = str | Path | Iterable[str | Path]
 
 
 def audit_log(
-    paths: str | Path | Iterable[str | Path],
+    paths: Paths,
+    rerankers: "Mapping[str, Reranker] | None" = None,
     *,
+    events: Paths = (),
     index: str | None = None,
-    k: int | None = 10,
-    attention: Attention = None,
-    expected_groups: Iterable[str] = (),
-    min_count: int = 0,
+    groups_of: GroupSource | None = None,
+    **options: Any,
 ) -> Audit:
-    """Measure what callers were served, beside the engine's, the model's and the fair order.
+    """Measure the pages that visitors got, beside the engine's, the model's and the fair order.
 
-    `paths` are log files or folders, and `index` keeps one index's searches. The other options
-    are those of `compare`. Memory does not grow with the log.
+    Args:
+        paths: the proxy's log files, or their folders.
+        rerankers: what-ifs, by name. Each reorders the logged windows.
+        events: files of UBI events. Their clicks are used to compare stages and arms.
+        index: keeps one index's searches.
+        groups_of: for hits that no window holds: maps an index's name and ids to a table of
+            `docno` and the group columns.
+        options: those of `compare`, from `k` on.
+
+    Returns:
+        The audit. Its memory grows with the distinct documents and queries, not with traffic.
     """
-    selection = Selection([paths] if isinstance(paths, str | Path) else list(paths), index)
-    tally, timeline, ledger = Tally(k), Timeline(), QueryLedger()
-    spellings: dict[str, Spellings] = {}
-    for searches in selection.batches():
-        batch, promised, delivered = _batch(searches, spellings, k)
-        size = int(np.diff(batch.offsets).max())
-        details = tally.add(batch, position_weights(attention, size, k))
-        ledger.add([search.text for search in searches], details["served"])
-        timeline.add(batch, np.array([search.seconds for search in searches]), promised, delivered)
-    if not selection.measured:
-        raise EvenrankError(selection.why_empty())
-    if not tally.has_groups:
+    rules, files, event_files = Rules(**options), _listed(paths), _listed(events)
+    what_ifs = {name: r for name, r in (rerankers or {}).items() if r.model or r.policy is not None}
+    if taken := what_ifs.keys() & {ENGINE, MODEL, DRAWN, SERVED}:
+        raise EvenrankError(f"A log has its own stage {min(taken)!r}. Rename that reranker.")
+    log = Log(files, index, rules.k)
+    clicks = None
+    if event_files:
+        from reranker.audit.inputs.clicks import LogClicks
+        from reranker.clicks import read_clicks
+
+        clicks = LogClicks(log.records(), read_clicks(event_files), rules.attention)
+    traffic = _Traffic(rules, what_ifs, clicks)
+    for searches in log.batches(groups_of, keep_features=bool(what_ifs)):
+        traffic.add(searches)
+    if not log.searches:
+        raise EvenrankError(log.why_empty())
+    if not any(attribute.numbers for attribute in traffic.attributes.values()):
         raise EvenrankError(
-            f"No hit in {selection.source} has a group. Check `group` in the proxy's settings."
+            f"No hit in {log.source} has a group. Check `group` in the proxy's settings, or give "
+            "the groups with --groups-from."
         )
 
-    estimates = estimate(tally, _stages(selection), expected_groups, min_count)
-    shares = timeline.shares()
-    if not selection.constrained:
-        shares["promised"] = np.nan
-    return Audit(
+    tally = Tally(rules.k)
+    for of_arm in traffic.arms.values():
+        tally.merge(of_arm)
+    groups = rosters(tally, traffic.attributes, rules, log.pages_only)
+    stages = _stages(log, list(what_ifs))
+    estimates = estimate(tally, groups, stages, SERVED, rules)
+    arms = {arm: of_arm for arm, of_arm in traffic.arms.items() if arm is not None}
+    period = [pd.Timestamp(s, unit="s", tz="UTC") for s in (log.first_second, log.last_second)]
+    has_merit = estimates.overall["disparate_treatment_ratio"].notna().any()
+    audit = Audit(
         **vars(estimates),
-        by_query=ledger.by_query("served"),
-        audited="served",
+        by_query=traffic.queries.by_query().assign(stage=SERVED),
+        real=SERVED,
+        audited=[SERVED, *what_ifs][-1],
         attribute=tally.primary,
-        k=k,
-        min_count=min_count,
-        queries=selection.measured,
+        rules=rules,
+        queries=len(log.queries),
+        searches=log.searches,
         rows=tally.rows,
-        source=selection.source,
-        merit="the logged relevance"
-        if estimates.overall["disparate_treatment_ratio"].notna().any()
-        else "",
-        notes=[*selection.notes(k), *common_notes(tally, estimates, min_count)],
-        statuses={"served": dict(selection.statuses.most_common())},
-        timeline=shares,
+        documents=len(log.ids),
+        source=log.source,
+        merit=traffic.merit if has_merit else "",
+        due_follows_merit=traffic.due_follows_merit,
+        data_notes=[*log.notes(), *([clicks.model.note] if clicks else [])],
+        data_doubts=list(log.doubts(estimates.shares_stated)),
+        provenance=provenance([*files, *event_files], {"index": index, **vars(rules)}, period),
+        statuses={SERVED: dict(log.statuses.most_common())} | traffic.statuses(),
+        timeline=traffic.timeline.shares(),
+        coverage=log.coverage,
+        arms=compare_arms(arms, groups[tally.primary]) if len(arms) > 1 else None,
     )
+    for worst in audit.worst_queries(SERVED).itertuples():
+        audit.examples[str(worst.query)] = traffic.example(log, str(worst.query), str(worst.group))
+    return audit
 
 
-def _stages(selection: Selection) -> list[str]:
-    model = ["model"] if selection.with_model else []
-    fair = ["fair"] if selection.in_shadow and selection.constrained else []
-    if selection.in_shadow == selection.measured or not (model or selection.constrained):
-        return ["served", *model, *fair]  # what was served is the engine's order
-    return ["retrieval", *model, *fair, "served"]
+class _Traffic:
+    """All that is kept of the searches."""
+
+    def __init__(
+        self, rules: Rules, what_ifs: "Mapping[str, Reranker]", clicks: "LogClicks | None"
+    ) -> None:
+        self._rules, self._what_ifs, self._clicks = rules, what_ifs, clicks
+        self.attributes: dict[str, Attribute] = {}
+        self.arms: defaultdict[str | None, Tally] = defaultdict(lambda: Tally(rules.k))
+        self.timeline, self.queries = Timeline(), QueryTotals()
+        self.merit, self.due_follows_merit = "the logged relevance", False
+        self._statuses: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        # For each query, its most uneven page: the exposure lost, its documents, and its hits.
+        self._worst_pages: dict[str, tuple[float, Ints, list[int]]] = {}
+
+    def add(self, searches: list[Search]) -> None:
+        pages = Pages(searches, self.attributes, self._rules)
+        batch = self._with_clicks(pages, self._with_what_ifs(pages, pages.batch()))
+        self.due_follows_merit |= batch.claims is not None
+        ranks = max(int(pages.sizes.max()), int(batch.stages[SERVED].ranks.max()) + 1)
+        tally = self.arms[searches[0].arm]
+        served = tally.add(batch, self._rules.weights(ranks))[SERVED]
+
+        first_pages = np.where(pages.is_first_page, 1, np.nan)
+        is_fair = [is_constrained(s.served) and not s.served.shadow for s in searches]
+        tally.add_measure("fair_pages", EVERY, first_pages * is_fair, batch.blocks)
+        if self._clicks:
+            # One visitor's searches are not independent, so they are resampled together.
+            visitors = blocks_of(s.record.client_id or s.record.query_id for s in searches)
+            clicks = [self._clicks.count(search.record) for search in searches]
+            tally.add_measure("observed_clicks", EVERY, first_pages * clicks, visitors)
+
+        texts = pd.array([search.record.user_query for search in searches], dtype="str")
+        self.queries.add(texts, batch.counted, served)
+        self._keep_worst_pages(searches, served)
+        seconds = np.array([search.seconds for search in searches])
+        self.timeline.add(batch, seconds, pages.promised(), pages.delivered())
+
+    def statuses(self) -> dict[str, dict[str, int]]:
+        return {stage: dict(counts.most_common()) for stage, counts in self._statuses.items()}
+
+    def example(self, log: Log, query: str, group: str) -> Example:
+        if query not in self._worst_pages:
+            return {}
+        _, documents, shown = self._worst_pages[query]
+        numbers = [*documents[shown], *np.delete(documents, shown)]
+        values = [dict(log.groups[number]) for number in numbers]
+        groups = {name: [v.get(name) for v in values] for name in max(values, key=len) or ["group"]}
+        frame = without_groups(pd.DataFrame(group_frame(groups)), self._rules.unknown)
+        *_, members = memberships(frame, self.attributes, next(iter(groups))).values()
+        ranks = np.where(np.arange(len(numbers)) < len(shown), np.arange(len(numbers)), np.nan)
+        ids = [log.ids[number] for number in numbers]
+        return example(ids, members, ranks, group, self._rules.k)
+
+    def _with_what_ifs(self, pages: Pages, batch: Batch) -> Batch:
+        for name, reranker in self._what_ifs.items():
+            what_if = pages.what_if(reranker)
+            batch.stages[name] = what_if.stage
+            if reranker.policy is not None:
+                self._statuses[name].update(what_if.statuses)
+            if name == estimator(self._what_ifs):
+                batch = replace(batch, merit=what_if.utilities)
+                self.merit = f"the relevance that {name} estimates"
+                if follows_merit(reranker):
+                    batch = replace(batch, claims=np.nan_to_num(what_if.utilities))
+        return batch
+
+    def _with_clicks(self, pages: Pages, batch: Batch) -> Batch:
+        if self._clicks is None:
+            return batch
+        model, searches = self._clicks.model, pages.searches
+        pairs = np.concatenate([self._clicks.pairs(s.record, s.window.ids) for s in searches])
+        queries = blocks_of(search.record.user_query.casefold() for search in searches)
+        clicks = ClickRates(model.attention, model.rates[:, pairs], pages.page_sizes(), queries)
+        self.merit = "the clicks"
+        return replace(batch, clicks=clicks, merit=clicks.rates[0])
+
+    def _keep_worst_pages(self, searches: list[Search], served: Detail) -> None:
+        lost = np.zeros(len(searches))
+        np.maximum.at(lost, served.cells.lists, served.at_parity - served.exposure)
+        pages = self._worst_pages
+        for search, its_loss in zip(searches, lost.tolist(), strict=True):
+            query = search.record.user_query
+            is_worse = its_loss > pages[query][0] if query in pages else len(pages) < MAX_PAIRS
+            if is_worse and search.is_first_page:
+                pages[query] = its_loss, search.documents, search.shown
 
 
-def _batch(
-    searches: list[Search], spellings: dict[str, Spellings], k: int | None
-) -> tuple[Batch, Floats, Floats]:
-    """The searches as a batch, and each row's promised and delivered exposure."""
-    windows = [search.window for search in searches]
-    sizes = [len(window.ids) for window in windows]
-    offsets = np.cumsum([0, *sizes])
-    utilities = _joined((window.utilities for window in windows), np.float64)
-    promised = _joined((window.exposure for window in windows), np.float64)
-    starts = offsets[:-1].repeat(sizes)
-    drawn = _joined((search.ranking for search in searches), np.int64) + starts
-    by_utility = rank_order(utilities, offsets)
-
-    # Promises were made under each search's own policy, whatever the audit's attention is.
-    weights = np.concatenate([search.attention for search in searches])
-    shown_offsets = np.cumsum([0, *(len(search.shown) for search in searches)])
-    shown = _joined((search.shown for search in searches), np.int64)
-    page = _page(shown, shown_offsets, offsets, None)
-    delivered = np.zeros(len(promised))
-    delivered[page.rows] = weights[starts[page.rows] + page.ranks]
-
-    best = np.add.reduceat(utilities[by_utility] * weights, offsets[:-1])
-    cost = np.maximum(best - np.add.reduceat(utilities * promised, offsets[:-1]), 0)
-    signed = bool(utilities.min() < 0)
-    live = np.array([not search.shadow for search in searches])
-    stages = {
-        "retrieval": Stage.fixed(np.arange(len(drawn)), offsets, k),
-        "model": Stage.fixed(by_utility, offsets, k),
-        "fair": replace(
-            Stage.fixed(drawn, offsets, k), best_utility=best, cost=cost, signed=signed
-        ),
-        "served": replace(
-            _page(shown, shown_offsets, offsets, k),
-            best_utility=np.where(live, best, np.nan),
-            cost=np.where(live, cost, np.nan),
-            signed=signed,
-        ),
-    }
-    groups = {
-        attribute: list(chain.from_iterable(window.groups[attribute] for window in windows))
-        for attribute in windows[0].groups
-    }
-    attributes = memberships(pd.DataFrame(group_frame(groups)), spellings, lone=next(iter(groups)))
-    # Repeats of one draw are not independent, so they are resampled together.
-    blocks = np.array([zlib.crc32(search.draw.encode()) % BLOCKS for search in searches])
-    calibrated = np.repeat([search.calibrated for search in searches], sizes)
-    merit = np.where(calibrated, utilities, np.nan)
-    return Batch(offsets, blocks, attributes, stages, merit=merit), promised, delivered
+def _stages(log: Log, what_ifs: list[str]) -> dict[str, str]:
+    """The stages worth showing: the name of each, and its name in the tally."""
+    logged = {"model": MODEL} if log.with_model else {}
+    if log.in_shadow and log.constrained:
+        logged["fair"] = DRAWN
+    logged = {stage if name in what_ifs else name: stage for name, stage in logged.items()}
+    if log.reordered:
+        logged = {ENGINE: ENGINE, **logged, SERVED: SERVED}
+    else:  # what was served is the engine's order
+        logged = {SERVED: SERVED, **logged}
+    return logged | {name: name for name in what_ifs}
 
 
-def _page(shown: Ints, shown_offsets: Ints, offsets: Ints, k: int | None) -> Stage:
-    """What callers got, less the hits that were not in the window (-1 in `shown`)."""
-    top, queries, ranks = top_rows(shown_offsets, k)
-    kept = shown[top] >= 0
-    rows = shown[top] + offsets[queries]
-    return Stage.of(rows[kept], queries[kept], ranks[kept], len(offsets) - 1)
-
-
-def _joined(lists: Iterable[list[Any]], dtype: type[Any]) -> NDArray[Any]:
-    return np.fromiter(chain.from_iterable(lists), dtype)
+def _listed(paths: Paths) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, str | Path) else list(map(Path, paths))

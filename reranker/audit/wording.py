@@ -1,17 +1,22 @@
 """How numbers and names read in findings, in the terminal and in the report."""
 
 import re
+import unicodedata
+import zlib
+from collections.abc import Sequence
 from math import floor, isnan
 
-from reranker.audit.measures.estimates import FOUR_FIFTHS
+from reranker.audit.measures.rules import FOUR_FIFTHS
 
 UNDEFINED = "n/a"
+MAX_NAME, MAX_QUERY = 500, 10_000
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # of terminals, direction
 STAGE_PHRASES = {
     "retrieval": "retrieval alone",
     "model": "the model",
     "fair": "the fair stage",
     "served": "the served order",
+    "ranking": "the ranking",
 }
 
 
@@ -38,16 +43,31 @@ def counted(count: float, one: str, many: str = "") -> str:
     return f"{count:,.0f} {one if count == 1 else many or one + 's'}"
 
 
+def change(value: float) -> str:
+    return f"{'+' if value > 0 else ''}{percent(value)}"
+
+
+def listed(items: Sequence[str], most: int = 5) -> str:
+    """Some items as words: "a, b and c", or "a, b and 7 more" when they are many."""
+    if len(items) > most:
+        items = [*items[:most], f"{len(items) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
 def stage_phrase(stage: str) -> str:
-    return STAGE_PHRASES.get(stage, stage)
+    return STAGE_PHRASES.get(stage) or isolated(stage)
 
 
 def quoted(name: object) -> str:
-    return f"“{shortened(name)}”"
+    return f"“{isolated(name)}”"
 
 
-def shortened(name: object, most: int = 60) -> str:
-    """Users' text, cut to length, with control characters spelled out so that none acts."""
+def isolated(name: object, most: int = MAX_NAME) -> str:
+    """Users' text, made safe to print: no control character acts, and it reorders no figure."""
     text = str(name)
-    text = text if len(text) <= most else f"{text[: most - 1]}…"
-    return CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    if len(text) > most:  # the checksum keeps two such texts apart
+        text = f"{text[:most]}… #{zlib.crc32(text.encode(errors='replace')):08x}"
+    text = CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    if any(unicodedata.bidirectional(letter) in ("R", "AL", "AN") for letter in text):
+        return f"\N{FIRST STRONG ISOLATE}{text}\N{POP DIRECTIONAL ISOLATE}"
+    return text

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 GATE_FAILED = 3  # apart from 1 and 2, which mean that the audit could not run
 GATES = ("impact", "exposure", "within_query", "disparate_treatment", "disparate_impact")
+FAILURES_PRINTED = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,29 +29,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="TABLE|LOG|QUERIES",
-        help="a table or TREC run; impression logs or their folder; or, with --index, queries",
+        help="a table or TREC run; the proxy's log and any UBI events; or, with --index, queries",
     )
     add("--out", type=Path, metavar="REPORT.html", help="write the report")
     add("--json", type=Path, metavar="FILE", help="write every figure as JSON")
     add("--qrels", "--judgments", type=Path, metavar="FILE", help="labels, if the table has none")
-    add("--model", type=Path, help="also measure this model's order")
+    add(
+        "--model",
+        type=Path,
+        action="append",
+        default=[],
+        help="measure this model's order as a what-if; repeatable",
+    )
+    add("--outcome", metavar="COLUMN", help="a real decision to compare too, such as `hired`")
     add("-k", "--k", dest="depth", type=int, metavar="N", help="the same as --depth")
     add("--index", metavar="NAME", help="the index to send the queries to, or to pick from a log")
     add("--url", help="the cluster or proxy to send the queries to (default: from the settings)")
+    add("--min-count", type=int, default=0, metavar="N", help="do not compare smaller groups")
     add(
+        "--unknown",
+        action="append",
+        default=[],
+        metavar="LABEL",
+        help="a label that means unknown, such as 'Prefer not to say'; repeatable",
+    )
+    add(
+        "--ignore-unknown",
+        action="store_true",
+        help="allow a pass even if missing labels could hide a gap",
+    )
+    gate = parser.add_argument_group(f"the gate, which exits with {GATE_FAILED}").add_argument
+    gate(
         "--fail-under",
         type=float,
         metavar="RATIO",
-        help=f"exit with {GATE_FAILED} if a group's ratio is under this, or undefined",
+        help="fail if a group's ratio is under this, or undefined",
     )
-    add(
+    gate(
         "--fail-on",
         choices=[f"{name}_ratio" for name in GATES],
         default="impact_ratio",
         metavar="MEASURE",
         help="the ratio for --fail-under: %(choices)s (default: %(default)s)",
     )
-    add("--min-count", type=int, default=0, metavar="N", help="do not compare smaller groups")
+    gate(
+        "--min-coverage",
+        type=float,
+        metavar="SHARE",
+        help="fail if a smaller share of a log's searches got a fair page",
+    )
     options.add_table_options(parser)
     options.add_policy_options(parser, constraint=None)
 
@@ -58,97 +85,215 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int | None:
     _check(arguments)
     audit = _audit(arguments)
+    if arguments.out or arguments.json:
+        _add_provenance(audit, arguments)
     for path, write in ((arguments.out, audit.to_html), (arguments.json, audit.to_json)):
         if path:
             write(path)
             log.info("Wrote %s", path)
     print(audit)
-    if arguments.fail_under is None:
-        return None
-    measure = audit.gated_measure(arguments.fail_on)
-    if measure != arguments.fail_on:
-        print(f"\nEvery result is in {audit.top}, so the gate uses the exposure ratio.")
-    failures = audit.failures(arguments.fail_under, measure, arguments.protected)
-    print("", *(f"FAILED: {failure}" for failure in failures), sep="\n")
-    if not failures:
-        print(f"PASSED: no {measure.replace('_', ' ')} is under {arguments.fail_under:g}.")
-    return GATE_FAILED if failures else None
+    passed = [_gate_ratios(audit, arguments), _gate_coverage(audit, arguments.min_coverage)]
+    return None if all(passed) else GATE_FAILED
 
 
 def _check(arguments: argparse.Namespace) -> None:
     if arguments.fail_under is not None and not 0 < arguments.fail_under <= 1:
         raise EvenrankError("--fail-under takes a ratio above 0 and at most 1, such as 0.8.")
+    if arguments.min_coverage is not None and not 0 <= arguments.min_coverage <= 1:
+        raise EvenrankError("--min-coverage takes a share from 0 to 1, such as 0.9.")
     if isinstance(arguments.depth, int) and arguments.depth < 1:
         raise EvenrankError(f"-k must be a whole number from 1, not {arguments.depth}.")
-    sources = [*arguments.inputs, arguments.qrels, arguments.model, arguments.groups_from]
-    options.check_apart([arguments.out, arguments.json], sources)
+    if not arguments.constraint and (arguments.scope != "query" or arguments.max_cost is not None):
+        arguments.constraint = "demographic_parity"  # these two mean nothing without one
+    options.check_apart([arguments.out, arguments.json], [*arguments.inputs, *_others(arguments)])
+
+
+def _others(arguments: argparse.Namespace) -> list[Path]:
+    """The files that options name."""
+    attention = arguments.attention
+    is_file = isinstance(attention, str) and attention.lower().endswith(".json")
+    files = [arguments.qrels, arguments.groups_from, *arguments.model, arguments.config]
+    return list(filter(None, [*files, Path(attention) if is_file else None]))
+
+
+def _add_provenance(audit: "Audit", arguments: argparse.Namespace) -> None:
+    from reranker.audit.provenance import describe_files
+
+    unread = _others(arguments) if audit.is_log else [*arguments.inputs, *_others(arguments)]
+    audit.provenance["inputs"] += describe_files(unread)
+    given = {name: value for name, value in vars(arguments).items() if name != "run"}
+    audit.provenance["options"] = given | {"depth": audit.k or "all"}
+
+
+def _gate_ratios(audit: "Audit", arguments: argparse.Namespace) -> bool:
+    """Check the real ranking or, if there are what-ifs, each one that could be served."""
+    under = arguments.fail_under
+    if under is None:
+        return True
+    measure = audit.gated_measure(arguments.fail_on)
+    print()
+    if measure != arguments.fail_on:
+        print(f"About every result is in {audit.top}, so the gate uses the exposure ratio.")
+    gated = [audit.audited]
+    if len(arguments.model) > 1:
+        step = 2 if _is_constrained(arguments) else 1  # each model is followed by its fair stage
+        gated = audit.stages[::-step][: len(arguments.model)][::-1]
+    passed = True
+    for stage in gated:
+        label = "" if stage == audit.real else f" (what-if, {stage})"
+        failures = audit.failures(under, measure, arguments.protected, stage)
+        for failure in failures[:FAILURES_PRINTED]:
+            print(f"FAILED{label}: {failure}")
+        if len(failures) > FAILURES_PRINTED:
+            print(f"FAILED{label}: and {len(failures) - FAILURES_PRINTED:,} more.")
+        if not failures:
+            print(f"PASSED{label}: no {measure.replace('_', ' ')} is under {under:g}.")
+        passed &= not failures
+    if audit.simulated and audit.real:
+        failures = audit.failures(under, measure, arguments.protected, audit.real)
+        verdict = f"fails. {failures[0]}" if failures else "passes."
+        print(f"The exit status is the what-if's. The real ranking {verdict}")
+    return passed
+
+
+def _gate_coverage(audit: "Audit", least: float | None) -> bool:
+    if least is None or audit.coverage is None:
+        return True
+    passed = audit.coverage >= least
+    verdict, side = ("PASSED", "at least") if passed else ("FAILED", "under")
+    print(f"{verdict}: the coverage is {audit.coverage:.4g}, {side} {least:g}.")
+    return passed
 
 
 def _audit(arguments: argparse.Namespace) -> "Audit":
-    from reranker.audit import audit_log, compare
     from reranker.audit.inputs import files
 
-    policy = options.policy(arguments).options
-    expected = [*(policy["protected"] or ()), *(policy["shares"] or ())]
-    shared = {
-        "k": policy["depth"],
-        "attention": policy["attention"],
+    policy = options.policy(arguments)
+    rules = {
+        "k": policy.seen_ranks,
+        "attention": policy.attention,
+        "expected_groups": arguments.protected or (),
+        "shares": dict(arguments.share),
         "min_count": arguments.min_count,
+        "unknown": arguments.unknown,
+        "ignore_unknown": arguments.ignore_unknown,
     }
-    if any(map(files.is_log, arguments.inputs)):
-        for name in ("model", "constraint", "qrels", "url", "group", "groups_from"):
-            if getattr(arguments, name):
-                raise EvenrankError(
-                    f"--{name.replace('_', '-')} does not apply to a log, which is audited as it "
-                    "was recorded. Leave it out."
-                )
-        return audit_log(
-            arguments.inputs, index=arguments.index, expected_groups=expected, **shared
-        )
-
-    path, *others = arguments.inputs
-    if others:
+    logs, events = files.logs_and_events(arguments.inputs)
+    if logs:
+        return _audit_log(logs, events, arguments, rules)
+    if arguments.min_coverage is not None:
+        raise EvenrankError("--min-coverage applies only to the proxy's log. Leave it out.")
+    if len(arguments.inputs) > 1:
         raise EvenrankError(
             f"Give one table, not {len(arguments.inputs)}. "
             "Judgments go after --qrels, and groups after --groups-from."
         )
-    rerankers = _rerankers(arguments.model, policy)
-    model = rerankers["model"].model if "model" in rerankers else None
+    return _audit_table(arguments.inputs[0], arguments, rules)
+
+
+def _audit_log(
+    logs: list[Path], events: list[Path], arguments: argparse.Namespace, rules: dict[str, Any]
+) -> "Audit":
+    from reranker.audit import audit_log
+
+    for name in ("qrels", "outcome", *(() if arguments.groups_from else ("group",))):
+        if getattr(arguments, name):
+            raise EvenrankError(
+                f"--{name} does not apply to a log, which is audited as it was recorded. "
+                "Leave it out."
+            )
+
+    def groups_of(index: str, ids: list[str]) -> "pd.DataFrame | None":
+        """From the file or index that the options name, or else from the settings' own source."""
+        from reranker.engine.retrieval import Retriever
+
+        if arguments.groups_from:
+            return options.read_groups(arguments)
+        settings = options.settings(arguments, required=bool(arguments.groups_from_index))
+        has_source = index in settings.indices and settings.indices[index].groups_from
+        if not (has_source or arguments.groups_from_index):
+            return None
+        return Retriever.from_settings(settings, arguments.groups_from_index or index).groups_of(
+            ids
+        )
+
+    rerankers = _rerankers(arguments)
+    return audit_log(
+        logs, rerankers, events=events, index=arguments.index, groups_of=groups_of, **rules
+    )
+
+
+def _audit_table(path: Path, arguments: argparse.Namespace, rules: dict[str, Any]) -> "Audit":
+    from indexer.basics.fields import name_key
+    from indexer.basics.files import named_format
+    from reranker.audit import compare
+    from reranker.audit.inputs import files, runs
+    from reranker.core.order import check_table_order
+    from reranker.tables import by_query
+
+    rerankers = _rerankers(arguments)
+    models = [reranker.model for reranker in rerankers.values() if reranker.model]
     qrels = options.read_qrels(arguments)
+    named = options.columns_for_table(path, arguments)
     if arguments.index or arguments.url:
-        topics = files.read_topics(path, dict(arguments.column))
+        topics = files.read_topics(path, named)
         if qrels is None and {"docno", "label"} <= set(topics.columns):
             qrels = topics
-        table = _retrieve(topics, model, arguments)
+        table = _retrieve(topics, models, arguments)
     else:
-        has_groups = arguments.groups_from or arguments.groups_from_index
-        if files.is_run(path) and not has_groups:
+        if named_format(path) == "run" and not (
+            arguments.groups_from or arguments.groups_from_index
+        ):
             raise EvenrankError(
                 f"{path} is a TREC run, which names no groups. Give them with --groups-from FILE "
                 "or --groups-from-index NAME."
             )
-        features = model.feature_names if model else ()
-        table = options.read_input(path, arguments, ("qid", "docno", "group"), features)
+        features = [name for model in models for name in model.feature_names]
+        require = ["qid", "docno", "group", *filter(None, [arguments.outcome])]
+        table = options.read_input(path, arguments, require, features)
+        if "score" in named:
+            check_table_order(table, *by_query(runs.one_qid_for_each_list(table)))
+        # Raw clicks favour the order that was logged, so they must not pass for judgments.
+        if name_key(named.get("label", "")) in (*runs.CLICK_NAMES, "clicks"):
+            table = table.rename(columns={"label": "click"})
         if arguments.groups_from:
-            expected += files.groups_in(arguments.groups_from, arguments.group)
-    return compare(table, qrels, rerankers, expected_groups=expected, source=path.name, **shared)
+            rules["catalogue"] = files.group_sizes(options.read_groups(arguments))
+    return compare(table, qrels, rerankers, source=path.name, outcome=arguments.outcome, **rules)
 
 
-def _rerankers(model_path: Path | None, policy: dict[str, Any]) -> dict[str, "Reranker"]:
-    constrained = policy["constraint"] not in (None, "none")
-    if not (model_path or constrained):
+def _is_constrained(arguments: argparse.Namespace) -> bool:
+    return arguments.constraint not in (None, "none")
+
+
+def _rerankers(arguments: argparse.Namespace) -> dict[str, "Reranker"]:
+    """Each model, followed by that model under the constraint."""
+    if not (arguments.model or _is_constrained(arguments)):
         return {}
-    from reranker.fairness import make_policy
     from reranker.models import load_model
-    from reranker.pipeline import Reranker
+    from reranker.pipeline import Reranker, build_policy
 
-    model = load_model(model_path) if model_path else None
-    stages = {"model": Reranker(model)} if model else {}
-    return stages | ({"fair": Reranker(model, make_policy(**policy))} if constrained else {})
+    def constrained(model: "Model | None") -> "Reranker":
+        # Each stage needs a policy of its own, since a ledger remembers what it has ranked.
+        return Reranker(model, build_policy(options.policy(arguments)))
+
+    paths = arguments.model = list(dict.fromkeys(arguments.model))
+    if not paths:
+        return {"fair": constrained(None)}
+    are_distinct = len({path.name for path in paths}) == len(paths)
+    stages = {}
+    for path in paths:
+        name, fair = "model", "fair"
+        if len(paths) > 1:
+            name = path.name if are_distinct else str(path)
+            fair = f"{name} + fair"
+        stages[name] = Reranker(load_model(path))
+        if _is_constrained(arguments):
+            stages[fair] = constrained(stages[name].model)
+    return stages
 
 
 def _retrieve(
-    topics: "pd.DataFrame", model: "Model | None", arguments: argparse.Namespace
+    topics: "pd.DataFrame", models: "list[Model]", arguments: argparse.Namespace
 ) -> "pd.DataFrame":
     from reranker.config import IndexSettings
     from reranker.engine.retrieval import Retriever
@@ -160,7 +305,14 @@ def _retrieve(
     name = settings.index_name(arguments.index)
     index = settings.indices[name]
     index.group = arguments.group or index.group
-    index.features = index.features | model.provenance.definitions if model else {}
+    definitions: dict[str, Any] = {}
+    for model in models:
+        for feature, definition in model.provenance.definitions.items():
+            if definitions.setdefault(feature, definition) != definition:
+                raise EvenrankError(
+                    f"The models define the feature {feature!r} differently. Audit them one by one."
+                )
+    index.features = index.features | definitions if models else {}
     table = Retriever.from_settings(settings, name).transform(topics)
     if table.empty:
         raise EvenrankError(f"No query found anything in {name!r}. Check the index and queries.")

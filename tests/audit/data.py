@@ -5,11 +5,15 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 
+from reranker.core.distribution import sorted_plan
+from reranker.core.policy import position_weights
 from reranker.fairness import make_policy
 from reranker.impressions import FORMAT_VERSION, Impression, Served, Window
 
 START = datetime(2026, 3, 1, tzinfo=UTC)
+ARABIC = "\u0646\u0633\u0627\u0621"  # "women"
 
 
 def lists(*rankings):
@@ -45,7 +49,11 @@ def impressions(table, *, repeats=1, shadow=False, page=10, minutes=1, start=STA
     for qid, rows in table.sort_values("score", ascending=False).groupby("qid"):
         scores = rows["score"].tolist()
         groups = [group if isinstance(group, str) else None for group in rows["group"]]
-        plan = policy.solve(scores, groups)
+        plan = (
+            policy.solve(scores, groups)
+            if policy
+            else sorted_plan(np.array(scores), position_weights(None, len(scores)))
+        )
         ids, exposure = rows["docno"].tolist(), plan.exposure.tolist()
         plans.append((qid, plan, Window(ids, {"gender": groups}, scores, scores, exposure)))
     for _ in range(repeats):
@@ -66,6 +74,20 @@ def impressions(table, *, repeats=1, shadow=False, page=10, minutes=1, start=STA
             time = (start + timedelta(minutes=number * minutes)).isoformat()
             yield Impression(f"query {qid}", f"s{number}", time, hits[:page], served)
             number += 1
+
+
+def changed(record, **fields):
+    return replace(record, evenrank=replace(record.evenrank, **fields))
+
+
+def engines_page(record, reason="sort", *, with_window=True, **fields):
+    """The same search, had the proxy passed it through."""
+    window = record.evenrank.window
+    served = Served(FORMAT_VERSION if with_window else 1, "jobs", "skipped", 0, reason, **fields)
+    if with_window:
+        served.engines_window = Window(window.ids, window.groups)
+    hits = window.ids[: len(record.query_response_hit_ids)]
+    return replace(record, query_response_hit_ids=hits, evenrank=served)
 
 
 def write_log(path, records):

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -14,18 +13,9 @@ from tests.audit.data import biased, impressions, write_log
 TABLE = biased()
 
 
-@pytest.fixture
-def audit(evenrank, tmp_path):
+@pytest.fixture(autouse=True)
+def table_file(tmp_path):
     write_table(TABLE, tmp_path / "table.csv")
-
-    def run(*arguments):
-        done = evenrank("audit", *arguments, "--out", "report.html", "--json", "figures.json")
-        if done.code != 1:
-            done.figures = json.loads((tmp_path / "figures.json").read_text())
-            assert "<svg" in (tmp_path / "report.html").read_text()
-        return done
-
-    return run
 
 
 def test_a_bare_table_needs_no_options_and_never_loads_numba(tmp_path):
@@ -95,9 +85,10 @@ def test_logs_are_recognised_as_files_and_as_folders(audit, tmp_path):
     (tmp_path / "logs").mkdir()
     for name in ("logs/impressions-1.jsonl", "logs/impressions-2.jsonl", "copy.txt"):
         write_log(tmp_path / name, impressions(TABLE))
-    assert audit("copy.txt").figures["queries"] == 40
-    assert audit("logs", "copy.txt").figures["queries"] == 120
-    assert "does not apply to a log" in audit("logs", "--constraint", "fa_ir").err
+    assert audit("copy.txt").figures["searches"] == 40
+    figures = audit("logs", "copy.txt").figures
+    assert (figures["queries"], figures["searches"]) == (40, 120)
+    assert "does not apply to a log" in audit("logs", "--qrels", "table.csv").err
 
 
 @pytest.mark.parametrize(
@@ -110,6 +101,9 @@ def test_logs_are_recognised_as_files_and_as_folders(audit, tmp_path):
         ("qid,docno,group\n1,a,x\n", ["-k", 0], "whole number from 1"),
         ("qid,docno,group,rank\n1,a,x,-1\n", [], "has the rank -1"),
         ("qid,docno,group\n1,a,x\n", ["--fail-under", 80], "such as 0.8"),
+        ("qid,docno,group\n1,a,x\n", ["--min-coverage", 0.9], "only to the proxy's log"),
+        ("qid,docno,group,rank\n1,a,x,1\n", ["--outcome", "hired"], "no column 'hired'"),
+        ("qid,docno,group,rank,hired\n1,a,x,1,soon\n", ["--outcome", "hired"], "holds 'soon'"),
         ("qid,docno,group\n1,a,x\n", ["table.csv"], "Give one table"),
         ("qid,docno,group\n1,a,x\n", ["--qrels", "figures.json"], "would overwrite"),
     ],

@@ -77,7 +77,10 @@ def test_a_lone_group_or_no_selection_is_not_a_pass(ranking):
 def test_a_table_of_first_pages_does_not_pass_because_everything_is_selected():
     audit = compare(lists(*["AAAAABBBBB"] * 3))
     assert audit.all_selected
-    assert audit.failures() == ["The exposure ratio of “B” is 0.54, under 0.8."]
+    assert "The impact ratio of “B” is undefined." in audit.failures()
+    assert audit.failures(0.8, "exposure_ratio") == [
+        "The exposure ratio of “B” is 0.54, under 0.8."
+    ]
 
 
 def test_pooling_does_not_blame_the_order_for_the_length_of_lists():
@@ -206,7 +209,7 @@ def test_small_groups_can_be_set_aside():
         ([0, 1, 2, 3], [2, 1]),
         ([1, 2, 3, 4], [2, 1]),
         ([3, 2, 1, 0], [1, 2]),
-        ([0, 0, 0, 0], [2, 1]),
+        ([0, 0, 0, 0], [1.5, 1.5]),
         ([0, 1, 40, 10**12], [2, 0]),
         ([0, None, 1, None], [1, 1]),
     ],
@@ -220,7 +223,7 @@ def test_repeated_searches_are_separate_lists_and_repeated_rows_are_refused():
     table = pd.concat([lists("AB").assign(search_id=name, score=[2, 1]) for name in ("s1", "s2")])
     audit = compare(table, None, {"fair": Reranker(policy=FairExposure("demographic_parity"))}, k=1)
     assert audit.groups("retrieval")["selected"].tolist() == [2, 0]
-    assert audit.queries == 2
+    assert audit.searches == 2
     with pytest.raises(EvenrankError, match="'d0-0' more than once"):
         compare(table.drop(columns="search_id"))
 
@@ -243,10 +246,11 @@ def test_the_worst_queries_come_first():
     assert worst[["share", "exposure_share"]].iloc[0].tolist() == [0.5, 0]
 
 
-def test_a_column_of_ids_is_refused_as_groups():
+def test_a_column_of_ids_as_groups_does_not_pass():
     table = biased(queries=40, size=30)
-    with pytest.raises(EvenrankError, match="over 1,000 groups"):
-        compare(table.assign(group=table["docno"]))
+    audit = compare(table.assign(group=table["docno"]))
+    assert (len(audit.groups()), audit.finding.verdict) == (1200, "undefined")
+    assert audit.failures()
 
 
 def test_a_click_log_is_audited_as_it_was_shown_not_as_it_was_scored():

@@ -13,7 +13,7 @@ from reranker.audit import audit_log, compare
 from reranker.audit.inputs import searches
 from reranker.audit.measures import worst_queries
 from reranker.impressions import Impression, Served
-from tests.audit.data import START, biased, impressions, lists, write_log
+from tests.audit.data import START, biased, changed, impressions, lists, write_log
 
 TABLE = biased(queries=20, size=20)
 
@@ -21,10 +21,6 @@ TABLE = biased(queries=20, size=20)
 @pytest.fixture
 def audited(tmp_path):
     return lambda records, **options: audit_log(write_log(tmp_path / "log", records), **options)
-
-
-def changed(record, **fields):
-    return replace(record, evenrank=replace(record.evenrank, **fields))
 
 
 def passed_through(status, reason):
@@ -46,7 +42,7 @@ def test_shadow_mode_audits_what_callers_got_and_shows_what_they_would_have(audi
     assert_allclose(audit.groups()["impact_ratio"], compare(TABLE).groups()["impact_ratio"])
     assert audit.overall.loc["fair", "exposure_ratio"] > 0.97
     assert audit.failures()
-    assert "had it been live" in audit.to_html()
+    assert "What-if, with the fair stage" in audit.to_html()
 
 
 def test_the_timeline_shows_the_day_that_fairness_went_live(audited):
@@ -74,7 +70,7 @@ def test_statuses_are_counted_and_later_pages_are_not_counted_twice(audited):
     records = list(impressions(TABLE))
     others = [passed_through("skipped", "sort")] * 2 + [passed_through("degraded", "timeout")]
     audit = audited([*records, *others, changed(records[0], offset=10)])
-    assert (audit.queries, audit.rows) == (20, 400)
+    assert (audit.searches, audit.rows) == (20, 400)
     statuses = audit.statuses["served"]
     assert (statuses["skipped: sort"], statuses["degraded: timeout"]) == (2, 1)
     assert sum(statuses.values()) == 23
@@ -101,7 +97,6 @@ def test_batches_change_nothing_and_memory_does_not_grow(tmp_path, monkeypatch):
         assert_frame_equal(getattr(parts, name), getattr(whole, name))
 
     monkeypatch.setattr(worst_queries, "MAX_PAIRS", 10)
-    monkeypatch.setattr("reranker.audit.measures.estimates.RESAMPLES", 2)
     peaks = []
     for path in (log(10), log(40)):
         tracemalloc.start()
@@ -132,8 +127,7 @@ def test_a_log_with_nothing_to_measure_or_a_damaged_record_says_so(audited):
 
 
 def test_a_log_with_no_constraint_promises_nothing(audited):
-    records = [changed(one, policy={"constraint": "none"}) for one in impressions(TABLE)]
-    audit = audited(records)
+    audit = audited(impressions(TABLE, constraint="none"))
     assert audit.stages == ["served"]
     assert audit.timeline["promised"].isna().all()
     assert "promise" not in str(audit) + audit.to_html().partition("</style>")[2].lower()

@@ -63,20 +63,28 @@ def test_bars_are_as_long_as_their_ratios():
         (["AB"], "“B” results get 37% less exposure than “A” results."),
         (["A" * 10 + "B"], "“B” results never reach the top 10."),
         (["AB"] * 30 + ["?" * 10 + "C"], "“B” results get 37% less exposure than “A” results."),
-        (["AB", "BA"], "Every group gets about the same exposure."),
-        (["AB", "AB", "BA"], "The largest gap in exposure is 14%, within the four-fifths line."),
+        (["AB", "BA"], "No gap shows, but this data cannot rule one out."),
+        (["AB" * 10, "BA" * 10], "Every group gets about the same exposure."),
+        (
+            ["AB" * 10] * 2 + ["BA" * 10],
+            "The largest gap in exposure is 7.1%, within the four-fifths line.",
+        ),
     ],
 )
 def test_the_report_opens_with_the_finding(rankings, headline):
     assert re.search("<h1>(.*)</h1>", compare(lists(*rankings)).to_html())[1] == headline
 
 
-def test_a_closed_gap_is_told_from_the_side_of_the_group_that_had_it():
+def test_a_what_if_says_what_becomes_of_the_gap_and_what_that_costs():
     stages = {"BM25": Reranker(), "LP": Reranker(policy=FairExposure("demographic_parity"))}
     audit = compare(lists("AB").assign(score=[2, 1]), None, stages)
     assert audit.stages == ["BM25", "LP"]
-    assert audit.finding.headline == "With LP, the gap in exposure falls from 37% to under 1%."
-    assert audit.finding.details[0].endswith("39% of the exposure with BM25, and 50% with LP.")
+    assert audit.finding.headline == "“B” results get 37% less exposure than “A” results."
+    # Sorting scores 2 + 0.631, and taking turns 1.5 * 1.631.
+    assert audit.findings["LP"].details[:2] == [
+        "The gap in exposure would go from 37% to under 1%.",
+        "Fairness would cost 7.0% of the score that sorting puts in the top 10.",
+    ]
 
 
 def test_control_characters_do_not_reach_the_terminal():

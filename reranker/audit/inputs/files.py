@@ -1,5 +1,6 @@
 """Tell a log from a table, and read the files that only audits need."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,22 +9,41 @@ import pandas as pd
 from indexer.basics import files
 from indexer.basics.groups import group_names
 from indexer.errors import EvenrankError
-from reranker.tables import read_batches, read_table
-from reranker.tables.trec import RUN_SUFFIXES
+from reranker.tables import read_table
 
 
-def is_log(path: Path) -> bool:
+def logs_and_events(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The proxy's logs among `paths`, and the UBI events: the rest, and any in a log's folder."""
+    logs = list(filter(_is_log, paths))
+    events = [path for path in paths if path not in logs]
+    for folder in filter(Path.is_dir, logs):
+        others = (file for file in sorted(folder.iterdir()) if file.is_file())
+        events += [file for file in others if _holds_events(file) and file not in events]
+    return logs, events
+
+
+def _is_log(path: Path) -> bool:
     if path.is_dir():
-        return not any(files.suffix(part) in files.PARQUET_SUFFIXES for part in path.rglob("*"))
+        if any(path.glob("impressions-*.jsonl*")):
+            return True
+        # Any other folder is taken for a log too, so that the log's reader says what it lacks.
+        parts = filter(Path.is_file, path.rglob("*"))
+        return not any(files.named_format(p) == "parquet" or _holds_events(p) for p in parts)
     if path.name.startswith("impressions-") and files.suffix(path) == ".jsonl":
         return True
-    with files.open_bytes(path) as stream:
-        start = stream.read(65_536)
+    start = _start(path)
     return b'"query_response_hit_ids"' in start and b'"evenrank"' in start
 
 
-def is_run(path: Path) -> bool:
-    return files.suffix(path) in RUN_SUFFIXES
+def _holds_events(file: Path) -> bool:
+    if file.name.startswith("impressions-") or not files.named_format(file):
+        return False
+    return b"action_name" in _start(file)
+
+
+def _start(path: Path) -> bytes:
+    with files.open_bytes(path) as stream:
+        return stream.read(65_536)
 
 
 def read_topics(path: Path, columns: dict[str, str]) -> pd.DataFrame:
@@ -40,9 +60,9 @@ def read_topics(path: Path, columns: dict[str, str]) -> pd.DataFrame:
     return topics
 
 
-def groups_in(path: Path, columns: Sequence[str]) -> list[str]:
-    """Every group that a file of documents names."""
-    cells: set[str] = set()
-    for batch in read_batches(path, require=("docno", "group"), groups=columns):
-        cells.update(batch["group"].dropna().unique())
-    return sorted({name for cell in cells for name in group_names(cell)})
+def group_sizes(documents: pd.DataFrame) -> dict[str, int]:
+    """How many documents each group has, in a table of `docno` and `group`."""
+    sizes: Counter[str] = Counter()
+    for cell, count in documents.drop_duplicates("docno")["group"].value_counts().items():
+        sizes.update(dict.fromkeys(group_names(cell), count))
+    return dict(sizes)

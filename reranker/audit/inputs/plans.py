@@ -1,36 +1,46 @@
 """Turn a reranker's plans into a stage that holds their whole distribution."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
-from reranker.audit.measures.batch import Membership, Stage
+from reranker.audit.measures.batch import Membership, Stage, ranks_needed
 from reranker.core.measures import Floats, Ints, top_rows
 
 if TYPE_CHECKING:
+    from reranker.core.distribution import RankingDistribution
     from reranker.pipeline import Reranker
 
 # Listing every rotation of a tie takes memory quadratic in the length of the list.
 MAX_ROTATED = 1000
 
 
+@dataclass(frozen=True)
+class Planned:
+    stage: Stage
+    statuses: list[str]  # by list
+    utilities: Floats  # by row
+
+
 def planned(
-    frame: pd.DataFrame, reranker: "Reranker", attributes: Collection[Membership], k: int | None
-) -> tuple[Stage, list[str], Floats]:
-    """The reranker's rankings, its status for each query, and its utility for each row."""
+    plans: "Iterable[tuple[Ints, RankingDistribution]]",
+    attributes: Collection[Membership],
+    k: int | None,
+) -> Planned:
+    """`plans` has, for each list of a batch, its rows and the plan that orders them."""
     kinds = np.column_stack([members.kinds for members in attributes])
     tops, chances, statuses, kept, costs = [], [], [], [], []
-    utilities, ties = np.empty(len(frame)), np.arange(len(frame))
-    for rows, plan in reranker.plans(frame):
+    utilities, ties = np.full(len(kinds), np.nan), np.arange(len(kinds))
+    for rows, plan in plans:
         rankings, weights, its_ties = plan.without_turns()
         if its_ties is not None:
-            # Averaging within ties is exact, unless they change which group holds a top rank.
+            # Averaging within ties is exact, except for NDKL where they mix groups at the top.
             ties[rows] = rows[its_ties]
             if len(rows) <= MAX_ROTATED and _mixes_groups(its_ties, kinds[rows], rankings[:, :k]):
                 rankings, weights = plan.rankings, plan.weights
-        tops.append(rows[rankings[:, :k]])
+        tops.append(rows[rankings[:, : ranks_needed(k)]])
         chances.append(weights)
         utilities[rows] = plan.utilities
         kept.append(plan.utility)
@@ -43,12 +53,25 @@ def planned(
         ranks=top_rows(offsets, None)[2],
         offsets=offsets,
         chances=np.repeat(np.concatenate(chances), widths),
-        ties=ties,
+        ties=None if (ties == np.arange(len(ties))).all() else ties,
         best_utility=np.add(kept, costs),
         cost=np.array(costs),
-        signed=bool(utilities.min() < 0),
+        signed=bool((utilities < 0).any()),
     )
-    return stage, statuses, utilities
+    return Planned(stage, statuses, utilities)
+
+
+def estimator(stages: "Mapping[str, Reranker | None]") -> str | None:
+    """The last stage whose utilities are relevance, to stand in for labels."""
+    for name, reranker in reversed(list(stages.items())):
+        if reranker and (reranker.model or follows_merit(reranker)):
+            return name
+    return None
+
+
+def follows_merit(reranker: "Reranker | None") -> bool:
+    """Whether a reranker owes groups exposure for their relevance, and not for their number."""
+    return bool(reranker and reranker.policy is not None and reranker.policy.needs_relevance)
 
 
 def _mixes_groups(ties: Ints, kinds: Ints, top: Ints) -> bool:

@@ -1,7 +1,7 @@
-"""Check a table of results, cut it into parts, and read its own order and its judgments."""
+"""Check a table of results, cut it into parts, and read its order, judgments and decisions."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,11 +9,16 @@ import pandas as pd
 
 from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
-from reranker.audit.measures.batch import BATCH_ROWS, MAX_DEPTH, Stage
+from reranker.audit.measures.batch import BATCH_ROWS, BLOCKS, MAX_DEPTH, Stage, distinct
 from reranker.audit.wording import counted
 from reranker.core.measures import Floats, Ints, ideal_dcg, rank_order, top_rows
 from reranker.features import ENGINE_SCORE
-from reranker.tables import by_query, feature_names, join_labels, standardize
+from reranker.tables import AnyFrame, by_query, check_unique, join_labels, standardize
+
+CLICK_NAMES = ("click", "clicked")
+TIME_NAMES = ("timestamp", "searchtime", "searchdate")
+ANSWERS = dict.fromkeys(["1", "1.0", "true", "yes", "y"], 1.0)
+ANSWERS |= dict.fromkeys(["0", "0.0", "false", "no", "n"], 0.0)
 
 
 @dataclass(frozen=True)
@@ -29,48 +34,58 @@ class Run:
     """`frame` has each list's rows together, under one `qid`; `heads` has a row for each list."""
 
     def __init__(
-        self, table: pd.DataFrame, qrels: pd.DataFrame | None, k: int | None, source: str
+        self, table: pd.DataFrame, qrels: AnyFrame | None, k: int | None, source: str
     ) -> None:
         if table.empty:
             raise EvenrankError(f"{source} has no rows, so there is nothing to audit.")
-        self._k = k
+        self._k, self._source = k, source
         self.notes: list[str] = []
         self.has_gaps = False
+        self.has_searches = "search_id" in table  # then one query may have many lists
         keys = table.filter(["qid", "query", "docno"])
-        if "search_id" in table:  # a table of searches may show one query many times
-            table = table.assign(qid=table["qid"] + ", search " + table["search_id"].fillna(""))
-        order, self._offsets = by_query(table)
-        self.heads = (
-            keys.drop(columns="docno").take(order[self._offsets[:-1]]).reset_index(drop=True)
-        )
+        table = one_qid_for_each_list(table)
+        order, self.offsets = by_query(table)
+        self.heads = keys.drop(columns="docno").take(order[self.offsets[:-1]])
+        self.heads = self.heads.reset_index(drop=True)
         if (np.diff(order) != 1).any():
             table, keys = table.take(order), keys.take(order)
         self.frame = table
-        self._ranks, self._scores = _numbers(table, "rank"), _numbers(table, "score")
-        if self._scores is None:
-            self._scores = _numbers(table, ENGINE_SCORE)
-        if self._ranks is None and ("search_id" in table or self._scores is None):
-            self._ranks = _shown_positions(table)
-        self.is_ordered = self._ranks is not None or self._scores is not None
-        self._note_blanks()
-        # Ranks count from 0, or from 1.
-        self._first_rank = 0 if self._ranks is None else min(np.nanmin(self._ranks), 1)
-        if self._first_rank < 0:
-            raise EvenrankError(
-                f"{source} has the rank {self._first_rank:g}. Count ranks from 0 or 1, and leave "
-                "the cell blank for a result that was not shown."
-            )
+        # Sorted, so that the order of the rows does not decide the intervals.
+        self.queries: Ints = pd.factorize(self.heads["qid"], sort=True)[0]
+        self.blocks = np.random.default_rng(0).permutation(self.queries.max() + 1) % BLOCKS
+        self.blocks = self.blocks[self.queries]
+        self.documents: Ints = pd.factorize(table["docno"])[0]
+        self._read_order()
+
         self.labels, self._ideal = _numbers(table, "label"), None
+        self.clicked = self._clicked()
         if qrels is not None:
             qrels = standardize(qrels, require=("qid", "docno", "label"), source="the judgments")
             self.labels = join_labels(keys, qrels)["label"].to_numpy(np.float64)
             self._ideal = self._ideal_among(qrels)
 
+    @property
+    def whole(self) -> Part:
+        return self.part(0, len(self.heads))
+
+    def part(self, first: int, last: int) -> Part:
+        offsets = self.offsets[first : last + 1]
+        return Part(slice(offsets[0], offsets[-1]), slice(first, last), offsets - offsets[0])
+
     def parts(self) -> Iterator[Part]:
-        cuts = np.searchsorted(self._offsets, np.arange(0, len(self.frame), BATCH_ROWS))
+        cuts = np.searchsorted(self.offsets, np.arange(0, len(self.frame), BATCH_ROWS))
         for first, last in pairwise(sorted({*cuts.tolist(), len(self.heads)})):
-            offsets = self._offsets[first : last + 1]
-            yield Part(slice(offsets[0], offsets[-1]), slice(first, last), offsets - offsets[0])
+            yield self.part(first, last)
+
+    def check_unique(self, part: Part) -> None:
+        pairs = top_rows(part.offsets, None)[1] * len(self.frame) + self.documents[part.rows]
+        if len(distinct(pairs)) < len(pairs):
+            check_unique(self.frame.iloc[part.rows], self._source)
+
+    def pairs(self) -> Ints:
+        """A number for each row's query and document, the same in every search."""
+        queries = self.queries.repeat(np.diff(self.offsets))
+        return pd.factorize(queries * len(self.frame) + self.documents)[0]
 
     def judgments(self, part: Part) -> tuple[Floats, Floats] | tuple[None, None]:
         """Each row's label, and each list's ideal DCG."""
@@ -81,33 +96,113 @@ class Run:
             return labels, ideal_dcg(labels, part.offsets, self._k)
         return labels, self._ideal[part.lists]
 
-    def own_order(self, part: Part) -> Stage:
-        """The order of `rank`, or else of `score`. Rows that tie keep the table's order."""
-        order = np.arange(part.offsets[-1])
-        if self._scores is not None:
-            order = rank_order(self._scores[part.rows], part.offsets)
-        if self._ranks is None:
-            return Stage.fixed(order, part.offsets, self._k)
-        ranks = self._ranks[part.rows] - self._first_rank
-        order = order[rank_order(-ranks[order], part.offsets)]
-
-        # Gaps stay: a row stated to be 40th is not in the top 10, whatever rows are absent.
-        top, queries, places = top_rows(part.offsets, self._k)
+    def own_order(self, part: Part, depth: int | None) -> Stage:
+        """The order of `rank`, and then of `score`. Rows that tie on both share their places."""
+        order, ties = self.sorted_rows(part)
+        top, lists, places = top_rows(part.offsets, depth)
         rows = order[top]
-        gaps = np.fmin(np.fmax(ranks[rows] - places, 0), self._k or MAX_DEPTH).astype(np.int64)
-        if gaps.any():
-            self.has_gaps = True
-            lift = queries * (gaps.max() + 1)  # restarts the running maximum in each list
-            places += np.maximum.accumulate(gaps + lift) - lift
-        shown = ~np.isnan(ranks[rows]) & (places < (self._k or np.inf))
-        return Stage.of(rows[shown], queries[shown], places[shown], len(part.offsets) - 1)
+        shown = np.ones(len(rows), bool)
+        if self._ranks is not None:
+            # Gaps stay: a row stated to be 40th is not in the top 10, whatever rows are absent.
+            ranks = self._ranks[part.rows][rows] - self._first_rank
+            gaps = np.fmin(np.fmax(ranks - places, 0), depth or MAX_DEPTH).astype(np.int64)
+            if gaps.any():
+                self.has_gaps = True
+                lift = lists * (gaps.max() + 1)  # restarts the running maximum in each list
+                places += np.maximum.accumulate(gaps + lift) - lift
+            shown = ~np.isnan(ranks) & (places < (depth or np.inf))
+        stage = Stage.of(rows[shown], lists[shown], places[shown], len(part.offsets) - 1)
+        return replace(stage, ties=ties)
 
-    def _note_blanks(self) -> None:
+    def sorted_rows(self, part: Part) -> tuple[Ints, Ints | None]:
+        """Each list's rows best first and, if any tie, a number for each row's tie."""
+        keys = [] if self._scores is None else [self._scores[part.rows]]
+        keys += [] if self._ranks is None else [-self._ranks[part.rows]]
+        order = np.arange(part.offsets[-1])
+        for key in keys:
+            order = order[rank_order(key[order], part.offsets)]
+        starts_tie = np.zeros(len(order), bool)
+        starts_tie[part.offsets[:-1]] = True
+        for key in keys:
+            ordered = key[order]
+            ordered[np.isnan(ordered)] = -np.inf
+            starts_tie[1:] |= ordered[1:] != ordered[:-1]
+        if self._ranks is not None:  # rows that were not shown have no places to share
+            starts_tie |= np.isnan(self._ranks[part.rows][order])
+        if starts_tie.all():
+            return order, None
+        ties = np.empty_like(order)
+        ties[order] = starts_tie.cumsum() - 1
+        # NDKL and the examples need one order. A hash of the ids owes nothing to the table's.
+        tied = np.flatnonzero(np.bincount(ties)[ties[order]] > 1)
+        ids = self.frame["docno"].iloc[part.rows].take(order[tied]).to_numpy(object)
+        hashes = pd.util.hash_array(ids, categorize=False) >> np.uint64(33)
+        order[tied] = order[tied][np.argsort(ties[order[tied]] << 31 | hashes.astype(np.int64))]
+        return order, ties
+
+    def answers(self, column: str) -> Floats:
+        """A column of yes and no as 1 and 0. A blank is NaN, or no if nothing else says no."""
+        codes, cells = pd.factorize(self.frame[column])
+        words = [str(cell).strip().casefold() for cell in cells]
+        for word in words:
+            if word and word not in ANSWERS:
+                raise EvenrankError(
+                    f"{self._source}, column {column!r} holds {word[:40]!r}. "
+                    "Write 1 or 0, yes or no, or true or false."
+                )
+        blank = np.nan if 0 in map(ANSWERS.get, words) else 0.0
+        return np.array([*(ANSWERS.get(word, blank) for word in words), blank])[codes]
+
+    def period(self) -> tuple[pd.Timestamp, pd.Timestamp] | None:
+        """The first and last search, if the table gives their times in ISO 8601."""
+        column = _named(self.frame, TIME_NAMES)
+        if column is None or self.frame[column].dtype.kind in "iuf":
+            return None
+        times = pd.to_datetime(self.frame[column], utc=True, format="ISO8601", errors="coerce")
+        is_read = times.notna() == self.frame[column].notna()
+        return (times.min(), times.max()) if is_read.all() and times.notna().any() else None
+
+    def _read_order(self) -> None:
+        table = self.frame
+        self._ranks, self._scores = _numbers(table, "rank"), _numbers(table, "score")
+        if self._scores is None:
+            self._scores = _numbers(table, ENGINE_SCORE)
+        if self._ranks is None and (self.has_searches or self._scores is None):
+            # In a table of jobs, a column called `position` holds words.
+            position = _named(table, ["position"])
+            if position and table[position].dtype.kind in "iuf":
+                self._ranks = _numbers(table, position)
+                if self._scores is None:  # a constraint then has only this to go by
+                    self.frame = table.assign(rank=self._ranks)
+        self.is_ordered = self._ranks is not None or self._scores is not None
         if self._ranks is not None:
             if blank := np.isnan(self._ranks).sum():
                 self.notes.append(f"{counted(blank, 'row')} with no rank counted as never shown.")
         elif self._scores is not None and (blank := np.isnan(self._scores).sum()):
             self.notes.append(f"{counted(blank, 'row')} with no score went last.")
+        # Ranks count from 0, or from 1.
+        self._first_rank = 0 if self._ranks is None else min(np.nanmin(self._ranks), 1)
+        if self._first_rank < 0:
+            raise EvenrankError(
+                f"{self._source} has the rank {self._first_rank:g}. Count ranks from 0 or 1, and "
+                "leave the cell blank for a result that was not shown."
+            )
+
+    def _clicked(self) -> Floats | None:
+        """For a click log: 1 for each row that was clicked, else 0."""
+        if not self.is_ordered:
+            return None
+        column = _named(self.frame, CLICK_NAMES)
+        if column is None and self.has_searches and self.labels is not None:
+            # A judgment is the same in every search for its query. A click is not.
+            labels = pd.Series(self.labels).groupby(self.pairs())
+            if (labels.min() < labels.max()).any():
+                column, self.labels = "label", None
+        if column is None:
+            return None
+        if self.frame[column].dtype.kind in "iuf":
+            return self.frame[column].gt(0).to_numpy(np.float64, na_value=0)
+        return np.nan_to_num(self.answers(column))
 
     def _ideal_among(self, qrels: pd.DataFrame) -> Floats:
         """The ideal ranking draws on all judgments, retrieved or not, as in trec_eval."""
@@ -124,16 +219,19 @@ class Run:
         return ours["label"].fillna(0).to_numpy(np.float64)
 
 
-def _shown_positions(table: pd.DataFrame) -> Floats | None:
-    """A click log's `position`. In a table of jobs, a column of that name holds words."""
-    for name in feature_names(table):
-        if name_key(name) == "position":
-            return _numbers(table, name)
-    return None
+def one_qid_for_each_list(table: pd.DataFrame) -> pd.DataFrame:
+    """A table of searches may show one query many times."""
+    if "search_id" not in table:
+        return table
+    return table.assign(qid=table["qid"] + ", search " + table["search_id"].fillna(""))
+
+
+def _named(table: pd.DataFrame, keys: Collection[str]) -> str | None:
+    return next((str(name) for name in table.columns if name_key(str(name)) in keys), None)
 
 
 def _numbers(table: pd.DataFrame, column: str) -> Floats | None:
     if column not in table:
         return None
-    values = table[column].to_numpy(np.float64)
+    values = table[column].to_numpy(np.float64, na_value=np.nan)
     return None if np.isnan(values).all() else values

@@ -1,41 +1,46 @@
-"""Some queries with their groups and rankings: what tables and logs are both turned into."""
+"""Some lists of results with their groups and rankings: what tables and logs are turned into."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from indexer.basics.groups import group_key, group_names
 from indexer.errors import EvenrankError
 from reranker.core.groups import JOINER, Spellings
 from reranker.core.measures import Floats, Ints, top_rows
 from reranker.tables import group_columns
 
-MAX_GROUPS = 1000
+MAX_GROUPS = 1_000_000
 MAX_DEPTH = 1_000_000  # a wild rank must not size an array
 BATCH_ROWS = 2**17  # few enough that the arrays stay in the processor's cache
+RANKS_KEPT = 20  # these ranks are reported one by one, whatever the audit's depth
+BLOCKS = 500  # lists are dealt into this many blocks, and the bootstrap resamples the blocks
 
 
+@dataclass(frozen=True)
 class Membership:
-    """Who belongs to which groups of one attribute. A *kind* is one distinct set of groups."""
+    """Which rows belong to which groups of one attribute.
 
-    def __init__(self, values: "pd.Series[Any]", spellings: Spellings) -> None:
-        codes, distinct = pd.factorize(values)
-        kinds: dict[tuple[str, ...], int] = {(): 0}
-        kind_of_code = [
-            kinds.setdefault(_names(spellings[value]), len(kinds)) for value in distinct.tolist()
-        ]
-        self.kinds: Ints = np.array([*kind_of_code, 0])[codes]  # a missing value's code is -1
-        self.known = self.kinds > 0
-        index: dict[str, int] = {}
-        groups = [index.setdefault(name, len(index)) for kind in kinds for name in kind]
-        self.names = list(index)
-        check_group_count(self.names)
-        self._groups = np.array(groups, dtype=np.int64)
-        self._offsets = np.cumsum([0, *map(len, kinds)])
-        self.is_single_valued = all(len(kind) < 2 for kind in kinds)
+    A *kind* is one distinct set of groups. Kind i has `groups[offsets[i]:offsets[i + 1]]`, and
+    kind 0, the unknown one, has none.
+    """
+
+    kinds: Ints  # by row
+    groups: Ints
+    offsets: Ints
+    names: Any  # a text array, by group
+
+    @cached_property
+    def known(self) -> Any:
+        return self.kinds > 0
+
+    @cached_property
+    def is_single_valued(self) -> bool:
+        return len(self.groups) == len(self.offsets) - 2
 
     def of(self, rows: Ints | slice = slice(None)) -> tuple[Ints, Ints]:
         """One entry for each membership of `rows`: its position in `rows`, and its group."""
@@ -43,13 +48,51 @@ class Membership:
         if self.is_single_valued:
             positions = np.flatnonzero(kinds > 0)
             return positions, kinds[positions] - 1
-        sizes = np.diff(self._offsets)
-        _, positions, nth = top_rows(np.append(0, np.cumsum(sizes[kinds])), None)
-        return positions, self._groups[self._offsets[kinds[positions]] + nth]
+        positions, entries = expand(self.offsets, kinds)
+        return positions, self.groups[entries]
+
+    def take(self, rows: Ints | slice) -> "Membership":
+        return replace(self, kinds=self.kinds[rows])
+
+    def label(self, row: int) -> str | None:
+        """The row's groups, for a reader."""
+        return ", ".join(self.names[self.of(np.array([row]))[1]]) or None
+
+
+class Attribute:
+    """Numbers one attribute's groups as they turn up, so that all batches agree."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}
+        self._spellings = Spellings()
+        self._kinds: dict[tuple[str, ...], int] = {(): 0}
+        self._groups: list[int] = []
+        self._offsets = [0, 0]
+
+    def members(self, cells: "pd.Series[Any]") -> Membership:
+        codes, distinct = pd.factorize(cells)
+        kinds = np.array([*map(self._kind, distinct.tolist()), 0])  # a missing cell's code is -1
+        if len(self.numbers) > MAX_GROUPS:
+            raise EvenrankError(
+                f"Found over {MAX_GROUPS:,} groups, such as {distinct[0]!r}, which is more than "
+                "an audit compares. Choose a column of categories, or merge rare values."
+            )
+        names = pd.array(list(self.numbers), dtype="str")
+        groups = np.array(self._groups, dtype=np.int64)
+        return Membership(kinds[codes], groups, np.array(self._offsets), names)
+
+    def _kind(self, cell: str) -> int:
+        value = self._spellings[cell]
+        names = (value,) if isinstance(value, str) else tuple(sorted(value or ()))
+        if names not in self._kinds:
+            self._kinds[names] = len(self._kinds)
+            self._groups += [self.numbers.setdefault(name, len(self.numbers)) for name in names]
+            self._offsets.append(len(self._groups))
+        return self._kinds[names]
 
 
 def memberships(
-    frame: pd.DataFrame, spellings: dict[str, Spellings], lone: str = "group"
+    frame: pd.DataFrame, attributes: dict[str, Attribute], lone: str = "group"
 ) -> dict[str, Membership]:
     """Each attribute of a table and, last, their intersection if there are several."""
     columns = dict(group_columns(frame))
@@ -58,21 +101,33 @@ def memberships(
     else:
         columns = {lone: "group"}
     return {
-        attribute: Membership(frame[column], spellings.setdefault(attribute, Spellings()))
-        for attribute, column in columns.items()
+        name: attributes.setdefault(name, Attribute()).members(frame[column])
+        for name, column in columns.items()
     }
 
 
-def check_group_count(names: Sequence[str]) -> None:
-    if len(names) > MAX_GROUPS:
-        raise EvenrankError(
-            f"Found over {MAX_GROUPS:,} groups (such as {names[0]!r} and {names[1]!r}), which is "
-            "more than an audit compares. Choose a column of categories, or merge rare values."
-        )
+def without_groups(frame: pd.DataFrame, labels: Collection[str]) -> pd.DataFrame:
+    """The table with `labels`, such as "Prefer not to say", erased from its group columns."""
+    erased = set(map(group_key, labels))
+
+    def kept(cell: str) -> str | None:
+        names = [
+            name
+            for name in group_names(cell)
+            if erased.isdisjoint(map(group_key, [name, *name.split(JOINER)]))
+        ]
+        return "|".join(names) or None
+
+    for column in {"group", *group_columns(frame).values()} if erased else ():
+        codes, cells = pd.factorize(frame[column])
+        cleaned = pd.array([*map(kept, cells), None], dtype="str")
+        frame = frame.assign(**{column: cleaned.take(codes)})
+    return frame
 
 
-def _names(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(sorted(value or ()))
+def ranks_needed(k: int | None) -> int | None:
+    """How deep a stage's rankings must go for an audit of depth k."""
+    return k and max(k, RANKS_KEPT)
 
 
 @dataclass(frozen=True)
@@ -83,54 +138,101 @@ class Stage:
     ranks: Ints  # from 0
     offsets: Ints  # ranking i owns the entries offsets[i]:offsets[i + 1]
     chances: Floats  # of each entry's ranking
-    # Rows that share a number take turns in each other's places. None: nothing rotates.
+    # By row. Rows that share a number take turns in each other's places. None: nothing rotates.
     ties: Ints | None = None
-    # For each query: the utility of the plain sort, and how much of it this stage gave up.
+    # For each list: the utility of the plain sort, and how much of it this stage gave up.
     best_utility: Floats | None = None
     cost: Floats | None = None
     signed: bool = False  # some utility is negative, so a share of their total means nothing
 
     @classmethod
-    def fixed(cls, order: Ints, offsets: Ints, k: int | None) -> "Stage":
-        """One ranking for each query: `order[offsets[i]:offsets[i + 1]]`."""
-        top, queries, ranks = top_rows(offsets, k)
-        return cls.of(order[top], queries, ranks, len(offsets) - 1)
-
-    @classmethod
-    def of(cls, rows: Ints, queries: Ints, ranks: Ints, count: int) -> "Stage":
-        """One ranking for each of `count` queries, from entries in order of query and rank."""
-        offsets = np.append(0, np.bincount(queries, minlength=count).cumsum())
+    def of(cls, rows: Ints, lists: Ints, ranks: Ints, count: int) -> "Stage":
+        """One ranking for each of `count` lists, from entries in order of list and rank."""
+        offsets = np.append(0, np.bincount(lists, minlength=count).cumsum())
         return cls(rows, ranks, offsets, np.ones(len(rows)))
 
-    def expected(self, by_rank: Floats, size: int) -> Floats:
-        """The expectation, for each of `size` rows, of a value that depends on its rank."""
-        totals = sums(self.rows, self.chances * by_rank[self.ranks], size)
+    def cut(self, k: int | None) -> "Stage":
+        """The same rankings, down to rank k."""
+        if k is None or self.ranks.max(initial=0) < k:
+            return self
+        kept = np.flatnonzero(self.ranks < k)
+        return replace(
+            self,
+            rows=self.rows[kept],
+            ranks=self.ranks[kept],
+            chances=self.chances[kept],
+            offsets=np.searchsorted(kept, self.offsets),
+        )
+
+    def expected(self, by_entry: Floats | float, size: int) -> Floats:
+        """For each of `size` rows, the expectation of a value that its places earn."""
+        totals = sums(self.rows, self.chances * by_entry, size)
         if self.ties is None:
             return totals
         return np.bincount(self.ties, totals)[self.ties] / np.bincount(self.ties)[self.ties]
 
 
 @dataclass(frozen=True)
+class ClickRates:
+    """What a click log says about a batch.
+
+    Row 0 of `attention` and `rates` is the best guess. Row 1 is what follows if attention falls
+    faster with rank, by one standard error.
+    """
+
+    attention: Floats  # (2, ranks)
+    rates: Floats  # (2, rows): clicks for each look; NaN for a document that was never shown
+    page_sizes: Ints  # by list: how many ranks its visitor could see
+    blocks: Ints  # by list: searches for one query share their rates, so they share a block
+
+
+@dataclass(frozen=True)
 class Batch:
-    """Query i owns the rows `offsets[i]:offsets[i + 1]`, and has at least one."""
+    """List i owns the rows `offsets[i]:offsets[i + 1]`, and has at least one."""
 
     offsets: Ints
-    blocks: Ints  # each query's unit of resampling
+    blocks: Ints  # each list's unit of resampling
+    documents: Ints  # by row, numbered across all batches
     attributes: Mapping[str, Membership]
     stages: dict[str, Stage] = field(default_factory=dict)
     labels: Floats | None = None  # NaN is unjudged
-    ideal: Floats | None = None  # each query's ideal DCG, given with the labels
+    ideal: Floats | None = None  # each list's ideal DCG, given with the labels
     merit: Floats | None = None  # what disparate treatment and impact divide by
+    claims: Floats | None = None  # by row: what a group's due follows; None is 1 for each
+    clicks: ClickRates | None = None
+    # By list. False for a later page, whose candidates were counted with its first page.
+    is_first_page: Any = None
 
     @cached_property
-    def queries(self) -> Ints:
-        """Each row's query."""
+    def lists(self) -> Ints:
+        """Each row's list."""
         return np.repeat(np.arange(len(self.blocks)), np.diff(self.offsets))
 
-    def per_query(self, values: Floats) -> Floats:
+    @cached_property
+    def counted(self) -> Floats:
+        """By list: 1 if its rows count as candidates, else 0."""
+        return np.ones(len(self.blocks)) * (self.is_first_page is None or self.is_first_page)
+
+    def per_list(self, values: Floats) -> Floats:
         return np.add.reduceat(values, self.offsets[:-1])
 
 
 def sums(index: Ints, values: Floats | None, size: int) -> Floats:
     """The sum of the values (or their count) at each index."""
     return np.bincount(index, values, size).astype(np.float64, copy=False)
+
+
+def expand(offsets: Ints, owners: Ints) -> tuple[Ints, Ints]:
+    """Every entry of each of `owners`, where owner i has `offsets[i]:offsets[i + 1]`.
+
+    Returns the owner's position in `owners`, and the entry.
+    """
+    sizes = np.diff(offsets)[owners]
+    _, positions, nth = top_rows(np.append(0, np.cumsum(sizes)), None)
+    return positions, offsets[owners[positions]] + nth
+
+
+def distinct(keys: Ints) -> Ints:
+    """The different keys, sorted. This is several times faster than `np.unique`, which hashes."""
+    keys = np.sort(keys)
+    return keys.compress(np.diff(keys, prepend=-1) != 0)

@@ -1,10 +1,6 @@
-"""Turn a tally into rates, ratios and their bootstrap intervals.
+"""Turn a tally into rates and ratios, with their intervals."""
 
-Every array here has one row for each sample: row 0 is the data, and the others are resamples.
-All stages share the resamples, so that differences between stages are paired.
-"""
-
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +8,19 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from indexer.basics.groups import group_key, group_name
-from reranker.audit.measures.tally import BLOCKS, GroupSums, Tally
+from reranker.audit.measures.batch import Attribute
+from reranker.audit.measures.intervals import (
+    against_highest,
+    padded,
+    ratio_range,
+    resampled,
+    sampled_mean,
+    standard_errors,
+    with_interval,
+)
+from reranker.audit.measures.rules import FOUR_FIFTHS, Rules
+from reranker.audit.measures.tally import EVERY, Tally
 from reranker.core.measures import Floats, ratio
-
-RESAMPLES = 1000
-MIN_QUERIES = 10  # with fewer, a bootstrap interval is far too narrow
-FOUR_FIFTHS = 0.8
-NEARLY_EQUAL = 0.95
 
 # Each of these compares a group's rate, one sum over another, with the highest group's.
 RATES = {
@@ -29,157 +30,252 @@ RATES = {
     "disparate_impact_ratio": ("merit_clicks", "merit"),
 }
 RATIOS = [*RATES, "within_query_ratio"]
+RANGED = ["exposure_ratio", "impact_ratio"]  # these come with the range that missing labels allow
+DEPTHS = {depth: f"impact_ratio_at_{depth}" for depth in (1, 3, 10, 20)}
 MEANS = ["ndcg", "precision", "judged_share", "cost_of_fairness", "expected_exposure_loss", "ndkl"]
+NEARLY_ALL = 0.9  # once this share of the results is selected, selection rates tell nothing
+MAX_UNSUPPORTED = 0.2  # of a stage's attention, for its clicks to be estimated
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Estimates:
-    overall: pd.DataFrame
-    by_group: pd.DataFrame
-    by_rank: pd.DataFrame
-    unknown: pd.DataFrame
+    overall: pd.DataFrame  # a row for each stage; each ratio is that of the group faring worst
+    by_group: pd.DataFrame  # a row for each stage, attribute and group
+    by_rank: pd.DataFrame  # each group's share of the first ranks
+    unknown: pd.DataFrame  # the results of unknown group, by stage and attribute
+    shares_stated: bool  # the ratios are against the stated shares, not against the results
+
+
+class Roster:
+    """One attribute's groups, in the order of the tally's sums, and which are compared."""
+
+    def __init__(
+        self, tally: Tally, attribute: str, names: Sequence[str], rules: Rules, pages_only: bool
+    ) -> None:
+        self.attribute, self.names = attribute, list(names)
+        counts = self.sums(tally, "count").sum(axis=1)
+        self.documents, known = tally.documents(attribute, len(names))
+        self.compared = rules.compared(names, counts, self.documents, known)
+        self.population = rules.population(names, self.compared) if pages_only else None
+        self._lacks_candidates = pages_only and self.population is None
+
+    def sums(self, tally: Tally, name: str, stage: str = EVERY) -> Floats:
+        """A sum of the tally, with zeros for the groups that it has not met."""
+        found = tally.get(name, stage, self.attribute)
+        if found is None:
+            return np.zeros((len(self.names), 1))
+        return np.pad(found, [(0, len(self.names) - len(found)), (0, 0)])
+
+    def sampled(self, tally: Tally, stage: str) -> dict[str, Floats]:
+        """Each sampled sum that a ratio is made of, and each sampled ratio."""
+        lists = _required(tally.get("lists"))[1]
+        needed = {"within_own", "within_rest", "contested"}.union(*RATES.values())
+        # The products are small: BLAS's threads only slow them, many times over on a busy machine.
+        with threadpool_limits(1, "blas"):
+            found = {name: resampled(self.sums(tally, name, stage), lists) for name in needed}
+        if self.population is not None:
+            found["count"] = found["count"].sum(axis=1, keepdims=True) * self.population
+        rates = {name: ratio(found[top], found[bottom]) for name, (top, bottom) in RATES.items()}
+        all_fit = found["selected"][0].sum() >= NEARLY_ALL * found["count"][0].sum()
+        if self._lacks_candidates and all_fit:
+            rates["impact_ratio"][:] = np.nan
+        # own / rest compares a group with the others. Against the average result, as here, groups
+        # can also be compared with each other; for two groups that gives own / rest again.
+        own, rest, contested = found["within_own"], found["within_rest"], found["contested"]
+        share = ratio(contested, contested.sum(axis=1, keepdims=True))
+        rates["within_query_ratio"] = ratio(own, share * own + (1 - share) * rest)
+        return found | {name: self.ratios(values) for name, values in rates.items()}
+
+    def ratios(self, sampled_rates: Floats) -> Floats:
+        return against_highest(np.where(self.compared, sampled_rates, np.nan))
+
+
+def rosters(
+    tally: Tally, attributes: Mapping[str, Attribute], rules: Rules, pages_only: bool
+) -> dict[str, Roster]:
+    """`pages_only` says that the data lacks the candidates which were not shown."""
+    absent = rules.absent([name for attribute in attributes.values() for name in attribute.numbers])
+    return {
+        name: Roster(
+            tally,
+            name,
+            [*attributes[name].numbers, *(absent if name == tally.primary else ())],
+            rules,
+            pages_only,
+        )
+        for name in tally.attributes
+    }
 
 
 def estimate(
-    tally: Tally, stages: Sequence[str], expected_groups: Iterable[object], min_count: int
+    tally: Tally,
+    groups: Mapping[str, Roster],
+    stages: Mapping[str, str],
+    real: str | None,
+    rules: Rules,
 ) -> Estimates:
-    # The products are small: BLAS's threads only slow them, many times over on a busy machine.
-    with threadpool_limits(1, "blas"):
-        return _estimate(tally, stages, _absent(tally, expected_groups), min_count)
+    """Every figure of each stage. Clicks are compared with those of the `real` stage.
 
-
-def _estimate(tally: Tally, stages: Sequence[str], absent: list[str], min_count: int) -> Estimates:
-    samples = _samples(tally.queries)
+    `stages` maps each stage's name to its name in the tally.
+    """
     frames: dict[str, list[pd.DataFrame]] = {"groups": [], "ranks": [], "unknown": []}
     overall = {}
-    for stage in stages:
-        overall[stage] = _means(tally, stage, stages[0], samples)
-        for attribute, by_stage in tally.attributes.items():
-            totals, keys = by_stage[stage], {"stage": stage, "attribute": attribute}
-            primary = attribute == tally.primary
-            groups = _groups(totals, absent if primary else [], samples, min_count)
-            count, exposure, selected = totals.unknown
-            frames["groups"].append(pd.DataFrame(keys | groups))
-            frames["ranks"].append(pd.DataFrame(keys | _ranks(totals)))
-            frames["unknown"].append(
-                pd.DataFrame(
-                    keys | {"count": [int(count)], "selected": selected, "exposure": exposure}
-                )
-            )
-            if primary:
-                overall[stage] |= _lowest(groups)
-    by_group, by_rank, unknown = (pd.concat(parts, ignore_index=True) for parts in frames.values())
+    first_stage = next(iter(stages.values()))
+    for title, stage in stages.items():
+        overall[title] = _means(tally, stage, first_stage)
+        overall[title] |= _clicks(tally, stage, real or first_stage)
+        for attribute, roster in groups.items():
+            keys = {"stage": title, "attribute": attribute}
+            unknown = {
+                name: _required(tally.get(f"unknown_{name}", stage, attribute))
+                for name in ("count", "selected", "exposure")
+            }
+            columns = _groups(tally, roster, stage, unknown, rules)
+            in_order = sorted(range(len(roster.names)), key=lambda at: roster.names[at].casefold())
+            frames["groups"].append(pd.DataFrame(keys | columns).take(in_order))
+            frames["ranks"].append(pd.DataFrame(keys | _ranks(tally, roster, stage, rules.k)))
+            totals = {name: [values.sum()] for name, values in unknown.items()}
+            totals["documents"] = [np.count_nonzero(unknown["count"])]
+            frames["unknown"].append(pd.DataFrame(keys | totals).astype({"count": np.int64}))
+            if attribute == tally.primary:
+                overall[title] |= _lowest(columns)
+    by_group, by_rank, unknown_rows = (pd.concat(f, ignore_index=True) for f in frames.values())
     table = pd.DataFrame.from_dict(overall, orient="index").rename_axis("stage")
     first = ["ndcg", "precision", *RATIOS]
-    return Estimates(
-        table[[*first, *table.columns.drop(first)]].astype(float), by_group, by_rank, unknown
-    )
+    table = table[[*first, *table.columns.drop(first)]].astype(float)
+    shares_stated = all(roster.population is not None for roster in groups.values())
+    return Estimates(table, by_group, by_rank, unknown_rows, shares_stated)
 
 
-def _samples(queries: Floats) -> Floats:
-    """How many times each sample holds each block."""
-    used = np.flatnonzero(queries)
-    if len(used) < MIN_QUERIES:
-        return np.ones((1, BLOCKS))
-    # Seeded, so that one input always gives one report.
-    drawn = used[np.random.default_rng(0).integers(len(used), size=(RESAMPLES, len(used)))]
-    slots = drawn + BLOCKS * np.arange(RESAMPLES)[:, None]
-    counts = np.bincount(slots.ravel(), minlength=RESAMPLES * BLOCKS).reshape(RESAMPLES, BLOCKS)
-    return np.vstack([np.ones(BLOCKS), counts])
+def compare_arms(arms: Mapping[str, Tally], roster: Roster) -> pd.DataFrame:
+    """A row for each arm of an experiment: what its visitors saw and clicked."""
+    searches = {arm: _required(tally.get("lists"))[0].sum() for arm, tally in arms.items()}
+    baseline = max(arms, key=lambda arm: (arm == "none", arm == "default", searches[arm]))
+    figures = {}
+    for arm, tally in arms.items():
+        sampled = roster.sampled(tally, "served")
+        figures[arm] = {name: padded(_of_worst_group(sampled[name])) for name in RANGED}
+        figures[arm]["clicks_per_search"] = sampled_mean(tally.get("observed_clicks"))
+    rows = {}
+    for arm in sorted(arms, key=lambda arm: (arm != baseline, arm)):
+        own, base = figures[arm], figures[baseline]
+        changes = {
+            "exposure_ratio_change": own["exposure_ratio"] - base["exposure_ratio"],
+            "clicks_change": ratio(own["clicks_per_search"], base["clicks_per_search"]) - 1,
+        }
+        rows[arm] = {
+            "baseline": arm == baseline,
+            "searches": int(searches[arm]),
+            "coverage": float(sampled_mean(arms[arm].get("fair_pages"))[0]),
+        }
+        for name, values in (own | changes).items():
+            rows[arm] |= {key: float(value) for key, value in with_interval(name, values).items()}
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("arm")
 
 
-def _with_interval(name: str, values: Floats) -> dict[str, Any]:
-    """The estimate and its 95% percentile interval, over the resamples that define it."""
-    # Rounding keeps arithmetic's last digit from pushing an exact 0.8 under the line.
-    point = values[0].round(12)
-    ordered = np.sort(values[1:], axis=0)  # NaN sorts last
-    defined = np.count_nonzero(~np.isnan(ordered), axis=0)
-    bounds = [np.full_like(point, np.nan)] * 2
-    if len(ordered):
-        places = np.rint(np.multiply.outer([0.025, 0.975], np.maximum(defined - 1, 0)))
-        bounds = list(np.take_along_axis(ordered, places.astype(int), axis=0).round(12))
-    return {name: point, f"{name}_low": bounds[0], f"{name}_high": bounds[1]}
+def _required(sums: Floats | None) -> Floats:
+    assert sums is not None  # every batch adds to this sum
+    return sums
 
 
-def _means(tally: Tally, stage: str, first: str, samples: Floats) -> dict[str, Any]:
-    def mean(of: str, measure: str) -> Floats:
-        total, count = tally.measures[of][measure]
-        return ratio(samples @ total, samples @ count)
+def _of_worst_group(sampled: Floats) -> Floats:
+    return sampled[:, np.argmin(np.nan_to_num(sampled[0], nan=np.inf))]
 
-    values = {measure: mean(stage, measure) for measure in MEANS}
-    values["ndcg_change"] = values["ndcg"] - mean(first, "ndcg")
-    values["relative_cost"] = ratio(values["cost_of_fairness"], mean(stage, "best_utility"))
+
+def _means(tally: Tally, stage: str, first: str) -> dict[str, Any]:
+    values = {measure: sampled_mean(tally.get(measure, stage)) for measure in MEANS}
+    values["ndcg_change"] = values["ndcg"] - sampled_mean(tally.get("ndcg", first))
+    best = sampled_mean(tally.get("best_utility", stage))
+    values["relative_cost"] = ratio(values["cost_of_fairness"], best)
     row: dict[str, Any] = {}
     for measure, sampled in values.items():
-        row |= _with_interval(measure, sampled)
-    return row | {"judged_queries": tally.measures[stage]["ndcg"][1].sum()}
+        row |= with_interval(measure, sampled)
+    judged = tally.get("ndcg", stage)
+    return row | {"judged_queries": 0 if judged is None else judged[1].sum()}
+
+
+def _clicks(tally: Tally, stage: str, baseline: str) -> dict[str, Any]:
+    """The relative change in clicks, and the share of attention that the log cannot speak for."""
+
+    def mean(measure: str, of: str = stage) -> Floats:
+        return sampled_mean(tally.get(measure, of))
+
+    change = ratio(mean("clicks"), mean("clicks", baseline)) - 1
+    tilted = ratio(mean("tilted_clicks"), mean("tilted_clicks", baseline)) - 1
+    row = with_interval("clicks_change", change + standard_errors() * (tilted - change))
+    unsupported = ratio(mean("unsupported_looks"), mean("looks"))[0]
+    if unsupported > MAX_UNSUPPORTED:
+        row = dict.fromkeys(row, np.nan)
+    else:
+        # The estimate gives no clicks to documents that were never shown. The upper end allows
+        # them twice the clicks per look of the others.
+        row["clicks_change_high"] += 2 * (1 + change[0]) * unsupported / (1 - unsupported)
+    return row | {"unsupported_share": unsupported}
 
 
 def _groups(
-    totals: GroupSums, absent: Sequence[str], samples: Floats, min_count: int
+    tally: Tally, roster: Roster, stage: str, unknown: Mapping[str, Floats], rules: Rules
 ) -> dict[str, Any]:
-    names = [*sorted(totals.groups, key=str.casefold), *absent]
-    zeros = np.zeros(BLOCKS)
-    sampled = {}
-    for name in {"within_own", "within_rest", "contested"}.union(*RATES.values()):
-        blocks = [totals.groups.get(group, {}).get(name, zeros) for group in names]
-        sampled[name] = samples @ np.reshape(blocks, (len(names), BLOCKS)).T
-    count, exposure, selected = (sampled[name] for name in ("count", "exposure", "selected"))
-    compared = count[0] >= max(min_count, 1)
+    sampled = roster.sampled(tally, stage)
+    # With stated shares, `base` is what those shares make of the results; otherwise it is `count`.
+    count, base = roster.sums(tally, "count").sum(axis=1), sampled["count"][0]
+    exposure, clicks = sampled["exposure"][0], sampled["merit_clicks"][0]
+    known_count, known_exposure = _required(tally.get("known", stage, roster.attribute))
+    due = roster.sums(tally, "due", stage).sum(axis=1)
+    first_place = rules.weights(1)[0]
     columns = {
-        "group": pd.array(names, dtype="str"),
-        "count": count[0].astype(np.int64),
-        "share": ratio(count[0], totals.known[0]),
-        "selected": selected[0].round(9),
-        **_with_interval("selection_rate", ratio(selected, count)),
-        **_with_interval("exposure", ratio(exposure, count)),
-        "exposure_share": ratio(exposure[0], totals.known[1]),
+        "group": pd.array(roster.names, dtype="str"),
+        "count": count.astype(np.int64),
+        "documents": roster.documents.astype(np.int64),
+        "compared": roster.compared,
+        "share": ratio(base, known_count),
+        "selected": sampled["selected"][0].round(9),
+        **with_interval("selection_rate", ratio(sampled["selected"], sampled["count"])),
+        **with_interval("exposure", ratio(sampled["exposure"], sampled["count"])),
+        "exposure_share": ratio(exposure, known_exposure),
+        "click_share": ratio(clicks, clicks.sum()),
+        "due": (due / first_place).round(9),
+        "received": (exposure / first_place).round(9),
     }
-    rates = {name: ratio(sampled[top], sampled[bottom]) for name, (top, bottom) in RATES.items()}
-    # own / rest compares a group with the others. Against the average result, as here, groups
-    # can also be compared with each other; for two groups that gives own / rest again.
-    own, rest, contested = (sampled[name] for name in ("within_own", "within_rest", "contested"))
-    share = ratio(contested, contested.sum(axis=1, keepdims=True))
-    rates["within_query_ratio"] = ratio(own, share * own + (1 - share) * rest)
-    for measure, values in rates.items():
-        columns |= _with_interval(measure, _against_highest(np.where(compared, values, np.nan)))
+    if roster.population is not None:  # rates need the number of candidates, which is unknown
+        for name in [name for name in columns if name.startswith("selection_rate")]:
+            columns[name] = np.full(len(count), np.nan)
+    for measure in RATIOS:
+        columns |= with_interval(measure, sampled[measure])
+    # Stated shares already include the documents whose labels are missing.
+    joining = unknown["count"] * (roster.population is None)
+    for measure in RANGED:
+        top = RATES[measure][0]
+        totals = np.where(np.isnan(columns[measure]), np.nan, sampled[top][0])
+        columns |= ratio_range(measure, totals, base, unknown[top], joining)
+
+    by_rank = roster.sums(tally, "by_rank", stage)
+    for depth, name in DEPTHS.items():
+        reached = by_rank[:, :depth].sum(axis=1)
+        all_fit = roster.population is None and reached.sum() >= NEARLY_ALL * count.sum()
+        tells = by_rank[:, depth - 1 : depth].any() and not all_fit
+        columns[name] = roster.ratios(ratio(reached, base * tells)[None])[0].round(12)
     impact = columns["impact_ratio"]
     return columns | {"flagged": pd.arrays.BooleanArray(impact < FOUR_FIFTHS, np.isnan(impact))}
-
-
-def _against_highest(rates: Floats) -> Floats:
-    if np.count_nonzero(~np.isnan(rates[0])) < 2:  # a lone group is not at parity with anyone
-        return np.full_like(rates, np.nan)
-    # The reference stays fixed: each resample's own maximum would drag every interval down.
-    return ratio(rates, rates[:, [np.nanargmax(rates[0])]])
 
 
 def _lowest(groups: dict[str, Any]) -> dict[str, float]:
     """Each ratio of the group that fares worst by it."""
     row = {}
-    for measure in RATIOS:
+    ranges = [f"{measure}_{end}" for measure in RANGED for end in ("min", "max")]
+    for measure in [*RATIOS, *ranges, *DEPTHS.values()]:
         defined = not np.isnan(groups[measure]).all()
-        for column in (measure, f"{measure}_low", f"{measure}_high"):
+        for column in groups.keys() & {measure, f"{measure}_low", f"{measure}_high"}:
             row[column] = groups[column][np.nanargmin(groups[measure])] if defined else np.nan
-    return row
+    return dict(sorted(row.items()))
 
 
-def _ranks(totals: GroupSums) -> dict[str, Any]:
-    ranks = np.flatnonzero(totals.known_by_rank)
-    shares = [values[ranks] / totals.known_by_rank[ranks] for values in totals.by_rank.values()]
+def _ranks(tally: Tally, roster: Roster, stage: str, k: int | None) -> dict[str, Any]:
+    known = _required(tally.get("known_by_rank", stage, roster.attribute))[:k]
+    by_rank = _required(tally.get("by_rank", stage, roster.attribute))
+    ranks = np.flatnonzero(known)
     return {
-        "group": pd.array(np.repeat(list(totals.by_rank), len(ranks)), dtype="str"),
-        "rank": np.tile(ranks, len(shares)),
-        "share": np.ravel(shares),
+        "group": pd.array(roster.names[: len(by_rank)], dtype="str").repeat(len(ranks)),
+        "rank": np.tile(ranks, len(by_rank)),
+        "share": (by_rank[:, ranks] / known[ranks]).ravel(),
     }
-
-
-def _absent(tally: Tally, expected_groups: Iterable[object]) -> list[str]:
-    present = {
-        group_key(group)
-        for by_stage in tally.attributes.values()
-        for totals in by_stage.values()
-        for group in totals.groups
-    }
-    names = {group_key(group): group_name(group) for group in expected_groups}
-    return [name for key, name in names.items() if name and key not in present]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reranker.audit.measures.batch import Batch, Membership, Stage, sums
+from reranker.audit.measures.batch import Batch, ClickRates, Membership, Stage, sums
 from reranker.core.measures import Floats, Ints, discounts, gains, rank_order, ratio, top_rows
 
 
@@ -11,13 +11,36 @@ def relevance(batch: Batch, stage: Stage, selected: Floats, k: int | None) -> di
     if batch.labels is None or batch.ideal is None:
         return {}
     worth = gains(batch.labels)
-    discount = stage.expected(discounts(stage.ranks.max(initial=0) + 1), len(worth))
-    shown = batch.per_query(selected)
-    precision = batch.per_query(selected * (worth > 0)) / (k or shown)
+    discount = stage.expected(discounts(stage.ranks.max(initial=0) + 1)[stage.ranks], len(worth))
+    shown = batch.per_list(selected)
+    precision = batch.per_list(selected * (worth > 0)) / (k or shown)
     return {
-        "ndcg": ratio(batch.per_query(discount * worth), batch.ideal),
+        "ndcg": ratio(batch.per_list(discount * worth), batch.ideal),
         "precision": np.where(batch.ideal > 0, precision, np.nan),
-        "judged_share": ratio(batch.per_query(selected * ~np.isnan(batch.labels)), shown),
+        "judged_share": ratio(batch.per_list(selected * ~np.isnan(batch.labels)), shown),
+    }
+
+
+def clicks(batch: Batch, log: ClickRates, stage: Stage) -> dict[str, Floats]:
+    """The clicks that a stage can expect: each document's attention times its clicks per look.
+
+    (Oosterhuis and de Rijke, Policy-Aware Unbiased Learning to Rank for Top-k Rankings,
+    SIGIR 2020, with the attention that a document really got in place of the planned one.)
+    """
+    size = int(batch.offsets[-1])
+    on_page = stage.ranks < log.page_sizes[batch.lists[stage.rows]]
+    ranks = np.minimum(stage.ranks, log.attention.shape[1] - 1)
+    looks, tilted_looks = (stage.expected(curve[ranks] * on_page, size) for curve in log.attention)
+    rates, tilted_rates = np.nan_to_num(log.rates)
+    measures = {
+        "clicks": looks * rates,
+        "tilted_clicks": tilted_looks * tilted_rates,
+        "looks": looks,
+        "unsupported_looks": looks * np.isnan(log.rates[0]),
+    }
+    return {
+        name: np.where(log.page_sizes > 0, batch.per_list(values), np.nan)
+        for name, values in measures.items()
     }
 
 
@@ -36,7 +59,7 @@ def target_exposure(batch: Batch, labels: Floats, attention: Floats) -> Floats:
     running = np.append(0, np.cumsum(attention))
     sizes, relevant = np.diff(batch.offsets), np.diff(offsets)
     rest = ratio(running[sizes] - running[relevant], (sizes - relevant).astype(np.float64))
-    target = np.where(relevant > 0, rest, np.nan)[batch.queries]
+    target = np.where(relevant > 0, rest, np.nan)[batch.lists]
     target[useful] = (np.bincount(level, attention[ranks]) / np.bincount(level))[level]
     return target
 
@@ -67,7 +90,7 @@ def ndkl(batch: Batch, stage: Stage, members: Membership, window_shares: Floats)
     each = sums(rankings, weights[before] * divergence, len(offsets) - 1)[filled]
     each /= np.cumsum(weights)[np.diff(offsets)[filled] - 1]
     first = entries[offsets[filled]]
-    queries, chances = batch.queries[stage.rows[first]], stage.chances[first]
+    queries, chances = batch.lists[stage.rows[first]], stage.chances[first]
     return np.maximum(ratio(sums(queries, chances * each, count), sums(queries, chances, count)), 0)
 
 

@@ -1,210 +1,263 @@
-"""Fold batches of queries into sums whose size does not depend on the number of queries."""
+"""Fold batches of lists into sums whose size does not depend on the number of lists."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from reranker.audit.measures import per_query
-from reranker.audit.measures.batch import Batch, Membership, Stage, check_group_count, sums
+from reranker.audit.measures.batch import (
+    BLOCKS,
+    MAX_GROUPS,
+    RANKS_KEPT,
+    Batch,
+    Membership,
+    Stage,
+    distinct,
+    expand,
+    sums,
+)
 from reranker.core.groups import JOINER
 from reranker.core.measures import Floats, Ints, ratio
 
-# Queries are dealt into this many blocks, and the bootstrap resamples the blocks.
-BLOCKS = 500
-RANKS_KEPT = 20
+# An interval needs each group's sums by block: too much time and memory for thousands.
+MAX_GROUPS_WITH_INTERVALS = 250
+EVERY = ""  # in place of a stage or an attribute, for a sum that is the same for all
 
 
 class Cells:
-    """The pairs of a query and a group that occur in a batch, for one attribute."""
+    """The pairs of a list and a group that occur in a batch, for one attribute."""
 
     def __init__(self, batch: Batch, members: Membership) -> None:
         self.members = members
-        self._rows, groups = members.of()
+        self.rows, groups = members.of()
         width = max(len(members.names), 1)
-        self._cell_of, keys = _numbered(batch.queries[self._rows] * width + groups)
-        self.queries, self.groups = np.divmod(keys, width)
+        self._cell_of, keys = _numbered(batch.lists[self.rows] * width + groups)
+        self.lists, self.groups = np.divmod(keys, width)
         self.counts = sums(self._cell_of, None, len(keys))
-        self.known = batch.per_query(members.known.astype(np.float64))[self.queries]
-        self._slots = self.groups * BLOCKS + batch.blocks[self.queries]
+        self.row_groups = groups
+        # The cell's part of its list's rows of known group, and of their claims.
+        self.share = self.counts / batch.per_list(members.known.astype(np.float64))[self.lists]
+        self.claim = self.share
+        if batch.claims is not None:
+            in_list = batch.per_list(batch.claims * members.known)[self.lists]
+            self.claim = np.where(in_list > 0, ratio(self.total(batch.claims), in_list), self.share)
+        self._blocks = BLOCKS if width <= MAX_GROUPS_WITH_INTERVALS else 1
+        self._slots = self.groups * self._blocks + batch.blocks[self.lists] % self._blocks
 
     def total(self, by_row: Floats) -> Floats:
-        return sums(self._cell_of, by_row[self._rows], len(self.counts))
+        return sums(self._cell_of, by_row[self.rows], len(self.counts))
 
     def by_row(self, by_cell: Floats) -> Floats:
         values = np.full(len(self.members.kinds), np.nan)
-        values[self._rows] = by_cell[self._cell_of]
+        values[self.rows] = by_cell[self._cell_of]
         return values
 
     def by_group_and_block(self, by_cell: Floats) -> Floats:
-        return sums(self._slots, by_cell, len(self.members.names) * BLOCKS).reshape(-1, BLOCKS)
-
-
-@dataclass
-class GroupSums:
-    """One stage's sums for one attribute."""
-
-    # By group, then by the name of the sum: one value for each block.
-    groups: dict[str, dict[str, Floats]] = field(default_factory=dict)
-    by_rank: defaultdict[str, Floats] = field(
-        default_factory=lambda: defaultdict(lambda: np.zeros(RANKS_KEPT))
-    )
-    known_by_rank: Floats = field(default_factory=lambda: np.zeros(RANKS_KEPT))
-    # The count, exposure and selections of the rows whose group is known, and of the rest.
-    known: Floats = field(default_factory=lambda: np.zeros(3))
-    unknown: Floats = field(default_factory=lambda: np.zeros(3))
-
-    def add_group(self, group: str, more: dict[str, Floats]) -> None:
-        ours = self.groups.setdefault(group, {})
-        ours |= {name: ours.get(name, 0) + blocks for name, blocks in more.items()}
-
-    def merge(self, other: "GroupSums") -> None:
-        for group, more in other.groups.items():
-            self.add_group(group, more)
-            self.by_rank[group] += other.by_rank[group]
-        check_group_count(list(self.groups))
-        self.known_by_rank += other.known_by_rank
-        self.known += other.known
-        self.unknown += other.unknown
+        size = len(self.members.names) * self._blocks
+        return sums(self._slots, by_cell, size).reshape(-1, self._blocks)
 
 
 @dataclass(frozen=True)
 class Detail:
-    """What a stage did in each query of a batch, for the batch's last attribute."""
+    """What a stage did in each list of a batch, for the batch's last attribute."""
 
-    measures: dict[str, Floats]  # by query
+    measures: dict[str, Floats]  # by list
     cells: Cells
     exposure: Floats  # by cell
-    available: Floats  # by cell: the exposure of all its query's rows of known group
+    available: Floats  # by cell: the exposure of all its list's rows of known group
 
     @property
-    def due(self) -> Floats:
+    def at_parity(self) -> Floats:
         """By cell: the exposure that parity would give."""
-        return self.available * self.cells.counts / self.cells.known
+        return self.available * self.cells.share
 
 
 class Tally:
+    """Named sums, each for a stage and an attribute.
+
+    A group's sums are (groups, blocks). A measure of whole lists is (2, blocks): the total, and
+    the number of lists that have a value.
+    """
+
     def __init__(self, k: int | None) -> None:
         self.k = k
-        self.queries = np.zeros(BLOCKS)
         self.rows = 0
-        self.primary = ""  # the attribute that stands for all: their intersection
-        self.attributes: defaultdict[str, defaultdict[str, GroupSums]] = defaultdict(
-            lambda: defaultdict(GroupSums)
-        )
-        # By stage, then by measure: each block's sum, and its number of queries with a value.
-        self.measures: defaultdict[str, defaultdict[str, Floats]] = defaultdict(
-            lambda: defaultdict(lambda: np.zeros((2, BLOCKS)))
-        )
+        self.attributes: dict[str, None] = {}
+        self._sums: dict[tuple[str, str, str], Floats] = {}
+        self._members: dict[str, list[Ints]] = {}  # pairs of a document and a group, as one number
 
     @property
-    def has_groups(self) -> bool:
-        return any(t.groups for by_stage in self.attributes.values() for t in by_stage.values())
+    def primary(self) -> str:
+        """The attribute that stands for all: their intersection."""
+        # A log's attributes may vary, and the order of its records must not pick among them.
+        return max(self.attributes, key=lambda name: (name.count(JOINER), name))
+
+    def get(self, name: str, stage: str = EVERY, attribute: str = EVERY) -> Floats | None:
+        return self._sums.get((name, stage, attribute), self._sums.get((name, EVERY, attribute)))
+
+    def documents(self, attribute: str, groups: int) -> tuple[Floats, int]:
+        """How many distinct documents each group has, and how many have any group."""
+        documents, of_group = np.divmod(
+            distinct(np.concatenate(self._members[attribute])), MAX_GROUPS
+        )
+        return sums(of_group, None, groups), len(distinct(documents))
 
     def merge(self, other: "Tally") -> None:
-        self.queries += other.queries
         self.rows += other.rows
-        self.primary = other.primary
-        for attribute, by_stage in other.attributes.items():
-            for stage, totals in by_stage.items():
-                self.attributes[attribute][stage].merge(totals)
-        for stage, by_measure in other.measures.items():
-            for measure, blocks in by_measure.items():
-                self.measures[stage][measure] += blocks
+        self.attributes |= other.attributes
+        for key, values in other._sums.items():
+            self._add(*key, values)
+        for attribute, parts in other._members.items():
+            for pairs in parts:
+                self._add_members(attribute, pairs)
+
+    def add_measure(self, name: str, stage: str, values: Floats, blocks: Ints) -> None:
+        """Add a value for each list; NaN is none."""
+        has_value = ~np.isnan(values)
+        blocks = blocks[has_value]
+        totals = [sums(blocks, values[has_value], BLOCKS), sums(blocks, None, BLOCKS)]
+        self._add(name, stage, EVERY, np.array(totals))
 
     def add(self, batch: Batch, attention: Floats) -> dict[str, Detail]:
-        """`attention` has a weight for every rank that occurs, and for every row of a query."""
+        """`attention` has a weight for every rank that occurs, and for every row of a list."""
         size = int(batch.offsets[-1])
-        self.queries += sums(batch.blocks, None, BLOCKS)
-        self.rows += size
-        last = list(batch.attributes)[-1]
-        # A log's attributes may vary, and the order of its records must not pick among them.
-        self.primary = max(self.primary, last, key=lambda name: (name.count(JOINER), name))
+        self.rows += int(batch.counted @ np.diff(batch.offsets))
+        self.add_measure("lists", EVERY, batch.counted, batch.blocks)
         cells = {name: Cells(batch, members) for name, members in batch.attributes.items()}
-        members = batch.attributes[last]
-        shares = _window_shares(batch, cells[last])
+        for attribute, its_cells in cells.items():
+            self._add_candidates(attribute, batch, its_cells)
+        last = list(cells.values())[-1]
+        shares = _kind_shares(batch, last)
         if batch.labels is not None:
             target = per_query.target_exposure(batch, batch.labels, attention)
 
         details = {}
-        for name, stage in batch.stages.items():
-            exposure = stage.expected(attention, size)
-            selected = stage.expected(np.ones_like(attention), size)
+        for name, deep_stage in batch.stages.items():
+            stage = deep_stage.cut(self.k)
+            exposure = stage.expected(attention[stage.ranks], size)
+            selected = stage.expected(1.0, size)
             measures = per_query.relevance(batch, stage, selected, self.k)
-            measures["ndkl"] = per_query.ndkl(batch, stage, members, shares)
+            measures["ndkl"] = per_query.ndkl(batch, stage, last.members, shares)
             if batch.labels is not None:
-                measures["expected_exposure_loss"] = batch.per_query((exposure - target) ** 2)
+                measures["expected_exposure_loss"] = batch.per_list((exposure - target) ** 2)
             if stage.cost is not None and stage.best_utility is not None:
                 measures["cost_of_fairness"] = stage.cost
-                measures["best_utility"] = stage.best_utility
+                self.add_measure("best_utility", name, stage.best_utility, batch.blocks)
             for measure, values in measures.items():
-                has_value = ~np.isnan(values)
-                blocks = batch.blocks[has_value]
-                self.measures[name][measure] += [
-                    sums(blocks, values[has_value], BLOCKS),
-                    sums(blocks, None, BLOCKS),
-                ]
-            if stage.signed:
-                self.measures[name]["best_utility"][0] = np.nan
+                self.add_measure(measure, name, values, batch.blocks)
+            if stage.signed:  # NaN spoils the total, so that no relative cost is given
+                self._add("best_utility", name, EVERY, np.full((2, BLOCKS), np.nan))
+            if batch.clicks is not None:
+                for measure, values in per_query.clicks(batch, batch.clicks, deep_stage).items():
+                    self.add_measure(measure, name, values, batch.clicks.blocks)
             for attribute, its_cells in cells.items():
-                totals = self.attributes[attribute][name]
-                got, available = _add_groups(totals, batch, its_cells, exposure, selected)
-                _add_ranks(totals, stage, its_cells.members)
+                got, available = self._add_groups(
+                    name, attribute, batch, its_cells, exposure, selected
+                )
+                self._add_ranks(name, attribute, deep_stage.cut(RANKS_KEPT), its_cells.members)
                 details[name] = Detail(measures, its_cells, got, available)
         return details
 
+    def _add(self, name: str, stage: str, attribute: str, more: Floats) -> None:
+        """Later batches may bring more groups, and with many groups the blocks are given up."""
+        total = self._sums.get((name, stage, attribute))
+        if total is not None:
+            if total.shape[1:] != more.shape[1:]:
+                total, more = total.sum(axis=1, keepdims=True), more.sum(axis=1, keepdims=True)
+            if len(total) < len(more):
+                total, more = more.copy(), total
+            total[: len(more)] += more
+        self._sums[name, stage, attribute] = more.copy() if total is None else total
 
-def _add_groups(
-    totals: GroupSums, batch: Batch, cells: Cells, exposure: Floats, selected: Floats
-) -> tuple[Floats, Floats]:
-    known = cells.members.known
-    got = cells.total(exposure)
-    known_exposure = batch.per_query(exposure * known)
-    available = known_exposure[cells.queries]
-    share = cells.counts / cells.known
-    by_cell = {
-        "count": cells.counts,
-        "exposure": got,
-        "selected": cells.total(selected),
-        # The two sides of Mantel and Haenszel's rate ratio, with each query as a stratum.
-        "within_own": got * (1 - share),
-        "within_rest": np.maximum(available - got, 0) * share,
-        "contested": cells.counts * (share < 1),
-    }
-    if batch.merit is not None:
-        merit = np.nan_to_num(batch.merit)
-        by_cell["merit"] = cells.total(merit)
-        by_cell["merit_exposure"] = cells.total(exposure * ~np.isnan(batch.merit))
-        by_cell["merit_clicks"] = cells.total(exposure * merit)
-    by_group = {name: cells.by_group_and_block(values) for name, values in by_cell.items()}
-    for at, group in enumerate(cells.members.names):
-        totals.add_group(group, {name: blocks[at] for name, blocks in by_group.items()})
-    check_group_count(list(totals.groups))
-    unknown = np.flatnonzero(~known)
-    totals.known += [len(known) - len(unknown), known_exposure.sum(), (selected * known).sum()]
-    totals.unknown += [len(unknown), exposure[unknown].sum(), selected[unknown].sum()]
-    return got, available
+    def _add_members(self, attribute: str, pairs: Ints) -> None:
+        parts = self._members.setdefault(attribute, [])
+        parts.append(pairs)
+        if len(parts) > 16:
+            parts[:] = [distinct(np.concatenate(parts))]
+
+    def _add_candidates(self, attribute: str, batch: Batch, cells: Cells) -> None:
+        """The sums that no ranking changes."""
+        self.attributes[attribute] = None
+        counted = batch.counted[cells.lists]
+        by_cell = {
+            "count": cells.counts * counted,
+            "contested": cells.counts * counted * (cells.share < 1),
+        }
+        if batch.merit is not None:
+            by_cell["merit"] = cells.total(np.nan_to_num(batch.merit)) * counted
+        for name, values in by_cell.items():
+            self._add(name, EVERY, attribute, cells.by_group_and_block(values))
+        pairs = batch.documents[cells.rows] * MAX_GROUPS + cells.row_groups
+        self._add_members(attribute, distinct(pairs))
+
+    def _add_groups(
+        self,
+        stage: str,
+        attribute: str,
+        batch: Batch,
+        cells: Cells,
+        exposure: Floats,
+        selected: Floats,
+    ) -> tuple[Floats, Floats]:
+        known = cells.members.known
+        got = cells.total(exposure)
+        known_exposure = batch.per_list(exposure * known)
+        available = known_exposure[cells.lists]
+        by_cell = {
+            "exposure": got,
+            "selected": cells.total(selected),
+            "due": available * cells.claim,
+            # The two sides of Mantel and Haenszel's rate ratio, with each list as a stratum.
+            "within_own": got * (1 - cells.share),
+            "within_rest": np.maximum(available - got, 0) * cells.share,
+        }
+        if batch.merit is not None:
+            by_cell["merit_exposure"] = cells.total(exposure * ~np.isnan(batch.merit))
+            by_cell["merit_clicks"] = cells.total(exposure * np.nan_to_num(batch.merit))
+        for name, values in by_cell.items():
+            self._add(name, stage, attribute, cells.by_group_and_block(values))
+
+        # A missing label belongs to a document, so these rows are summed by document.
+        unknown = np.flatnonzero(~known)
+        documents, counted = batch.documents[unknown], batch.counted[batch.lists[unknown]]
+        by_row = {"count": counted, "exposure": exposure[unknown], "selected": selected[unknown]}
+        for name, values in by_row.items():
+            self._add(f"unknown_{name}", stage, attribute, sums(documents, values, 0))
+        known_count = batch.counted @ np.diff(batch.offsets) - counted.sum()
+        self._add("known", stage, attribute, np.array([known_count, known_exposure.sum()]))
+        return got, available
+
+    def _add_ranks(self, name: str, attribute: str, stage: Stage, members: Membership) -> None:
+        rows, ranks, chances = stage.rows, stage.ranks, stage.chances
+        if stage.ties is not None:
+            # Each place of a tie goes to all its rows equally. One row stands for each kind.
+            ties = stage.ties
+            pairs, keys = _numbered(ties * len(members.offsets) + members.kinds)
+            one_row = np.empty(len(keys), np.int64)
+            one_row[pairs] = np.arange(len(pairs))
+            one_row = one_row[np.argsort(keys, kind="stable")]
+            parts = np.bincount(pairs)[pairs[one_row]] / np.bincount(ties)[ties[one_row]]
+            offsets = np.append(0, np.bincount(ties[one_row]).cumsum())
+            places, entries = expand(offsets, ties[rows])
+            rows, ranks = one_row[entries], ranks[places]
+            chances = chances[places] * parts[entries]
+        positions, groups = members.of(rows)
+        size = len(members.names) * RANKS_KEPT
+        by_rank = sums(groups * RANKS_KEPT + ranks[positions], chances[positions], size)
+        self._add("by_rank", name, attribute, by_rank.reshape(-1, RANKS_KEPT))
+        known_by_rank = sums(ranks, chances * members.known[rows], RANKS_KEPT)
+        self._add("known_by_rank", name, attribute, known_by_rank)
 
 
-def _add_ranks(totals: GroupSums, stage: Stage, members: Membership) -> None:
-    early = np.flatnonzero(stage.ranks < RANKS_KEPT)
-    positions, groups = members.of(stage.rows[early])
-    ranks, chances = stage.ranks[early], stage.chances[early]
-    size = len(members.names) * RANKS_KEPT
-    by_rank = sums(groups * RANKS_KEPT + ranks[positions], chances[positions], size)
-    for group, values in zip(members.names, by_rank.reshape(-1, RANKS_KEPT), strict=True):
-        totals.by_rank[group] += values
-    totals.known_by_rank += sums(ranks, chances * members.known[stage.rows[early]], RANKS_KEPT)
-
-
-def _window_shares(batch: Batch, cells: Cells) -> Floats:
+def _kind_shares(batch: Batch, cells: Cells) -> Floats:
+    """For each row, its kind's share of the list's rows of known group."""
     members = cells.members
     if members.is_single_valued:  # a kind is then a group, and the cells have counted those
-        return cells.by_row(cells.counts / cells.known)
-    pairs, _ = _numbered(batch.queries * (members.kinds.max() + 1) + members.kinds)
-    known = batch.per_query(members.known.astype(np.float64))
-    return ratio(sums(pairs, None, 0)[pairs], known[batch.queries])
+        return cells.by_row(cells.share)
+    pairs, _ = _numbered(batch.lists * (members.kinds.max() + 1) + members.kinds)
+    known = batch.per_list(members.known.astype(np.float64))
+    return ratio(sums(pairs, None, 0)[pairs], known[batch.lists])
 
 
 def _numbered(keys: Ints) -> tuple[Ints, Ints]:

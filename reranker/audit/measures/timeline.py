@@ -10,6 +10,7 @@ from reranker.core.measures import Floats, Ints
 MINUTE, HOUR, DAY = 60, 3600, 86400
 WIDTHS = [MINUTE, 10 * MINUTE, HOUR, 6 * HOUR, DAY, 7 * DAY, 28 * DAY, 364 * DAY]
 MAX_PERIODS = 48
+MAX_GROUPS_FOLLOWED = 50
 KNOWN = ""  # stands for all results of known group; no group has an empty name
 
 
@@ -26,12 +27,15 @@ class Timeline:
             (w for w in WIDTHS if span < w * MAX_PERIODS and w >= self._width), WIDTHS[-1]
         )
         for attribute, members in batch.attributes.items():
+            if len(members.names) > MAX_GROUPS_FOLLOWED:
+                self._sums.pop(attribute, None)
+                continue
             fresh = self._by_period(batch, members, seconds, promised, delivered)
             both = pd.concat([self._sums.get(attribute), fresh])
             both["start"] -= both["start"] % self._width
             self._sums[attribute] = both.groupby(["start", "group"], as_index=False).sum()
 
-    def shares(self) -> pd.DataFrame:
+    def shares(self) -> pd.DataFrame | None:
         """A row for each attribute, period and group, with shares of the known exposure."""
         parts = []
         for attribute, frame in self._sums.items():
@@ -50,7 +54,7 @@ class Timeline:
                 "delivered": rows["delivered"] / totals["delivered"],
             }
             parts.append(pd.DataFrame(columns))
-        return pd.concat(parts, ignore_index=True)
+        return pd.concat(parts, ignore_index=True) if parts else None
 
     def _by_period(
         self, batch: Batch, members: Membership, seconds: Ints, promised: Floats, delivered: Floats
@@ -61,11 +65,11 @@ class Timeline:
         known = np.flatnonzero(members.known)
         rows = np.append(rows, known)
         groups = np.append(groups, np.full(len(known), len(names) - 1))
-        slots, size = periods[batch.queries[rows]] * len(names) + groups, len(starts) * len(names)
+        slots, size = periods[batch.lists[rows]] * len(names) + groups, len(starts) * len(names)
         columns = {
             "start": starts.repeat(len(names)),
             "group": names * len(starts),
-            "searches": np.bincount(periods).repeat(len(names)),
+            "searches": np.bincount(periods, batch.counted).astype(np.int64).repeat(len(names)),
             "promised": sums(slots, promised[rows], size),
             "delivered": sums(slots, delivered[rows], size),
         }

@@ -45,12 +45,14 @@ class Axis:
 
 def compared_stages(result: Result) -> list[str]:
     """Before and after, or the only stage."""
+    if result.real and result.what_ifs:
+        return [result.real, result.what_ifs[-1]]
     return list(dict.fromkeys([result.stages[0], result.stages[-1]]))
 
 
 def charted_groups(result: Result, attribute: str) -> list[str]:
     """From the most exposed to the least. Of too many, the best one and the worst ones."""
-    ratios = result.groups(result.stages[0], attribute)["exposure_ratio"]
+    ratios = result.groups(compared_stages(result)[0], attribute)["exposure_ratio"]
     names = list(ratios.dropna().sort_values(ascending=False, kind="stable").index)
     if len(names) > MAX_GROUPS_CHARTED:
         names = [names[0], *names[1 - MAX_GROUPS_CHARTED :]]
@@ -68,32 +70,51 @@ def exposure_chart(result: Result, attribute: str) -> dict[str, Any]:
 
 def rank_chart(result: Result, attribute: str) -> dict[str, Any] | None:
     """Each group's share of each rank, as a multiple of its share of all results."""
+    names = charted_groups(result, attribute)
     ranks = result.by_rank[result.by_rank["attribute"] == attribute]
+    ranks = ranks[ranks["group"].isin(names)]
     if ranks.empty:
         return None
     count = int(ranks["rank"].max()) + 1
     by_place = ranks.set_index(["group", "stage", "rank"])["share"].to_dict()
     shares = result.groups(attribute=attribute)["share"]
     rows = []
-    for name in charted_groups(result, attribute):
+    for name in names:
         panels = [
             [by_place.get((name, stage, rank), 0.0) for rank in range(count)]
             for stage in compared_stages(result)
         ]
         if shares[name] > 0:
             # Each row has its own scale, or a small group's bars would be too low to read.
-            top = max(np.max(panels), min(1.5 * shares[name], 1))
-            rows.append(
-                {"group": name, "share": shares[name], "axis": Axis(0, top, top), "panels": panels}
-            )
+            axis = Axis.around([0, max(np.max(panels), min(1.25 * shares[name], 1))], 0.01)
+            rows.append({"group": name, "share": shares[name], "axis": axis, "panels": panels})
     labelled = range(1, count + 1) if count <= 10 else [1, *range(5, count + 1, 5)]
     return {"count": count, "labelled": labelled, "rows": rows}
+
+
+def concentration_chart(result: Result, attribute: str) -> dict[str, Any] | None:
+    """Lorenz curves: the share of the exposure that the most seen share of the groups holds."""
+    steps = np.linspace(0, 1, 101)
+
+    def curve(values: "pd.Series[float]") -> str:
+        held = np.append(0, np.sort(values.to_numpy())[::-1].cumsum())
+        shares = np.interp(steps, np.linspace(0, 1, len(held)), held / held[-1])
+        return " ".join(
+            f"{100 * x:.0f},{100 - 100 * y:.1f}" for x, y in zip(steps, shares, strict=True)
+        )
+
+    by_stage = [result.groups(stage, attribute) for stage in compared_stages(result)]
+    by_stage = [groups[groups["count"] > 0] for groups in by_stage]
+    if not all(groups["received"].any() for groups in by_stage):
+        return None
+    received = [curve(groups["received"]) for groups in by_stage]
+    return {"axis": Axis(0, 1, 0.2), "received": received, "due": curve(by_stage[0]["due"])}
 
 
 def tradeoff_chart(result: Result) -> dict[str, Any] | None:
     """A point for each stage: fairness across, relevance up."""
     overall = result.overall.dropna(subset=["ndcg", "exposure_ratio"])
-    if overall.empty:
+    if len(overall) < 2 or result.crowded:
         return None
     lowest = np.nanmin(overall[["exposure_ratio", "exposure_ratio_low"]].to_numpy())
     x = Axis.around([lowest - 0.05, 0.7, 1], 0)

@@ -1,7 +1,6 @@
 """An audit, and the forms it is read in: the terminal, JSON and HTML."""
 
-import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -11,127 +10,137 @@ import msgspec
 import pandas as pd
 
 from indexer.basics.atomic import write_text
-from reranker.audit.report.findings import Finding, finding
-from reranker.audit.report.page import render
+from reranker.audit.measures.concentration import Concentration
+from reranker.audit.measures.intervals import MIN_QUERIES
+from reranker.audit.measures.rules import STRAY_DOCUMENTS, STRAY_SHARE
+from reranker.audit.measures.tally import MAX_GROUPS_WITH_INTERVALS
+from reranker.audit.report import findings, page, terminal
+from reranker.audit.report.findings import Finding
 from reranker.audit.result import Result
-from reranker.audit.wording import number, percent, ratio_text, shortened
+from reranker.audit.wording import counted, listed, percent, quoted
 
-FORMAT_VERSION = 1
-GROUPS_PRINTED = 20
+FORMAT_VERSION = 2
+FEW_JUDGED = 0.8
 
 
 class Audit(Result):
     """Who gets seen at each stage. See `overall`, `by_group` and `by_query`, or print it."""
 
     @cached_property
+    def findings(self) -> dict[str, Finding]:
+        """Each stage's verdict."""
+        return {stage: findings.finding(self, stage) for stage in self.stages}
+
+    @property
     def finding(self) -> Finding:
-        return finding(self)
+        """The verdict on the real ranking or, if there is none, on the audited what-if."""
+        return self.findings[self.real or self.audited]
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What a reader must know about the data."""
+        return [*self.data_notes, *self._notes()]
 
     def to_html(self, path: str | Path | None = None) -> str:
         """The report, as one self-contained page; also written to `path`, if given."""
-        return _saved(render(self, self.finding), path)
+        return _saved(page.render(self), path)
 
     def to_json(self, path: str | Path | None = None) -> str:
         """Every figure, with null for undefined; also written to `path`, if given."""
         stages = {stage: self._stage(stage) for stage in self.stages}
-        timeline = self.timeline
         document = {
             "format": FORMAT_VERSION,
             "source": self.source,
             "k": self.k,
             "queries": self.queries,
+            "searches": self.searches,
             "rows": self.rows,
-            "finding": asdict(self.finding),
+            "documents": self.documents,
+            "coverage": self.coverage,
+            "real": self.real,
             "audited": self.audited,
             **stages[self.audited],
+            "finding": asdict(self.finding),
             "stages": stages,
-            "timeline": None if timeline is None else timeline.to_dict("records"),
+            "outcome": self._outcome(),
+            "arms": None if self.arms is None else self.arms.to_dict("index"),
+            "timeline": None if self.timeline is None else self.timeline.to_dict("records"),
             "notes": self.notes,
+            "provenance": self.provenance,
         }
         encoded = msgspec.json.encode(document, enc_hook=_plain)  # NaN becomes null
         return _saved(msgspec.json.format(encoded).decode() + "\n", path)
+
+    def __repr__(self) -> str:
+        return terminal.render(self, self.findings, self.notes)
 
     def _stage(self, stage: str) -> dict[str, Any]:
         attributes = {
             attribute: {
                 "groups": self.groups(stage, attribute).to_dict("index"),
                 "unknown": self.part(self.unknown, stage, attribute).to_dict("records")[0],
+                "concentration": Concentration.of(self.groups(stage, attribute)),
             }
             for attribute in self.attributes
         }
+        examples = self.examples if stage == self.real else {}
+        worst = self.worst_queries(stage).to_dict("records")
         return {
-            "overall": self.overall.loc[stage].to_dict(),
+            "simulated": stage != self.real,
+            "finding": asdict(self.findings[stage]),
+            "overall": self.figures(stage),
             **attributes[self.attribute],
             **({"attributes": attributes} if len(attributes) > 1 else {}),
             "statuses": self.statuses.get(stage, {}),
-            "worst_queries": self.worst_queries(stage).to_dict("records"),
+            "worst_queries": [row | examples.get(_key(row), {}) for row in worst],
         }
 
-    def __repr__(self) -> str:
-        sentences = [self.finding.headline, *self.finding.details]
-        parts = [_wrapped(sentences), *map(self._group_table, self.attributes), self._stage_table()]
-        for stage, counts in self.statuses.items():
-            listed = ", ".join(f"{shortened(status)} {n:,}" for status, n in counts.items())
-            parts.append(f"Statuses of {shortened(stage)}: {listed}")
-        return "\n\n".join(filter(None, [*parts, _wrapped(self.notes)]))
-
-    def _group_table(self, attribute: str) -> str:
-        groups = self.groups(attribute=attribute).sort_values("exposure_ratio", kind="stable")
-        rows = [
-            [
-                shortened(name, 30),
-                f"{row['count']:,}",
-                percent(row["share"]),
-                percent(row["exposure_share"]),
-                ratio_text(row["exposure_ratio"]),
-                percent(row["selection_rate"]),
-                ratio_text(row["impact_ratio"]),
-                "below 0.80" if row["flagged"] else "",
-            ]
-            for name, row in groups.head(GROUPS_PRINTED).to_dict("index").items()
-        ]
-        if len(groups) > len(rows):
-            rows.append([f"({len(groups) - len(rows):,} more)", *[""] * 7])
-        if unknown := self.part(self.unknown, attribute=attribute)["count"].item():
-            rows.append(["(unknown)", f"{unknown:,}", *[""] * 6])
-        header = [shortened(attribute, 30), "results", "share", "exposure", "exposure ratio"]
-        return _aligned([[*header, f"in {self.top}", "impact ratio", ""], *rows])
-
-    def _stage_table(self) -> str:
-        columns: dict[str, tuple[str, Callable[[float], str]]] = {
-            "ndcg": (self.ndcg_name, lambda value: number(value, 3)),
-            "precision": ("precision", lambda value: number(value, 3)),
-            "exposure_ratio": ("exposure ratio", ratio_text),
-            "within_query_ratio": ("within query", ratio_text),
-            "impact_ratio": ("impact ratio", ratio_text),
-            "relative_cost": ("cost", percent),
+    def _outcome(self) -> dict[str, Any] | None:
+        if self.outcomes is None:
+            return None
+        attributes = {
+            name: {"groups": rows.drop(columns="attribute").set_index("group").to_dict("index")}
+            for name, rows in self.outcomes.groupby("attribute", sort=False)
         }
-        shown = {key: how for key, how in columns.items() if self.overall[key].notna().any()}
-        rows = [
-            [shortened(stage, 30), *(text(row[key]) for key, (_, text) in shown.items())]
-            for stage, row in self.overall.iterrows()
-        ]
-        return (
-            _aligned([["stage", *(title for title, _ in shown.values())], *rows]) if shown else ""
-        )
+        several = {"attributes": attributes} if len(attributes) > 1 else {}
+        return {"column": self.outcome, **attributes[self.attribute], **several}
+
+    def _notes(self) -> Iterator[str]:
+        groups = self.by_group[self.by_group["stage"] == self.audited]
+        if len(self.groups()) > MAX_GROUPS_WITH_INTERVALS:
+            yield f"Past {MAX_GROUPS_WITH_INTERVALS} groups, their ratios have no intervals."
+        elif groups["exposure_low"].isna().all():
+            yield f"There are no intervals: they need at least {MIN_QUERIES} distinct queries."
+        small = groups[~groups["compared"] & (groups["count"] > 0)]
+        if len(small):
+            rule = f"under {STRAY_SHARE:.0%} of the documents and fewer than {STRAY_DOCUMENTS}"
+            if self.rules.min_count:
+                rule = f"fewer than {self.rules.min_count:,} results"
+            names = listed([quoted(name) for name in small["group"]], 3 if self.crowded else 20)
+            yield f"Listed but not compared, for having {rule}: {names}."
+        if self.rules.ignore_unknown and self.unknown["count"].any():
+            yield "The verdict covers only the results of known group (--ignore-unknown)."
+        judged = self.overall["judged_share"].min()
+        if judged < FEW_JUDGED:
+            yield (
+                f"As little as {percent(judged)} of the top results are judged. "
+                "The others count as not relevant."
+            )
+        unrated = self.searches - self.overall["judged_queries"].iloc[0]
+        if unrated and self.overall["judged_share"].notna().any():
+            one = "query" if self.unit == "queries" else "search"
+            yield f"Relevance leaves out {counted(unrated, one, self.unit)} with nothing relevant."
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in rows
-    )
+def _key(worst_query: dict[Any, Any]) -> str:
+    return str(worst_query["qid"] if "qid" in worst_query else worst_query["query"])
 
 
-def _wrapped(sentences: Iterable[str]) -> str:
-    return "\n".join(textwrap.fill(text, 100, subsequent_indent="  ") for text in sentences)
-
-
-def _plain(value: object) -> str:
+def _plain(value: object) -> object:
+    """What JSON has no type for: times, paths, and NumPy's numbers among the options."""
     if isinstance(value, pd.Timestamp):
         return value.isoformat()
-    raise NotImplementedError(type(value))
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _saved(text: str, path: str | Path | None) -> str:

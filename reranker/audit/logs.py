@@ -106,6 +106,7 @@ def audit_log(
         statuses={SERVED: dict(log.statuses.most_common())} | traffic.statuses(),
         timeline=traffic.timeline.shares(),
         coverage=log.coverage,
+        passed_through=1 - log.ranked / log.searches,
         arms=compare_arms(arms, groups[tally.primary]) if len(arms) > 1 else None,
     )
     for worst in audit.worst_queries(SERVED).itertuples():

@@ -16,7 +16,7 @@ from reranker.audit.measures.rules import FOUR_FIFTHS, NEARLY_EQUAL, STRAY_DOCUM
 from reranker.audit.measures.worst_queries import Example
 from reranker.audit.wording import counted, percent, quoted, ratio_text
 
-MAX_SET_ASIDE = 0.1  # of the results or the exposure, for a pass
+MAX_LEFT_OUT = 0.1  # of the results, the exposure or the searches, for a pass
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -43,6 +43,7 @@ class Result(Estimates):
     outcomes: pd.DataFrame | None = None  # its rates, by attribute and group
     # Only a log has these.
     coverage: float | None = None  # the share of searches that got a fair page
+    passed_through: float = 0.0  # the share that were logged with no scores
     timeline: pd.DataFrame | None = None  # promised and delivered shares of exposure
     arms: pd.DataFrame | None = None  # an experiment's
 
@@ -203,6 +204,12 @@ class Result(Estimates):
                 "was left out. Add the other candidates, or give each group's share of them with "
                 "--share. To judge only the order on the page, add --fail-on exposure_ratio."
             )
+        needs_relevance = any(measure.startswith("disparate") for measure in measures)
+        if needs_relevance and self.passed_through > MAX_LEFT_OUT:
+            doubts.append(
+                f"This ratio leaves out the {percent(self.passed_through)} of searches that the "
+                "proxy passed through, which have no relevance. Use --fail-on exposure_ratio."
+            )
         rows = self.by_group[self.by_group["stage"] == stage]
         if keys := set(map(group_key, only)):
             rows = rows[rows["group"].map(group_key).isin(keys)]
@@ -222,7 +229,7 @@ class Result(Estimates):
                 (groups["exposure"] * groups["count"])[~groups["compared"]].sum()
                 < line * small["count"]
             )
-            if is_behind or max(small["share"], small["exposure_share"]) > MAX_SET_ASIDE:
+            if is_behind or max(small["share"], small["exposure_share"]) > MAX_LEFT_OUT:
                 yield (
                     f"Groups too small to compare hold {percent(small['share'])} of the results "
                     f"and get {percent(small['exposure_share'])} of the exposure. Merge them, or "

@@ -53,6 +53,13 @@ def test_skipped_searches_count_as_they_were_shown(audit, tmp_path, with_window)
     assert [audit("log.jsonl", "--min-coverage", x).code for x in (0.2, 0.3)] == [0, 3]
 
 
+def test_a_ratio_that_needs_relevance_does_not_pass_on_the_reranked_searches_alone(tmp_path):
+    fair = list(impressions(TABLE, repeats=5, constraint="disparate_treatment"))
+    for records, failures in ((fair, 0), ([*fair, *map(engines_page, fair)], 1)):
+        audit = audit_log(write_log(tmp_path / "log", records))
+        assert len(audit.failures(0.8, "disparate_treatment_ratio")) == failures
+
+
 def test_pages_whose_candidates_or_groups_are_not_logged_do_not_pass(audit, tmp_path):
     fair = list(impressions(TABLE, repeats=4))
     # These are fair pages too, but for other words, and logged with their hits alone.

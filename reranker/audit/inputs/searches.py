@@ -83,7 +83,7 @@ class Log:
         self.first_second, self.last_second = float("inf"), -float("inf")
         # Each of these counts first pages.
         self.searches = self.fair = self.constrained = self.in_shadow = self.with_model = 0
-        self.reordered = self._short = self._without_ids = self._topped_up = 0
+        self.ranked = self.reordered = self._short = self._without_ids = self._topped_up = 0
         self._catalogues: defaultdict[str, Catalogue] = defaultdict(
             lambda: Catalogue(self.ids, self.groups)
         )
@@ -263,6 +263,7 @@ class Log:
             self.with_model += served.model is not None
             self._topped_up += window.retrieved is not None
         if search.is_first_page and served.ranking:
+            self.ranked += 1
             self.reordered += not served.shadow and (
                 is_constrained(served) or shown != list(range(len(shown)))
             )

@@ -30,7 +30,7 @@ MOST_TRIED = 8
 SAMPLE_SIZE = 500
 ENOUGH_DOCUMENTS = 1000  # among fewer, any count or price may be unique by chance
 KEYS_AT_ONCE = 100_000
-MOST_CHECKED = 5_000_000  # in a larger index, only the sample is checked for repeats
+MOST_CHECKED = 2_000_000  # in a larger index, only the sample is checked for repeats
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,13 @@ import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
@@ -60,10 +62,12 @@ class Contents(msgspec.Struct):
 class OutsideGroups:
     """The groups of every document that `groups_from` lists, as they were when it was read.
 
-    An id is stored as a hash of 64 bits. `hashes` is sorted, and `buckets` says where those with
-    given leading bits begin, so a look-up goes straight to the right rows. For attribute i, row j
-    of `i.values` belongs to `hashes[j]`. It is a number to put into ranges, or else a place in
-    `i.starts`, which says where the group's name lies in `i.names`. One last row holds no group.
+    An id is stored as a hash of 64 bits. `hashes` is sorted, and `buckets` says where to look for
+    those with given leading bits, so a look-up goes straight to the right rows.
+
+    For attribute i, row j of `i.values` belongs to `hashes[j]`, and one last row holds no group.
+    A value is either a number to put into ranges, or the number of a line in `i.names`. Those
+    lines begin at `i.starts`.
     """
 
     def __init__(self, folder: Path, contents: Contents, job: ReadingJob) -> None:
@@ -74,32 +78,37 @@ class OutsideGroups:
         self.attributes = list(contents.counts)
         self._hashes, self._buckets = mapped("hashes"), mapped("buckets")
         self._shift = np.uint64(65 - len(self._buckets).bit_length())
-        self._in_bucket = np.arange(contents.fullest_bucket)
+        self._runs = sliding_window_view(self._hashes, contents.fullest_bucket)
         self._values, self._names, self._ranges = {}, {}, {}
         for number, attribute in enumerate(self.attributes):
             self._values[attribute] = mapped(f"{number}.values")
             if derived := job.attributes[attribute]:
                 self._ranges[attribute] = derived, contents.precisions.get(attribute, "float64")
             else:
-                self._names[attribute] = mapped(f"{number}.starts"), mapped(f"{number}.names").data
+                self._names[attribute] = mapped(f"{number}.starts"), mapped(f"{number}.names")
 
     def look_up(self, ids: Sequence[str]) -> dict[str, list[GroupValue]]:
         """For each attribute, the group of each id. An id that is not listed has None."""
         wanted = hash_ids(ids, _SEED)
         firsts = self._buckets[wanted >> self._shift]
-        nearby = self._hashes.take(firsts[:, None] + self._in_bucket, mode="clip")
-        rows = firsts + (nearby == wanted[:, None]).argmax(axis=1)
-        rows[self._hashes.take(rows, mode="clip") != wanted] = len(self._hashes)
+        rows = firsts + (self._runs[firsts] == wanted[:, None]).argmax(axis=1)
+        rows[self._hashes[rows] != wanted] = len(self._hashes)
         return {name: self._groups(name, values[rows]) for name, values in self._values.items()}
 
     def _groups(self, attribute: str, values: NDArray[Any]) -> list[GroupValue]:
         if attribute in self._ranges:
             derived, precision = self._ranges[attribute]
             return derived.groups_of(values, precision)
-        starts, text = self._names[attribute]
-        spans = zip(starts[values].tolist(), starts[1:][values].tolist(), strict=True)
-        names = [str(text[start:end], "utf-8") for start, end in spans]
-        return [tuple(name.split("|")) if "|" in name else name or None for name in names]
+        starts, letters = self._names[attribute]
+        # All the lines are gathered in one step, so that their reads from memory overlap.
+        firsts = starts[values]
+        lengths = starts[1:][values] - firsts
+        places = np.repeat(firsts - (lengths.cumsum() - lengths), lengths)
+        text = letters[places + np.arange(len(places))].tobytes().decode()
+        names = text.split("\n")[:-1]
+        if "|" in text:
+            return [tuple(name.split("|")) if "|" in name else name or None for name in names]
+        return [name or None for name in names]
 
 
 def load_outside_groups(
@@ -135,8 +144,8 @@ def load_outside_groups(
 
 
 def hash_ids(ids: Sequence[str], seed: int) -> NDArray[np.uint64]:
-    hashes = [xxh3_64_intdigest(docno.encode(), seed) for docno in ids]
-    return np.fromiter(hashes, np.uint64, len(hashes))
+    hashes = map(xxh3_64_intdigest, map(str.encode, ids), repeat(seed))
+    return np.fromiter(hashes, np.uint64, len(ids))
 
 
 def file_version(source: str | GroupIndex) -> list[int] | None:

@@ -52,8 +52,8 @@ class NameColumn:
         return values, values != 0
 
     def other_arrays(self) -> dict[str, NDArray[Any]]:
-        lengths = np.fromiter((len(name.encode()) for name in self._names), np.int64)
-        text = np.frombuffer("".join(self._names).encode(), np.uint8)
+        lengths = np.fromiter((len(name.encode()) + 1 for name in self._names), np.int64)
+        text = np.frombuffer("\n".join([*self._names, ""]).encode(), np.uint8)
         return {"starts": np.r_[0, lengths.cumsum()], "names": text}
 
     def counts(self, values: NDArray[Any]) -> GroupCounts:
@@ -116,7 +116,7 @@ class ArrayWriter:
         buckets = np.searchsorted(hashes, lowest_hashes)
         fullest = int(np.diff(buckets, append=len(hashes)).max())
         np.save(folder / "hashes.npy", hashes)
-        np.save(folder / "buckets.npy", buckets)
+        np.save(folder / "buckets.npy", np.minimum(buckets, len(hashes) - fullest))
         del hashes
 
         counts = {}
@@ -157,7 +157,8 @@ class ArrayWriter:
                 has_group |= is_filled
         if not values:
             self._refuse_as_blank()
-        return np.asarray(hashes)[has_group], {name: v[has_group] for name, v in values.items()}
+        kept = slice(None) if has_group.all() else has_group  # a slice makes no copy
+        return np.asarray(hashes)[kept], {name: rows[kept] for name, rows in values.items()}
 
     def _in_order(
         self, hashes: NDArray[np.uint64], values: dict[str, NDArray[Any]]

@@ -12,13 +12,12 @@ from typing import Any
 import msgspec
 
 from indexer.basics import files
-from indexer.basics.fields import ID_NAMES, name_key, value_at
+from indexer.basics.fields import ID_NAMES, id_text, name_key, usual_id_field, value_at
 from indexer.errors import EvenrankError
 from indexer.formats.delimited import read_rows, sniff
 from indexer.formats.numbers import NO_NUMBER, to_plain
 from indexer.formats.parquet import parquet_batches
 from indexer.formats.readers import read_documents
-from indexer.loading.corpus import id_text, usual_id_field
 from reranker.config import ClusterSettings
 from reranker.core.ranges import Derived
 from reranker.engine.groups import FieldGroups, RangeGroups

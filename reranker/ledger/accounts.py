@@ -1,10 +1,10 @@
 """Give each group an account number, however its documents spell it."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import product, zip_longest
+from itertools import product
 from math import prod
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from indexer.errors import EvenrankError
 from reranker.core.distribution import Indices
 from reranker.core.groups import JOINER
 from reranker.fairness.membership import keys_of
+from reranker.ledger.lookup import ABSENT, NumberTable
 
 UNKNOWN = 0  # the number of a document without a group
 MOST_GROUPS = 64  # of one document, in one attribute
@@ -39,7 +40,15 @@ class Accounts:
         self.labels: list[str | int] = [""]
         self.is_protected = array("b", [False])
         # By attribute: the number of each key, and of each other spelling that has been seen.
-        self._numbers: dict[str, dict[Any, int]] = {}
+        self._tables: defaultdict[str, NumberTable] = defaultdict(NumberTable)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tables": defaultdict(NumberTable)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for number in range(1, len(self)):
+            self._tables[self.attributes[number]].number_of(self.keys[number] or ..., number)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -68,24 +77,18 @@ class Accounts:
         return self._open(Account(attribute, "", "", False))
 
     def _number_column(self, attribute: str, values: Sequence[Any]) -> Indices:
-        known = self._known(attribute)
-        try:
-            return np.array(itemgetter(*values)(known), np.int64, ndmin=2)
-        except (KeyError, TypeError):  # a value is new, or names several groups
-            numbers = [self._number_value(attribute, value) for value in values]
-        layers = list(zip_longest(*numbers, fillvalue=UNKNOWN)) or [(UNKNOWN,) * len(values)]
-        return np.array(layers, np.int64)
-
-    def _number_value(self, attribute: str, value: Any) -> Sequence[int]:
-        known = self._known(attribute)
-        # Other kinds of value cannot be hashed, or like NaN would add an entry each time.
-        is_plain = type(value) in _PLAIN or (type(value) is tuple and {*map(type, value)} <= _PLAIN)
-        if is_plain and value in known:
-            return (known[value],)
-        numbers = [self._open(account) for account in self._read(attribute, value)]
-        if is_plain and len(numbers) < 2:
-            known[value] = numbers[0] if numbers else UNKNOWN
-        return numbers
+        table = self._tables[attribute]
+        layers = [table.find(values)]
+        for document in (layers[0] == ABSENT).nonzero()[0].tolist():
+            accounts = self._read(attribute, values[document])
+            numbers = [self._open(account) for account in accounts] or [UNKNOWN]
+            if len(numbers) == 1:
+                table.number_of(values[document], numbers[0])
+            for layer, number in enumerate(numbers):
+                if layer == len(layers):
+                    layers.append(np.full(len(values), UNKNOWN))
+                layers[layer][document] = number
+        return np.array(layers)
 
     def _read(self, attribute: str, value: Any) -> list[Account]:
         if self._are_ids:
@@ -106,28 +109,21 @@ class Accounts:
 
     def _open(self, account: Account) -> int:
         """The account's number, which is new unless its key has been seen."""
-        known = self._known(account.attribute)
-        lookup = account.key or _UNKNOWN_ACCOUNT
-        if lookup not in known:
-            known[lookup] = len(self.keys)
+        # No document's value is `...`, so that can stand for the account without a key.
+        number = self._tables[account.attribute].number_of(account.key or ..., len(self.keys))
+        if number == len(self.keys):
             self.attributes.append(account.attribute)
             self.keys.append(account.key)
             self.labels.append(account.key if account.key == account.label else account.label)
             self.is_protected.append(account.is_protected)
-        return known[lookup]
-
-    def _known(self, attribute: str) -> dict[Any, int]:
-        return self._numbers.setdefault(attribute, {})
-
-
-_PLAIN = {str, int, bool, type(None)}
-_UNKNOWN_ACCOUNT = ...  # a dictionary key that no document's value can equal
+        return number
 
 
 def _spellings(value: Any) -> list[tuple[str, str | int]]:
     """The key and the spelling of each group that a value names."""
     if type(value) is int:
         return [(str(value), value)]
-    keys = keys_of(value)
-    names = {group_key(name): name for name in group_names(value)} if keys else {}
-    return [(key, names.get(key, key)) for key in keys]
+    if not isinstance(value, str | tuple | list):
+        return [(key, key) for key in keys_of(value)]
+    names = {group_key(name) or "": name for name in group_names(value)}
+    return [*names.items()]

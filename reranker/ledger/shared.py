@@ -16,7 +16,7 @@ from reranker.ledger.bookkeeper import Bookkeeper
 from reranker.ledger.pricing import Claims, PricedOrder, Pricing
 from reranker.ledger.stores.contract import Booking, Lookup
 
-REMEMBERED = 50_000  # accounts whose numbers a worker keeps; then it starts again
+REMEMBERED = 250_000  # accounts whose numbers a worker keeps; then it starts again
 LONGEST_NAME = 200
 SEPARATOR = "\t"  # between an account's attribute and its group
 ROUNDING = 1e-6  # the parts of a showing may add up to slightly over 1

@@ -163,7 +163,9 @@ def test_debts_fade_and_old_accounts_close(monkeypatch):
     assert ledger.balances().to_numpy() == pytest.approx(before.to_numpy() / 2)
     ledger.fade(60)
     assert ledger.rank([1, 2], ["a", "new"]).tolist() == [1, 0]
-    assert set(copy.deepcopy(ledger).balances().index) == {"a", "new"}
+    twin = copy.deepcopy(ledger)
+    twin.rank([1, 2], ["A", "new"])
+    assert sorted(twin.balances().index) == ["a", "new"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,110 @@
+"""A generated marketplace, and a count of what its sellers get from a stream of searches.
+
+Large sellers' listings are only slightly more relevant, which sorting turns into most of the page.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reranker.core.distribution import Floats, Indices
+from reranker.core.measures import discounts
+from reranker.fairness import FairExposure
+from reranker.ledger import ExposureLedger
+
+PAGE = 10
+ATTENTION = discounts(PAGE)
+ESTABLISHED = 10.0  # a group that is due this much has been in enough searches to judge
+
+
+@dataclass(frozen=True)
+class Market:
+    """Each array has a row for each query, and a column for each hit, best first."""
+
+    utilities: Floats  # what a model predicts
+    gains: Floats  # the true relevance
+    groups: Indices  # numbered from 0; -1 is unknown
+
+    def groups_of(self, query: int) -> list[int | None]:
+        return [group if group >= 0 else None for group in self.groups[query].tolist()]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ndcg: float
+    due: Floats  # by group
+    received: Floats
+
+    @property
+    def short(self) -> float:
+        """The share of established groups that got under three quarters of their due."""
+        established = self.due >= ESTABLISHED
+        return float(np.mean(self.received[established] < 0.75 * self.due[established]))
+
+
+def generate_market(
+    rng: np.random.Generator, sellers: int = 2000, queries: int = 300, hits: int = 40
+) -> Market:
+    size = 1 / np.arange(1, sellers + 1) ** 0.6
+    groups = rng.choice(sellers, (queries, hits), p=size / size.sum())
+    fit = rng.normal(-3, 1.2, (queries, hits)) + 0.3 * np.log(size / size[-1])[groups]
+    fit[::3] -= 2  # a third of the queries name one product, which alone fits well
+    fit[::3, 0] = 3
+    utilities = _sigmoid(fit)
+    gains = _sigmoid(fit + rng.normal(0, 0.5, fit.shape))
+    best_first = np.argsort(-utilities, axis=1)
+    return Market(
+        *(np.take_along_axis(table, best_first, 1) for table in (utilities, gains, groups))
+    )  # type: ignore[arg-type]
+
+
+def sorted_pages(traffic: Indices) -> Indices:
+    """A row of hits for each search. `traffic` holds the query of each search, in order."""
+    return np.tile(np.arange(PAGE), (len(traffic), 1))
+
+
+def pages_fair_in_each_search(
+    market: Market, traffic: Indices, policy: FairExposure, rng: np.random.Generator
+) -> Indices:
+    plans = {
+        query: policy.solve(market.utilities[query], market.groups_of(query))
+        for query in np.unique(traffic).tolist()
+    }
+    return np.array([plans[query].sample(rng)[:PAGE] for query in traffic.tolist()])
+
+
+def pages_from_ledger(market: Market, traffic: Indices, ledger: ExposureLedger) -> Indices:
+    groups = [market.groups_of(query) for query in range(len(market.groups))]
+    return np.array(
+        [ledger.rank(market.utilities[query], groups[query])[:PAGE] for query in traffic.tolist()]
+    )
+
+
+def judge(market: Market, traffic: Indices, pages: Indices, *, by_merit: bool = True) -> Outcome:
+    """Count what the pages gave. Groups are due their part of the utility, or else of the hits."""
+    ideal = np.sort(market.gains, axis=1)[:, : -PAGE - 1 : -1] @ ATTENTION
+    gained = market.gains[traffic[:, None], pages] @ ATTENTION
+    is_judged = ideal[traffic] > 0
+    ndcg = float(np.mean(gained[is_judged] / ideal[traffic][is_judged]))
+
+    shown = market.groups[traffic[:, None], pages]
+    exposure = (shown >= 0) * ATTENTION
+    to_groups = np.bincount(traffic, exposure.sum(axis=1), len(market.groups))
+    due = claim_parts(market, by_merit) * to_groups[:, None]
+    return Outcome(ndcg, _by_group(market, market.groups, due), _by_group(market, shown, exposure))
+
+
+def claim_parts(market: Market, by_merit: bool) -> Floats:
+    """Each hit's part of its query's claims."""
+    claims = (market.groups >= 0) * (market.utilities if by_merit else 1.0)
+    return np.asarray(claims / np.maximum(claims.sum(axis=1, keepdims=True), 1e-300))
+
+
+def _by_group(market: Market, groups: Indices, amounts: Floats) -> Floats:
+    totals = np.bincount(groups.ravel() + 1, amounts.ravel(), market.groups.max() + 2)
+    return totals[1:].astype(np.float64)
+
+
+def _sigmoid(values: Floats) -> NDArray[np.float64]:
+    return 1 / (1 + np.exp(-values))

@@ -184,18 +184,20 @@ def hindsight(case: Case, rng: np.random.Generator) -> np.ndarray:
     Some dues are more than any page can give, so prices are bounded by what wins the last rank.
     """
     market, traffic = case.market, case.traffic
-    scaled = market.utilities / (market.utilities[:, :PAGE] @ ATTENTION)[:, None]
+    scaled = market.utilities / (market.utilities[:, :PAGE] @ ATTENTION + 1e-12)[:, None]
     searches = np.bincount(traffic, minlength=len(scaled))
     due = case.judge(sorted_pages(traffic)).due
     target, bounds = (0.8, (0, 1 / ATTENTION.sum())) if case.has_many else (1, (-1, 1))
     prices, last_rounds = np.zeros(len(due)), []
+    turns, last_debt = np.ones(len(due)), np.zeros(len(due))
     for step in range(ROUNDS):
         pages = pages_at_prices(scaled, market.groups, prices)
         shown = np.take_along_axis(market.groups, pages, axis=1).ravel() + 1
         received = np.bincount(shown, np.outer(searches, ATTENTION).ravel(), len(due) + 1)[1:]
         debt = (target * due - received) / np.maximum(due, 10)
-        prices = prices + 0.1 * debt / np.sqrt(1 + step)
-        prices = np.clip(prices, *bounds)
+        # A group's step shrinks when its debt changes sign (Kesten's rule).
+        turns += debt * last_debt < 0
+        prices, last_debt = np.clip(prices + 0.2 * debt / turns**0.75, *bounds), debt
         last_rounds += [pages] * (step >= ROUNDS // 2)
     in_turn = pd.Series(traffic).groupby(traffic).cumcount().to_numpy() * 7
     start = rng.integers(len(last_rounds), size=len(scaled))[traffic]

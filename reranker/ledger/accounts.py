@@ -88,7 +88,7 @@ class Accounts:
                 if layer == len(layers):
                     layers.append(np.full(len(values), UNKNOWN))
                 layers[layer][document] = number
-        return np.array(layers)
+        return layers[0][None] if len(layers) == 1 else np.array(layers)
 
     def _read(self, attribute: str, value: Any) -> list[Account]:
         if self._are_ids:

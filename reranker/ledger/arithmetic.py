@@ -182,15 +182,15 @@ def price_window(
     parts: Floats,
     balances: Floats,
     targets: Floats,
-    floors: Floats,
+    only_raises: bool,
     kind: int,
     max_cost: float,
 ) -> tuple[Indices, Floats, bool, bool, float]:
     """Order a window by the balances of its accounts.
 
-    An account's debt is `target * due - received`, but at least its floor. Returns the order,
-    each document's price in units of utility, whether any seen rank changed, whether `max_cost`
-    lowered the prices, and the largest part of its due by which a group is behind.
+    An account's debt is `target * due - received`; with `only_raises`, a surplus is ignored.
+    Returns the order, each document's price in units of utility, whether any seen rank changed,
+    whether `max_cost` lowered the prices, and the largest part of its due that a group is behind.
     """
     n, first_place = len(utilities), seen[0]
     lowest = page = 0.0
@@ -207,7 +207,8 @@ def price_window(
         due = balances[account, DUE] / first_place
         if due > 0:
             gains[account] = GAIN / (HEAD_START + due) ** POWER
-            debt = targets[account] * due - balances[account, RECEIVED] / first_place
+            target = 1.0 if parts[account] == AS_SORTED else targets[account]
+            debt = target * due - balances[account, RECEIVED] / first_place
             debts[account] = debt
             if debt > max(BEHIND_PLACES, BEHIND_PART * due) and parts[account] > 0:
                 behind = max(behind, debt / due)
@@ -219,7 +220,9 @@ def price_window(
             account = members[layer, document]
             if account == NONE:
                 continue
-            pressure = gains[account] * max(debts[account], floors[account])
+            pressure = gains[account] * debts[account]
+            if only_raises and parts[account] != AS_SORTED:
+                pressure = max(pressure, 0.0)
             own = pressure * (1 + abs(pressure) / GENTLE)
             own = max(-HIGHEST_PRICE, min(own, HIGHEST_PRICE))
             if kind == TREATMENT and parts[account] > 0:

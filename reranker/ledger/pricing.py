@@ -24,7 +24,7 @@ from reranker.fairness.shares import GivenShares, Shares, match_shares, read_sha
 from reranker.fairness.solver.rates import IMPACT, MAX_ATTRIBUTES, PARITY, TREATMENT
 from reranker.ledger import arithmetic
 from reranker.ledger.accounts import UNKNOWN, Accounts
-from reranker.ledger.arithmetic import AS_SORTED, Flags
+from reranker.ledger.arithmetic import Flags
 
 KINDS = {
     "demographic_parity": PARITY,
@@ -44,12 +44,11 @@ class Claims:
     pinned: Flags
     tiers: Indices  # empty if there are none
     by_utility: Indices  # the order without prices
-    members: Indices  # (layers, n) each document's accounts, as indices into the next five
+    members: Indices  # (layers, n) each document's accounts, as indices into the next four
     numbers: Indices  # in `Accounts`
     attributes: Indices
     parts: Floats  # of their attribute's claims
     targets: Floats  # the part of its due that each must receive
-    floors: Floats  # the least that each debt counts as
     is_comparable: bool
     missing: dict[str, float]  # the share of each group that has one, but no document
 
@@ -132,13 +131,8 @@ class Pricing:
             for layers in by_attribute.values():
                 layers[:, is_pinned] = UNKNOWN
         stated, missing = self._stated_shares(accounts, by_attribute, shares)
-        layer_attribute = [at for at, layers in enumerate(by_attribute.values()) for _ in layers]
         members, numbers, attributes, parts, is_comparable = arithmetic.find_claims(
-            values,
-            np.concatenate([*by_attribute.values()]),
-            np.array(layer_attribute),
-            stated,
-            self._kind,
+            values, *_stacked([*by_attribute.values()]), stated, self._kind
         )
         if len(by_attribute) > 1:
             numbers[-len(by_attribute) :] = [accounts.unknown_in(name) for name in by_attribute]
@@ -151,7 +145,7 @@ class Pricing:
             numbers,
             attributes,
             parts,
-            *self._bounds(accounts, numbers, parts),
+            self._targets(accounts, numbers),
             is_comparable,
             missing,
         )
@@ -170,7 +164,7 @@ class Pricing:
                 claims.parts,
                 balances,
                 claims.targets,
-                claims.floors,
+                bool(self.terms.tolerance or self.terms.protected),
                 self._kind,
                 self.terms.max_cost,
             )
@@ -242,16 +236,20 @@ class Pricing:
             missing.update(absent)
         return np.concatenate(shares), missing
 
-    def _bounds(self, accounts: Accounts, numbers: Indices, parts: Floats) -> tuple[Floats, Floats]:
-        """With a tolerance or protected groups, a debt raises a group and a surplus is ignored."""
-        tolerance, protected = self.terms.tolerance, self.terms.protected
-        targets = np.full(len(numbers), 1 - tolerance)
-        floors = np.full(len(numbers), 0.0 if tolerance or protected else -np.inf)
-        if protected:
-            targets *= [accounts.is_protected[number] for number in numbers.tolist()]
-        if len(parts) and parts[-1] == AS_SORTED:
-            targets[parts == AS_SORTED], floors[parts == AS_SORTED] = 1.0, -np.inf
-        return targets, floors
+    def _targets(self, accounts: Accounts, numbers: Indices) -> Floats:
+        """The part of its due that each account must receive."""
+        target = 1 - self.terms.tolerance
+        if not self.terms.protected:
+            return np.array([target] * len(numbers))
+        return np.array([target * accounts.is_protected[number] for number in numbers.tolist()])
+
+
+def _stacked(by_attribute: list[Indices]) -> tuple[Indices, Indices]:
+    """Every attribute's layers in one table, and the attribute of each layer."""
+    if len(by_attribute) == 1:
+        return by_attribute[0], np.zeros(len(by_attribute[0]), np.int64)
+    attributes = np.repeat(np.arange(len(by_attribute)), [*map(len, by_attribute)])
+    return np.concatenate(by_attribute), attributes
 
 
 def replay(

@@ -1,5 +1,6 @@
 """A ledger whose books are in a store, so that workers and replicas share them."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -51,7 +52,7 @@ class SharedLedger:
     ) -> Ticket:
         """Order candidates, whose scores are their utilities, at the prices of this draw."""
         claims, names = self._claims(candidates, shares)
-        fingerprints = np.array([crc32(name.encode()) for name in names], "<u4").tobytes()
+        fingerprints = struct.pack(f"<{len(names)}I", *(crc32(name.encode()) for name in names))
         snapshot = await keeper.snapshot(Lookup(book, draw, names, fingerprints), wait)
         plan = self.pricing.order(claims, _balances(snapshot or b"", fingerprints))
         return Ticket(plan, book, draw, names, snapshot is not None)

@@ -91,7 +91,7 @@ class Ledgers:
         assert ledger and self._keeper, "a catalog with ledgers opens the store"
         ticket = await ledger.order(
             self._keeper,
-            _book(ranker, showing.source),
+            _name_of_books(ranker, showing.source),
             showing.identity,
             replace(gathered.candidates, scores=utilities),
             gathered.shares,
@@ -103,9 +103,8 @@ class Ledgers:
 
     def book(self, ranked: Ranked, offset: int, size: int) -> None:
         """Book a page that was served, if a ledger ordered it."""
-        if isinstance(ranked, Priced) and self._keeper:
-            ticket, most = ranked.ticket, ranked.most_showings
-            self._keeper.book(ranked.ledger.booking(ticket, offset, offset + size, most))
+        if isinstance(ranked, Priced):  # once the response is on its way
+            asyncio.get_running_loop().call_soon(self._book, ranked, offset, offset + size)
 
     async def report(self) -> dict[str, Any]:
         """For an operator: each set of books, with the groups that are owed most."""
@@ -126,6 +125,12 @@ class Ledgers:
                 family.add_metric([*labels.values()], getattr(standing, name))
             families.append(family)
         return [*families]
+
+    def _book(self, ranked: Priced, start: int, end: int) -> None:
+        if self._keeper:
+            self._keeper.book(
+                ranked.ledger.booking(ranked.ticket, start, end, ranked.most_showings)
+            )
 
     def _open(self, settings: LedgerSettings) -> Bookkeeper:
         def count(result: str, pages: int) -> None:
@@ -148,7 +153,7 @@ class Ledgers:
         try:
             for ranker, ledger in _with_ledgers(self._catalog):
                 for source in SOURCES:
-                    book = _book(ranker, source)
+                    book = _name_of_books(ranker, source)
                     standing = await read_standing(keeper.store, book, ledger.pricing)
                     labels = dict(zip(LABELS, (ranker.index, ranker.name, source), strict=True))
                     if standing.accounts or source == "search":
@@ -169,7 +174,7 @@ def _with_ledgers(catalog: Catalog) -> list[tuple[Ranker, SharedLedger]]:
     return [(ranker, ranker.ledger) for ranker in rankers if ranker.ledger]
 
 
-def _book(ranker: Ranker, source: str) -> str:
+def _name_of_books(ranker: Ranker, source: str) -> str:
     """Debts mean nothing under another constraint, and nobody saw the pages of shadow mode."""
     settings = ranker.settings
     return book_name(ranker.index, ranker.name, settings.constraint, settings.shadow, source)

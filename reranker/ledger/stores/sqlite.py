@@ -47,7 +47,6 @@ CREATE TABLE IF NOT EXISTS accounts (
 CREATE TABLE IF NOT EXISTS draws (
     name TEXT UNIQUE NOT NULL, expires REAL NOT NULL, showings REAL NOT NULL, snapshot BLOB NOT NULL
 );
-CREATE INDEX IF NOT EXISTS draws_by_expiry ON draws (expires);
 """
 _FADE = "pow(0.5, max(?1 - updated, 0) / ?2)"  # ?1 is always the time, and ?2 the half-life
 _ADD = f"""
@@ -58,6 +57,8 @@ _READ = f"""
 SELECT coalesce(due * {_FADE}, 0), coalesce(received * {_FADE}, 0)
 FROM json_each(?4) LEFT JOIN accounts ON name = ?3 || value
 """
+_READ_DRAW = "SELECT showings, snapshot FROM draws WHERE name = ?"
+_WRITE_DRAW = "REPLACE INTO draws VALUES (?, ?, ?, ?)"  # at the end, so the first expire first
 _SCAN = f"""
 SELECT name, due * {_FADE}, received * {_FADE} FROM accounts WHERE name > ?3 ORDER BY name LIMIT ?4
 """
@@ -123,40 +124,33 @@ class SqliteStore:
 
     def _book(self, database: sqlite3.Connection, booking: Booking, now: float) -> None:
         draw = booking.book + booking.draw
-        found = database.execute("SELECT showings FROM draws WHERE name = ?", (draw,)).fetchone()
-        showings = found[0] if found else 0.0
+        showings, snapshot = database.execute(_READ_DRAW, (draw,)).fetchone() or (0.0, b"")
         if showings + booking.showings <= booking.most_showings:
             showings += booking.showings
             rows = zip(booking.names, booking.due, booking.received, strict=True)
             database.executemany(
                 _ADD, [(now, self._half_life, booking.book + name, *sums) for name, *sums in rows]
             )
-        database.execute(
-            "INSERT INTO draws VALUES (?1, ?2, ?3, x'') "
-            "ON CONFLICT DO UPDATE SET expires = ?2, showings = ?3",
-            (draw, now + DRAW_SECONDS, showings),
-        )
+        database.execute(_WRITE_DRAW, (draw, now + DRAW_SECONDS, showings, snapshot))
 
     def _snapshot(self, database: sqlite3.Connection, lookup: Lookup, now: float) -> bytes:
         draw = lookup.book + lookup.draw
-        found = database.execute("SELECT snapshot FROM draws WHERE name = ?", (draw,)).fetchone()
+        found = database.execute(_READ_DRAW, (draw,)).fetchone()
         if found:
-            return bytes(found[0])
+            return bytes(found[1])
         names = msgspec.json.encode(lookup.names).decode()
         rows = database.execute(_READ, (now, self._half_life, lookup.book, names))
         sums = [value for row in rows for value in row]
         snapshot = lookup.fingerprints + struct.pack(f"<{len(sums)}f", *sums)
-        database.execute(
-            "INSERT INTO draws VALUES (?, ?, 0, ?)", (draw, now + DRAW_SECONDS, snapshot)
-        )
+        database.execute(_WRITE_DRAW, (draw, now + DRAW_SECONDS, 0.0, snapshot))
         return snapshot
 
     def _drop_draws(self, database: sqlite3.Connection, now: float) -> bool:
         """Drop some expired draws. True if there may be more."""
-        expired = "SELECT rowid FROM draws WHERE expires < ? LIMIT ?"
-        rows = database.execute(expired, (now, CHUNK // 5)).fetchall()
-        database.executemany("DELETE FROM draws WHERE rowid = ?", rows)
-        return len(rows) == CHUNK // 5
+        oldest = database.execute("SELECT rowid, expires FROM draws ORDER BY rowid LIMIT 100")
+        expired = [(row, now) for row, expires in oldest if expires < now]
+        database.executemany("DELETE FROM draws WHERE rowid = ? AND expires < ?", expired)
+        return bool(expired)
 
     async def _accounts_after(self, name: str, most: int, now: float) -> list[Balance]:
         values = (now, self._half_life, name, most)

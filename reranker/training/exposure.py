@@ -6,10 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reranker.core.kernels import kernel
-from reranker.core.measures import Floats, Ints, ratio
+from reranker.core.measures import Floats, Ints, rank_order, ratio
 from reranker.training.datasets.judgments import Judgments
 
 _ROWS, _SUM, _SQUARES = range(3)
+_FEW_RANKS = 50
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,13 @@ class Exposure:
         """`attention` is that of the ranks that are seen. Tied rows share their places."""
         groups = len(judgments.sides)
         sums, mixed = np.zeros((groups, 2, 3)), np.zeros(groups)
-        arrays = (judgments.offsets, judgments.sides, judgments.query_weights)
-        _add_lists(np.nan_to_num(scores, nan=-1e308), *arrays, attention, sums, mixed)
+        scores, offsets, sides = np.fmax(scores, -1e308), judgments.offsets, judgments.sides
+        if len(attention) > _FEW_RANKS:  # inserting many scores is quick only if they are sorted
+            order = rank_order(scores, offsets)
+            scores, sides = scores[order], sides.take(order, axis=1)
+        seen = np.zeros(len(scores))
+        _share_attention(scores, offsets, attention, seen)
+        _add_lists(seen, offsets, sides, judgments.query_weights, sums, mixed)
         return cls(sums, mixed)
 
     def __add__(self, other: "Exposure") -> "Exposure":
@@ -56,47 +62,58 @@ class Exposure:
 
 
 @kernel()
+def _share_attention(scores: Floats, offsets: Ints, attention: Floats, seen: Floats) -> None:
+    best, best_rows = np.empty(len(attention)), np.empty(len(attention), np.int64)
+    for query in range(len(offsets) - 1):
+        first, end = offsets[query], offsets[query + 1]
+        depth = min(len(attention), end - first)
+        # An insertion sort that keeps only the rows that are seen.
+        for row in range(first, end):
+            if row - first >= depth and scores[row] <= best[depth - 1]:
+                continue
+            rank = min(row - first, depth - 1)
+            while rank > 0 and best[rank - 1] < scores[row]:
+                best[rank], best_rows[rank] = best[rank - 1], best_rows[rank - 1]
+                rank -= 1
+            best[rank], best_rows[rank] = scores[row], row
+        start, total = 0, 0.0
+        for rank in range(depth):
+            total += attention[rank]
+            if rank + 1 < depth and best[rank + 1] < best[rank]:
+                for place in range(start, rank + 1):
+                    seen[best_rows[place]] = total / (rank + 1 - start)
+                start, total = rank + 1, 0.0
+        # The last tie may reach beyond the ranks that are seen.
+        tied = 0
+        for row in range(first, end):
+            tied += scores[row] == best[start]
+        for row in range(first, end):
+            if scores[row] == best[start]:
+                seen[row] = total / tied
+
+
+@kernel(fastmath=True)
 def _add_lists(
-    scores: Floats,
+    seen: Floats,
     offsets: Ints,
     sides: NDArray[np.int8],
     weights: Floats,
-    attention: Floats,
     sums: Floats,
     mixed: Floats,
 ) -> None:
     for query in range(len(offsets) - 1):
-        first, end = offsets[query], offsets[query + 1]
-        seen = _attention_by_row(scores[first:end], attention)
+        first, end = np.uint64(offsets[query]), np.uint64(offsets[query + 1])
         for group in range(len(sides)):
             present = 0
-            for column, side in enumerate((1, -1)):
-                rows, total, squares = 0.0, 0.0, 0.0
-                for row in range(len(seen)):
-                    inside = 1.0 if sides[group, first + row] == side else 0.0
+            for column in range(2):
+                side, rows, total, squares = 1 - 2 * column, 0.0, 0.0, 0.0
+                for row in range(first, end):
+                    inside = 1.0 if sides[group, row] == side else 0.0
                     rows += inside
                     total += inside * seen[row]
-                    squares += inside * seen[row] ** 2
+                    squares += inside * seen[row] * seen[row]
                 sums[group, column, _ROWS] += weights[query] * rows
                 sums[group, column, _SUM] += weights[query] * total
                 sums[group, column, _SQUARES] += weights[query] * squares
                 present += rows > 0
             mixed[group] += present == 2
-
-
-@kernel()
-def _attention_by_row(scores: Floats, attention: Floats) -> Floats:
-    unseen = len(scores) - len(attention)
-    lowest = np.partition(scores, unseen)[unseen] if unseen > 0 else -np.inf
-    top = np.flatnonzero(scores >= lowest)
-    top = top[np.argsort(-scores[top])]
-    seen, rank = np.zeros(len(scores)), 0
-    while rank < len(top):
-        end = rank + 1
-        while end < len(top) and scores[top[end]] == scores[top[rank]]:
-            end += 1
-        share = attention[rank:end].sum() / (end - rank)
-        for place in range(rank, end):
-            seen[top[place]] = share
-        rank = end
-    return seen

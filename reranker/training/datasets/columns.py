@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,8 @@ OLD_ORDERS = {"logged_rank": -1, "rank": -1, "score": 1, ENGINE_SCORE: 1}
 # A categorical feature gets one input for each of its commonest values that has enough rows.
 MAX_VALUES, LEAST_ROWS = 100, 5
 
-_SAMPLE_RUNS, _RUN_ROWS = 20, 1000
+_SAMPLE_RUNS, _RUN_ROWS = 20, 500
+_LARGE_CELLS = 20_000_000
 _ENOUGH_TO_TELL = 50  # rows
 _DATE = r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4}"
 _PERSONAL = re.compile(
@@ -113,6 +115,20 @@ def sample(table: pd.DataFrame) -> pd.DataFrame:
     return table.take((starts[:, None] + np.arange(_RUN_ROWS)).ravel())
 
 
+def halve_large_table(table: pd.DataFrame) -> None:
+    """Hold a large table's numbers in single precision, as a linear fit does anyway. In place.
+
+    A column that lies far from 0, as timestamps do, would lose digits that matter, and is kept.
+    """
+    if table.size < _LARGE_CELLS:
+        return
+    for name in filter(may_be_feature, table.columns[table.dtypes == np.float64]):
+        some = table[name].iloc[:: len(table) // 1000 + 1]
+        if abs(some.mean()) < 10 * some.std() and some.std() > 1e-20:
+            with suppress(FloatingPointError), np.errstate(over="raise"):
+                table[name] = table[name].to_numpy().astype(np.float32)
+
+
 def other_columns(table: pd.DataFrame, features: Sequence[str] = ()) -> list[str]:
     """The columns that are neither ids, labels, groups nor these features."""
     taken = ("qid", "query", "docno", "label", *features)
@@ -173,7 +189,7 @@ def _stands_for_group(rows: pd.DataFrame, name: str) -> bool:
     """Whether a column of a few values tells each row's group almost without fail."""
     column = rows[name]
     is_number = column.dtype.kind in "iufb"
-    if is_number and column.iloc[:_RUN_ROWS].nunique() > MAX_VALUES:
+    if is_number and len(np.unique(column.to_numpy()[: 3 * MAX_VALUES])) > MAX_VALUES:
         return False
     for attribute in group_columns(rows).values():
         known = (column.notna() & rows[attribute].notna()).to_numpy()

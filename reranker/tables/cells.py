@@ -28,7 +28,9 @@ def from_arrow(text: Any, index: "pd.Index[Any]") -> "pd.Series[Any]":
 
 def to_arrow(text: "pd.Series[Any]") -> Any:
     array = pa.array(text.array)
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    if not isinstance(array, pa.ChunkedArray):
+        return array
+    return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
 
 
 def frame_from_arrow(table: Any) -> pd.DataFrame:
@@ -61,7 +63,9 @@ def as_text(column: "pd.Series[Any]") -> "pd.Series[Any]":
         return pd.Series(categories.take(codes, allow_fill=True), index=column.index)
     if not isinstance(column.dtype, pd.StringDtype):
         column = column.astype(object).map(_cell_text, na_action="ignore")
-    text = pc.utf8_trim_whitespace(to_arrow(column.astype("str")))
+    given = to_arrow(column.astype("str"))
+    trimmed = pc.utf8_trim_whitespace(given)
+    text = given if trimmed.equals(given) else trimmed  # so that a clean table is not held twice
     blank = pc.equal(text, "")
     if pc.any(blank).as_py():
         text = pc.if_else(blank, None, text)

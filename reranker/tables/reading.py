@@ -1,5 +1,6 @@
 """Tell a table's format, and read it whole or in batches."""
 
+import mmap
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from urllib.parse import unquote
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
 
 from indexer.basics import files
@@ -87,33 +89,36 @@ def standard_batches(path: Path, naming: Naming) -> Iterator[pd.DataFrame]:
 
 
 class _Column:
-    """Gathers one column from a table's batches.
-
-    Numbers grow in place, so that a table never takes twice its size while it is joined.
-    """
+    """Gathers one column from a table's batches, so that a table never takes twice its size."""
 
     def __init__(self) -> None:
-        self._number_type: np.dtype[Any] | None = None
-        self._numbers = bytearray()  # the first rows, for as long as they have that type
+        self._numbers: NDArray[Any] | None = None  # the first rows, while they have one type
+        self._filled = 0  # of `_numbers`
         self._pieces: list[pd.Series[Any]] = []  # the other rows
         self._rows = 0
 
     def add(self, piece: "pd.Series[Any]", start: int) -> None:
         self._pad(start)
-        if start == 0 and isinstance(piece.dtype, np.dtype) and piece.dtype.kind in "iufb":
-            self._number_type = piece.dtype
-        if not self._pieces and self._number_type is not None and piece.dtype == self._number_type:
-            self._numbers += np.ascontiguousarray(piece).data
-        else:
-            self._pieces.append(piece.copy())  # a view would keep its whole batch alive
         self._rows += len(piece)
+        if start == 0 and isinstance(piece.dtype, np.dtype) and piece.dtype.kind in "iufb":
+            self._numbers = np.empty(len(piece), piece.dtype)
+        if self._pieces or self._numbers is None or piece.dtype != self._numbers.dtype:
+            self._pieces.append(piece.copy())  # a view would keep its whole batch alive
+            return
+        if self._rows > len(self._numbers):
+            # Unlike the heap, a mapping takes memory only as it fills, and gives all of it back.
+            room = mmap.mmap(-1, 4 * self._rows * self._numbers.itemsize, mmap.MAP_PRIVATE)
+            grown = np.frombuffer(room, self._numbers.dtype)
+            grown[: self._filled] = self._numbers[: self._filled]
+            self._numbers = grown
+        self._numbers[self._filled : self._rows] = piece.to_numpy()
+        self._filled = self._rows
 
     def whole(self, name: str, rows: int) -> "pd.Series[Any]":
         self._pad(rows)
         pieces = self._pieces
-        if self._number_type is not None:
-            numbers = np.frombuffer(self._numbers, self._number_type)
-            pieces = [pd.Series(numbers, copy=False), *pieces]
+        if self._numbers is not None:
+            pieces = [pd.Series(self._numbers[: self._filled], copy=False), *pieces]
         if len(pieces) == 1:
             return pieces[0].reset_index(drop=True)
         if all(piece.dtype == "category" for piece in pieces):
@@ -123,6 +128,8 @@ class _Column:
         if is_mixed:
             pieces = [p if p.dtype.kind == "O" else cells.as_text(p) for p in pieces]
         column = pd.concat(pieces, ignore_index=True)
+        if column.dtype == "str":  # in one piece, which frees the memory around its many small ones
+            column = cells.from_arrow(cells.to_arrow(column), column.index)
         if may_be_feature(name) and (is_mixed or column.dtype == object):
             return cells.inferred(column.infer_objects())
         return column

@@ -17,6 +17,7 @@ from reranker.tables.names import Naming
 
 # PyTerrier keeps a row's features as one array, in this column.
 PACKED_FEATURES = "features"
+LARGE_ROWS = 100_000  # after which Arrow holds on to enough spare memory to be worth returning
 
 
 class ArrowStream(Protocol):
@@ -62,7 +63,10 @@ def standardize(
     """
     frame = as_pandas(frame, source)
     naming = Naming(columns or {}, require, groups, features)
-    return Standardizer(naming, source, lambda row: f"row {row}").convert(frame)
+    table = Standardizer(naming, source, lambda row: f"row {row}").convert(frame)
+    if len(table) > LARGE_ROWS:
+        pa.default_memory_pool().release_unused()
+    return table
 
 
 def feature_names(frame: AnyFrame) -> list[str]:

@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.basics.fields import name_key
 from indexer.basics.groups import check_categories
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.groups import Spellings
@@ -155,8 +156,10 @@ class ArrayWriter:
             if is_filled.any():
                 values[name] = rows
                 has_group |= is_filled
+            elif name_key(self._field_of(name)) in map(name_key, source.fields):
+                self._refuse_as_blank([name])
         if not values:
-            self._refuse_as_blank()
+            self._refuse_as_blank(list(self._columns))
         kept = slice(None) if has_group.all() else has_group  # a slice makes no copy
         return np.asarray(hashes)[kept], {name: rows[kept] for name, rows in values.items()}
 
@@ -179,9 +182,12 @@ class ArrayWriter:
                 self._refuse_as_repeated(hashes[clashes[0]])
         return np.delete(hashes, repeats), {n: np.delete(v, repeats) for n, v in values.items()}
 
-    def _refuse_as_blank(self) -> NoReturn:
-        source, attributes = self._source, self._job.attributes
-        wanted = [derived.field if derived else name for name, derived in attributes.items()]
+    def _field_of(self, attribute: str) -> str:
+        derived = self._job.attributes[attribute]
+        return derived.field if derived else attribute
+
+    def _refuse_as_blank(self, attributes: list[str]) -> NoReturn:
+        source, wanted = self._source, list(map(self._field_of, attributes))
         hint = "" if wanted[0] in source.fields else did_you_mean(wanted[0], source.fields)
         raise EvenrankError(
             f"No document has {' or '.join(map(repr, wanted))} in {source.name}.{hint} "

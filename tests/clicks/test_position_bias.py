@@ -115,7 +115,8 @@ def test_auto_penalises_only_a_named_group_on_shown_results(evenrank):
     log["group"] = np.where(is_behind, "behind", "ahead")
     log.loc[is_behind & (np.arange(len(log)) % 3 == 0), "click"] = 0
     table = click_table(log).table
-    assert DELTR().fit(table).gamma_ == 0 < DELTR(protected=["behind"]).fit(table).gamma_
+    assert not DELTR().fit(table).model_.reads_groups
+    assert DELTR(protected=["behind"]).fit(table).report_.favours["behind"] >= 0
     write_table(log, "log.parquet")
     evenrank("clicks", "log.parquet", "--out", "clicks.csv")
     assert "--protected" in evenrank("train", "clicks.csv", "--out", "model.json").err

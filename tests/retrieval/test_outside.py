@@ -107,6 +107,7 @@ def test_look_ups_agree_with_a_dictionary(in_this_process, tmp_path):
         ("sku,owner\n1,a\n", "no column of document ids"),
         ("id,ownr\n1,a\n", "Did you mean 'ownr'"),
         ("id,owner\n", "No document has"),
+        ("id,owner,listings\n1,,3\n", "No document has 'owner'"),
         ("id,owner\n1,a\n,b\n", "line 3: the id is blank"),
         ("id,owner\n1,0.04\n2,0.5\n3,0.7\n", "derived"),
         ("id,listings\n1,many\n", "'many'.*a number"),

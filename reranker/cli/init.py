@@ -12,6 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--group", required=True, action="append", metavar="FIELD", help="repeatable"
     )
+    parser.add_argument(
+        "--groups-from", type=Path, metavar="FILE", help="a table of groups that the index lacks"
+    )
     parser.add_argument("--url", help="the cluster (default: http://127.0.0.1:9200)")
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="where to write (default: ./evenrank.toml)"
@@ -27,5 +30,6 @@ def run(arguments: argparse.Namespace) -> None:
     if path.exists() and not arguments.force:
         raise EvenrankError(f"{path} exists. Edit it, or pass --force to replace it.")
     cluster = ClusterSettings(url=arguments.url or DEFAULT_URL)
-    write_text(path, starter_settings(cluster, arguments.index, arguments.group))
+    text = starter_settings(cluster, arguments.index, arguments.group, arguments.groups_from, path)
+    write_text(path, text)
     print(f"Wrote {path}. Make its `query` your application's own, then run `evenrank serve`.")

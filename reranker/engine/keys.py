@@ -1,6 +1,6 @@
 """Find a `key`: a field with doc values that names each document.
 
-With one, the proxy reads no stored document for its window, which is most of a search's cost.
+With one, the proxy reads no stored document for its window, which makes a search much quicker.
 """
 
 import logging
@@ -72,7 +72,7 @@ def _find_key(client: OpenSearch, schema: Schema, reader: WindowReader) -> Found
         values = [value for (value,) in held]
         if list(map(str, values)) == [hit.id for hit in hits]:
             copies[field] = values
-        elif total >= ENOUGH_DOCUMENTS or _is_named_as_id(field):
+        elif not reader.needs_ids and (total >= ENOUGH_DOCUMENTS or _is_named_as_id(field)):
             others[field] = values
     others = {field: values for field, values in others.items() if _is_mute(values, attributes)}
     for field, values in [*copies.items(), *others.items()][:MOST_TRIED]:

@@ -2,16 +2,19 @@
 
 import json
 import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from opensearchpy import OpenSearch
 
 from indexer.connection import explained
-from reranker.config import COLUMNS, ClusterSettings
+from reranker.config import COLUMNS, DEFAULT_FILE, ClusterSettings, IndexSettings
 from reranker.engine.groups import GroupCounts
 from reranker.engine.hits import WindowReader
 from reranker.engine.keys import IDENTIFIER, SAMPLE_SIZE, FoundKey, find_key
+from reranker.engine.outside import load_outside_groups
 from reranker.engine.schema import NUMBER_TYPES, Schema, read_schema
 from reranker.features import PLACEHOLDER
 
@@ -40,7 +43,7 @@ port = 9280  # point your application here
 # path = "impressions"  # record what is served, for `evenrank clicks` and `evenrank audit`
 
 [indices.{index}]
-group = {group}
+{group}
 {key}window = 100  # hits considered
 depth = 10  # ranks that count as seen
 # Also: disparate_treatment, disparate_impact, individual, fa_ir, none.
@@ -68,14 +71,32 @@ tolerance = 0.5  # a group is lifted only while it has under half of its share
 # With a model, prefer disparate_treatment, max_cost = 0.05 and tolerance = 0.2."""
 
 
-def starter_settings(cluster: ClusterSettings, index: str, groups: Sequence[str]) -> str:
-    """The text of a settings file for `index`, whose fields `groups` hold the groups.
+def starter_settings(
+    cluster: ClusterSettings,
+    index: str,
+    groups: Sequence[str],
+    groups_from: Path | None = None,
+    destination: Path = DEFAULT_FILE,
+) -> str:
+    """The text of a settings file. What it chooses for the user's sake, it logs with the reason.
 
-    What it chose for the user's sake, it also logs, with the reason.
+    Args:
+        cluster: where the index is.
+        index: the index or alias that is searched.
+        groups: the attributes that hold the groups.
+        groups_from: a table that holds those attributes, if the index does not.
+        destination: where the file will be, since its paths are relative to that.
     """
     client = cluster.connect()
     schema = read_schema(client, index)
-    reader = WindowReader(schema, groups, {})
+    group_lines = f"group = {_quoted(groups[0] if len(groups) == 1 else list(groups))}"
+    outside = None
+    if groups_from:
+        settings = IndexSettings(group=list(groups), groups_from=str(groups_from))
+        outside = load_outside_groups(settings, cluster)
+        relative = os.path.relpath(groups_from.resolve(), destination.resolve().parent)
+        group_lines += f"\ngroups_from = {_quoted(relative)}"
+    reader = WindowReader(schema, groups, {}, outside=outside)
     counts = reader.count_groups(client)
     with explained(client, f"summarise the fields of {index!r}"):
         key = None if schema.id_field else find_key(client, schema, reader)
@@ -95,7 +116,7 @@ def starter_settings(cluster: ClusterSettings, index: str, groups: Sequence[str]
     return TEMPLATE.format(
         url=_quoted(cluster.urls[0]),
         index=_toml_key(index),
-        group=_quoted(groups[0] if len(groups) == 1 else list(groups)),
+        group=group_lines,
         key=_key_line(key),
         scope=_scope_lines(counts),
         query=f'query = "{PLACEHOLDER}", type = "most_fields", {fields}',

@@ -102,6 +102,16 @@ def test_many_groups_get_traffic_scope_and_a_bounded_cost(evenrank, engine_url, 
     assert "300 groups" in Path("evenrank.toml").read_text()
 
 
+def test_the_groups_may_be_in_a_table(evenrank, engine_url, index):
+    Path("owners.csv").write_text("id,owner\n" + "".join(f"{n},o{n % 20}\n" for n in range(COUNT)))
+    Path("etc").mkdir()
+    where = ["--url", engine_url, "--groups-from", "owners.csv", "--config", "etc/evenrank.toml"]
+    assert evenrank("init", "--index", index, "--group", "owner", *where).code == 0
+    settings = load_settings("etc/evenrank.toml").index(index)
+    assert Path(settings.groups_from).samefile("owners.csv")
+    assert (settings.key, settings.scope) == ("number", "traffic")
+
+
 def test_a_keyword_is_a_categorical_feature(client, index):
     features = {"brand": {"field": "brand"}, "seller": {"field": "seller"}}
     pairs = pd.DataFrame({"query": "lamp", "docno": ["1", "2", "3"]})

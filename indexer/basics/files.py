@@ -26,8 +26,6 @@ FORMATS: dict[str, Format] = {
     **dict.fromkeys((".run", ".trec"), "run"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods", ".numbers"), "workbook"),
 }
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".bulk")
-PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
 def is_gzipped(path: Path) -> bool:
@@ -96,10 +94,6 @@ def read_lines(text: IO[str], path: Path) -> Iterator[str]:
                 "Put each record on a line of its own."
             )
         yield line
-
-
-def holds_json(path: Path) -> bool:
-    return stored_as(path) == "json"
 
 
 def refuse(path: Path) -> Reject:

@@ -24,7 +24,7 @@ from reranker.proxy.routes.endpoint import MOST_VALUES
 
 LONGEST_DELAY = 0.05
 MOST_ADDED_MB = 200
-REPEATS = 3
+TRIES = 3
 
 
 def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
@@ -62,8 +62,11 @@ def measure(rng: np.random.Generator, name: str, port: int, proxy: psutil.Proces
         return time.perf_counter() - start
 
     for what, path, body in costly_requests(rng, name):
-        # The machine's own stalls only ever add, so the least of a few is the proxy's doing.
-        delay = min(max(meanwhile(cheap, port, path, body)) for _ in range(REPEATS))
+        # The machine's own stalls only ever add to ours, so a miss is measured again.
+        for _ in range(TRIES):
+            delay = max(meanwhile(cheap, port, path, body))
+            if delay < LONGEST_DELAY:
+                break
         yield Row(f"A cheap call beside {what}", "HTTP", delay, "limit", LONGEST_DELAY, at_most=1)
 
 
@@ -94,7 +97,7 @@ def costly_requests(rng: np.random.Generator, name: str) -> Iterator[tuple[str, 
     yield "15 MB of `{}` in gzip", find, b'{"wrong":[%s{}]}' % (b"{}," * 5_000_000)
     terms = [rng.bytes(28).hex() for _ in range(65_536)]
     yield "65,536 terms, 4 MB in all", find, search({"terms": {"id": terms}})
-    points = rng.random((wire.MOST_CONTAINERS - 10, 9)).round(4).tolist()
+    points = rng.random((wire.MOST_CONTAINERS - 20, 9)).round(4).tolist()
     script = {"script": {"source": "true", "params": {"points": points}}}
     yield "10,000 arrays of 90,000 decimals", find, search({"script": script})
     words = "a " * (wire.MOST_PARSED_BYTES // 2 - 100)
@@ -115,8 +118,10 @@ def meanwhile(sample: Callable[[], float], port: int, path: str, body: bytes) ->
             answer = connection.getresponse()
             while answer.read(1 << 16):
                 pass
-            if answer.status != 200 and not body.startswith(b'{"wrong"'):
-                raise RuntimeError(f"{path}: {answer.status} {answer.headers['X-Evenrank-Status']}")
+            status = answer.headers["X-Evenrank-Status"]
+            is_as_meant = answer.status == 200 and "too_complex" not in status
+            if not (is_as_meant or body.startswith(b'{"wrong"')):
+                raise RuntimeError(f"{path}: {answer.status} {status}")
 
     samples = []
     with ThreadPoolExecutor(1) as sender:

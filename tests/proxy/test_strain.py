@@ -310,6 +310,17 @@ def test_bodies_that_never_finish_time_out(shim, jobs, monkeypatch):
         assert send(url, f"/{jobs}/_search", BODY).status == "fair"
 
 
+def test_a_slow_but_steady_upload_goes_through(proxy, new_index_name, monkeypatch):
+    monkeypatch.setattr(bodies, "PATIENCE_SECONDS", 0.5)
+
+    def upload():
+        for _ in range(8):
+            time.sleep(0.1)
+            yield ndjson({"index": {}}, {"text": "x" * 1000})
+
+    assert len(send(proxy, f"/{new_index_name()}/_bulk", upload()).json["items"]) == 8
+
+
 def test_the_log_keeps_within_its_total_size(tmp_path):
     log = {"path": str(tmp_path), "max_total_mb": 1}
     settings = parse_settings({"log": log, "server": {"workers": 2}})

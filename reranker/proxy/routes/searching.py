@@ -69,7 +69,8 @@ async def fair_answer(run: Run) -> FairAnswer | NotReranked:
         if isinstance(outcome, Degraded) and outcome.reason != "engine_error":
             fail_if_strict(run, outcome)
         run.fell_back_at = time.perf_counter()
-        return outcome
+        # Its traceback holds the run, which will hold it: a cycle that only the collector frees.
+        return outcome.with_traceback(None)
     except Throttled:
         run.service.record(run.record.ended(Degraded("cluster_busy"), None, 0))
         raise

@@ -26,6 +26,7 @@ MATCH_CLAUSES = ("match", "match_phrase", "match_phrase_prefix", "match_bool_pre
 _CLAUSES_BY_FIELD = (*MATCH_CLAUSES, "term", "terms", "range", "prefix", "fuzzy")
 CLAUSES_WITH_FIELD_LIST = ("multi_match", "combined_fields", "query_string", "simple_query_string")
 _CLAUSES_WITH_SYNTAX = ("query_string", "simple_query_string", "wildcard", "regexp")
+# Both are matched against a column's name, as words in lower case.
 _OUTCOME = re.compile(
     r"\b(hover|dwell|mouse ?over|propensit|clicked|purchased|converted)"
     r"|\b(ipw|ips weight|scroll depth|time on page|time to click|click (time|timestamp|order))\b"

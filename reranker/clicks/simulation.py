@@ -26,10 +26,15 @@ def simulate_clicks(
 ) -> pd.DataFrame:
     """One row per shown result: `search_id`, `position`, `click`, and all but the judgment.
 
-    Each search picks a query at random. It shows the top `shown` documents by `score` (else
-    `engine_score`, else the table's order), after adding `shuffle` standard deviations of noise.
-    A rank is seen as often as `attention` says, 1/rank by default. A document that is seen gets
-    a click with a probability that runs from `noise`, at label 0 or none, to 1 at the top label.
+    Args:
+        judged: a table with `qid`, `docno` and `label`. Searches order it by `score`, else by
+            `engine_score`, else as it stands.
+        searches: how many to generate. Each picks a query at random.
+        shown: how many results each search shows.
+        attention: how often each rank is seen. The default is 1/rank.
+        shuffle: the noise on each search's scores, in standard deviations.
+        noise: the chance of a click on a seen result of label 0. It rises to 1 at the top label.
+        random_state: a seed, or a generator.
     """
     for name, count in {"searches": searches, "shown": shown}.items():
         if count < 1:

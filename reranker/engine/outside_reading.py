@@ -198,7 +198,7 @@ class ArrayWriter:
         ids = (
             batch.ids[place]
             for batch in self._source.batches()
-            for place in np.flatnonzero(hash_ids(batch.ids, self._job.seed) == hashed)
+            for place in np.flatnonzero(hash_ids(batch.ids, self._job.seed) == hashed).tolist()
         )
         raise EvenrankError(
             f"Document {next(ids, '')!r} has different groups in {self._source.name}. "

@@ -17,7 +17,8 @@ from reranker.engine import keys
 from reranker.engine.hits import Hit, WindowReader
 from reranker.engine.schema import Schema, engine_version
 from reranker.features import Provenance
-from tests.proxy.support import shim_for
+from reranker.proxy import running
+from tests.proxy.support import send, shim_for
 
 COUNT = 1200
 SHUFFLED = random.Random(0).sample(range(COUNT), COUNT)
@@ -100,6 +101,17 @@ def test_many_groups_get_traffic_scope_and_a_bounded_cost(evenrank, engine_url, 
     assert (many.scope, many.max_cost) == ("traffic", 0.02)
     assert "300 groups" in said
     assert "300 groups" in Path("evenrank.toml").read_text()
+
+    settings = load_settings()
+    settings.server.port = 0
+    exact = {
+        "bool": {"should": [{"match_all": {}}, {"term": {"number": {"value": 7, "boost": 3}}}]}
+    }
+    with running(settings) as proxy:
+        for draw in range(30):
+            body = {"query": exact, "ext": {"evenrank": {"draw": draw}}}
+            answer = send(proxy, f"/{index}/_search", body)
+            assert (answer.ids[0], answer.status.startswith(("skipped", "degr"))) == ("7", False)
 
 
 def test_the_groups_may_be_in_a_table(evenrank, engine_url, index):

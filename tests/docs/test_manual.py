@@ -82,7 +82,7 @@ def test_the_tutorial_works_as_written(tmp_path, monkeypatch, engine_url, new_in
                 os.killpg(shell.pid, signal.SIGTERM)
     assert "X-Evenrank-Status: fair" in Path("output").read_text()
     before, after = (json.loads(Path(f"{n}.json").read_text()) for n in ("before", "after"))
-    assert before["overall"]["exposure_ratio"] < 0.6 < 0.95 < after["overall"]["within_query_ratio"]
+    assert before["overall"]["exposure_ratio"] < 0.1 < 0.95 < after["overall"]["within_query_ratio"]
     assert after["overall"]["ndcg"] > before["overall"]["ndcg"]
 
 

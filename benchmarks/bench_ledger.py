@@ -33,7 +33,7 @@ for first in range(0, int(sys.argv[1]), 100):
 
 
 def rank_seconds(rng: np.random.Generator, sizes: tuple[int, ...]) -> list[float]:
-    """Full books of each size take turns. Each window's names are new objects, as a server's are."""
+    """Full books of each size take turns. Each window's names are new objects, as in a server."""
     ledgers, utilities = [ExposureLedger() for _ in sizes], np.sort(rng.random(100))[::-1]
     for ledger, size in zip(ledgers, sizes, strict=True):
         for first in range(0, size, 1000):

@@ -1,1 +1,1 @@
-"""The whole product in one run, on generated job candidates."""
+"""The whole product in one run, on generated job candidates and a generated marketplace."""

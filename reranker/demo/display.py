@@ -4,10 +4,13 @@ import json
 import shlex
 from collections.abc import Mapping
 
+import numpy as np
 import pandas as pd
 
 from reranker.audit import Audit
+from reranker.core.distribution import Indices
 from reranker.demo.corpus import BEST_FIT, Corpus
+from reranker.demo.marketplace import Market, exact_matches_on_top, judge
 from reranker.demo.serving import search_body
 
 PAGE = 10
@@ -61,6 +64,25 @@ def scoreboard(audits: Mapping[str, Audit]) -> str:
         )
     legend = "A ratio of 1 is parity. The LP meets it for each query, on average over draws."
     return "\n".join([*lines, "", legend])
+
+
+def marketplace(market: Market, traffic: Indices, pages: Mapping[str, Indices]) -> str:
+    """What fairness to every seller costs in each scope."""
+    lines = [
+        f"A second case: a generated marketplace with {len(np.unique(market.groups))} sellers, "
+        f"and {len(traffic):,} searches",
+        "ranked in Python. Each seller is due exposure in proportion to its relevance.",
+        "",
+        f"{'':<26}{'nDCG@10':>9}{'sellers short':>17}{'exact match first':>21}",
+    ]
+    for name, shown in pages.items():
+        outcome, on_top = judge(market, traffic, shown), exact_matches_on_top(traffic, shown)
+        lines.append(f"    {name:<22}{outcome.ndcg:>9.3f}{outcome.short:>17.0%}{on_top:>21.0%}")
+    legend = [
+        "Short is under three quarters of the due. No one page can hold every seller,",
+        'so scope = "traffic" keeps a ledger, and pays debts where that costs least.',
+    ]
+    return "\n".join([*lines, "", *legend])
 
 
 def invitation(proxy: str, index: str, text: str) -> str:

@@ -8,6 +8,7 @@ import pandas as pd
 from reranker.clicks import click_table, simulate_clicks
 from reranker.fairness import FairExposure
 from reranker.features import Provenance
+from reranker.ledger import ExposureLedger
 from reranker.pipeline import Reranker
 from reranker.training import DELTR
 
@@ -35,6 +36,7 @@ def compile_kernels() -> None:
     table = noise_table()
     model = DELTR(gamma=1).fit(table).model_
     Reranker(model, FairExposure("demographic_parity")).transform(table)
+    ExposureLedger().rank([2, 1], ["female", "male"])
 
 
 def noise_table() -> pd.DataFrame:

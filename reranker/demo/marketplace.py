@@ -1,12 +1,11 @@
 """A generated marketplace, and a count of what its sellers get from a stream of searches.
 
-Large sellers' listings are only slightly more relevant, which sorting turns into most of the page.
+Large sellers' listings are somewhat more relevant, and sorting widens that lead.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from reranker.core.distribution import Floats, Indices
 from reranker.core.measures import discounts
@@ -15,6 +14,7 @@ from reranker.ledger import ExposureLedger
 
 PAGE = 10
 ATTENTION = discounts(PAGE)
+NAMED_EVERY = 3  # every third query names one product, which alone fits well
 ESTABLISHED = 10.0  # a group that is due this much has been in enough searches to judge
 
 
@@ -44,19 +44,30 @@ class Outcome:
 
 
 def generate_market(
-    rng: np.random.Generator, sellers: int = 2000, queries: int = 300, hits: int = 40
+    rng: np.random.Generator, sellers: int = 600, queries: int = 120, hits: int = 30
 ) -> Market:
     size = 1 / np.arange(1, sellers + 1) ** 0.6
     groups = rng.choice(sellers, (queries, hits), p=size / size.sum())
     fit = rng.normal(-3, 1.2, (queries, hits)) + 0.3 * np.log(size / size[-1])[groups]
-    fit[::3] -= 2  # a third of the queries name one product, which alone fits well
-    fit[::3, 0] = 3
+    fit[::NAMED_EVERY] -= 2
+    fit[::NAMED_EVERY, 0] = 3
     utilities = _sigmoid(fit)
     gains = _sigmoid(fit + rng.normal(0, 0.5, fit.shape))
-    best_first = np.argsort(-utilities, axis=1)
-    return Market(
-        *(np.take_along_axis(table, best_first, 1) for table in (utilities, gains, groups))
-    )  # type: ignore[arg-type]
+    best_first = np.arange(queries)[:, None], np.argsort(-utilities, axis=1)
+    return Market(utilities[best_first], gains[best_first], groups[best_first])
+
+
+def compare_scopes(
+    market: Market, traffic: Indices, rng: np.random.Generator
+) -> dict[str, Indices]:
+    """The pages of three rankings, where each seller is due 80% of its part of the relevance."""
+    each_search = FairExposure("disparate_treatment", tolerance=0.2)
+    ledger = ExposureLedger("disparate_treatment", tolerance=0.2, max_cost=0.05)
+    return {
+        "sorted": sorted_pages(traffic),
+        "fair in each search": pages_fair_in_each_search(market, traffic, each_search, rng),
+        "fair over traffic": pages_from_ledger(market, traffic, ledger),
+    }
 
 
 def sorted_pages(traffic: Indices) -> Indices:
@@ -95,6 +106,11 @@ def judge(market: Market, traffic: Indices, pages: Indices, *, by_merit: bool = 
     return Outcome(ndcg, _by_group(market, market.groups, due), _by_group(market, shown, exposure))
 
 
+def exact_matches_on_top(traffic: Indices, pages: Indices) -> float:
+    """Of the searches that name one product, the share that show it first."""
+    return float(np.mean(pages[traffic % NAMED_EVERY == 0, 0] == 0))
+
+
 def claim_parts(market: Market, by_merit: bool) -> Floats:
     """Each hit's part of its query's claims."""
     claims = (market.groups >= 0) * (market.utilities if by_merit else 1.0)
@@ -106,5 +122,5 @@ def _by_group(market: Market, groups: Indices, amounts: Floats) -> Floats:
     return totals[1:].astype(np.float64)
 
 
-def _sigmoid(values: Floats) -> NDArray[np.float64]:
+def _sigmoid(values: Floats) -> Floats:
     return 1 / (1 + np.exp(-values))

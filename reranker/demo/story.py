@@ -18,6 +18,7 @@ from reranker.config import ClusterSettings
 from reranker.demo import display
 from reranker.demo.corpus import Corpus, generate
 from reranker.demo.learning import SEARCHES, compile_kernels, learn
+from reranker.demo.marketplace import compare_scopes, generate_market
 from reranker.demo.serving import Site, System
 from reranker.engine.retrieval import Retriever
 from reranker.launcher import temporary_engine
@@ -25,6 +26,7 @@ from reranker.launcher import temporary_engine
 logger = logging.getLogger(__name__)
 
 HELD_OUT = 40
+MARKET_SEARCHES = 10_000
 REPORT = "evenrank-demo-report.html"
 BM25 = System("BM25")
 
@@ -65,6 +67,7 @@ def run(url: str | None = None, *, serve: bool = False) -> None:
             display.pages(corpus, example, before_and_after),
             display.scoreboard(measured),
             f"Audit report: {report}",
+            _marketplace(),
             sep="\n\n",
             flush=True,
         )
@@ -91,6 +94,13 @@ def _site(url: str | None, corpus: Corpus) -> Iterator[Site]:
             with explained(client, f"delete the demo's index {site.index}"):
                 for index in client.indices.get_alias(name=site.index):
                     client.indices.delete(index=index)
+
+
+def _marketplace() -> str:
+    rng = np.random.default_rng(0)
+    market = generate_market(rng)
+    traffic = rng.integers(len(market.groups), size=MARKET_SEARCHES)
+    return display.marketplace(market, traffic, compare_scopes(market, traffic, rng))
 
 
 def _typical_query(audit: Audit) -> str:

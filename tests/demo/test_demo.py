@@ -16,6 +16,7 @@ from reranker.demo import story
 from reranker.demo.corpus import generate
 
 ROW = re.compile(r"^ {4}(\S.*?) +(0\.\d{3}) +(\d+)% +(\d+)% +(\d\.\d\d) +(\d\.\d\d)$", re.MULTILINE)
+MARKET_ROW = re.compile(r"^ {4}(\S.*?) +(0\.\d{3}) +(\d+)% +(\d+)%$", re.MULTILINE)
 
 
 def test_women_and_men_fit_equally_well_and_only_the_bias_differs():
@@ -53,6 +54,11 @@ def test_the_demo_removes_the_bias_serves_and_cleans_up(engine_url, client, tmp_
     assert listnet.ratio < bm25.ratio < 0.6 < deltr.ratio
     assert fair.ratio > 0.95 and fair.worst > deltr.worst
     assert min(listnet.ndcg, deltr.ndcg, fair.ndcg) > bm25.ndcg + 0.1
+
+    market = {name: list(map(float, figures)) for name, *figures in MARKET_ROW.findall(output)}
+    plain, each, traffic = pd.DataFrame(market, ["ndcg", "short", "exact"]).T.itertuples()
+    assert plain.ndcg - traffic.ndcg < (plain.ndcg - each.ndcg) / 4
+    assert traffic.short < plain.short / 4 and each.exact < traffic.exact == 100
 
 
 @pytest.mark.skipif(not Path("/proc/self").is_dir(), reason="needs a folder closed even to root")

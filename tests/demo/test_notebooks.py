@@ -52,3 +52,11 @@ def test_clicks_lead_to_a_fairer_and_better_search(engine_url, client, monkeypat
     assert after.ndcg > before.ndcg + 0.1
     assert before.exposure_ratio < 0.8 < after.exposure_ratio
     assert not client.indices.get(index=f"{names['index']}*")
+
+
+def test_the_ledger_is_fairer_to_sellers_and_cheaper_than_fairness_in_each_search():
+    names = run("4-marketplace-ledger")
+    plain, each, ledger = names["table"].itertuples()
+    assert each.ndcg < ledger.ndcg < plain.ndcg and ledger.short < each.short < plain.short
+    assert names["by_cost"]["ndcg"].is_monotonic_decreasing
+    assert names["by_cost"]["short"].iloc[-1] < names["by_cost"]["short"].iloc[0]

@@ -34,7 +34,7 @@ from reranker.demo.marketplace import (
 INDEX = "bench-ledger-msrd"
 SEARCHES = 50_000
 LAMBDAS = 10.0 ** np.arange(-8, -1.9, 0.5)  # the paper's is 0.01
-ROUNDS = 600
+ROUNDS = 1000
 
 
 @dataclass(frozen=True)
@@ -189,16 +189,15 @@ def hindsight(case: Case, rng: np.random.Generator) -> np.ndarray:
     due = case.judge(sorted_pages(traffic)).due
     target, bounds = (0.8, (0, 1 / ATTENTION.sum())) if case.has_many else (1, (-1, 1))
     prices, last_rounds = np.zeros(len(due)), []
-    turns, last_debt = np.ones(len(due)), np.zeros(len(due))
     for step in range(ROUNDS):
         pages = pages_at_prices(scaled, market.groups, prices)
         shown = np.take_along_axis(market.groups, pages, axis=1).ravel() + 1
         received = np.bincount(shown, np.outer(searches, ATTENTION).ravel(), len(due) + 1)[1:]
         debt = (target * due - received) / np.maximum(due, 10)
-        # A group's step shrinks when its debt changes sign (Kesten's rule).
-        turns += debt * last_debt < 0
-        prices, last_debt = np.clip(prices + 0.2 * debt / turns**0.75, *bounds), debt
-        last_rounds += [pages] * (step >= ROUNDS // 2)
+        prices = np.clip(prices + 0.15 * debt / np.sqrt(1 + step), *bounds)
+        if step >= ROUNDS // 2:
+            last_rounds.append(pages)
+    # A query's searches step through the rounds, which mixes them more evenly than chance would.
     in_turn = pd.Series(traffic).groupby(traffic).cumcount().to_numpy() * 7
     start = rng.integers(len(last_rounds), size=len(scaled))[traffic]
     return np.array(last_rounds)[(start + in_turn) % len(last_rounds), traffic]

@@ -2,8 +2,8 @@
 
     python -m benchmarks.ledger_served FOLDER [--searches N]
 
-Candidates go to the rerank endpoint with LambdaMART's utilities, which takes about ten minutes in
-all. Then a tenth as many whole searches go through the cluster and the model. Every twentieth
+Candidates go to the rerank endpoint with LambdaMART's utilities, in twelve runs of a minute or
+more. Then a tenth as many whole searches go through the cluster and the model. Every twentieth
 visitor reads a second page, from whichever worker is next, after others have moved the prices.
 
 Visitors without a key share a draw for `slice_seconds`. To keep the run short, those are 1 second

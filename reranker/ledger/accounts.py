@@ -18,6 +18,7 @@ from reranker.ledger.lookup import ABSENT, NumberTable
 
 UNKNOWN = 0  # the number of a document without a group
 MOST_GROUPS = 64  # of one document, in one attribute
+REMEMBERED_LISTS = 20_000  # values that name several groups; later ones are read each time
 
 
 class Account(NamedTuple):
@@ -41,6 +42,7 @@ class Accounts:
         self.is_protected = array("b", [False])
         # By attribute: the number of each key, and of each other spelling that has been seen.
         self._tables: defaultdict[str, NumberTable] = defaultdict(NumberTable)
+        self._several: dict[tuple[str, str], list[int]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tables": defaultdict(NumberTable)}
@@ -77,18 +79,25 @@ class Accounts:
         return self._open(Account(attribute, "", "", False))
 
     def _number_column(self, attribute: str, values: Sequence[Any]) -> Indices:
-        table = self._tables[attribute]
-        layers = [table.find(values)]
+        layers = [self._tables[attribute].find(values)]
         for document in (layers[0] == ABSENT).nonzero()[0].tolist():
-            accounts = self._read(attribute, values[document])
-            numbers = [self._open(account) for account in accounts] or [UNKNOWN]
-            if len(numbers) == 1:
-                table.number_of(values[document], numbers[0])
-            for layer, number in enumerate(numbers):
+            for layer, number in enumerate(self._number_value(attribute, values[document])):
                 if layer == len(layers):
                     layers.append(np.full(len(values), UNKNOWN))
                 layers[layer][document] = number
         return layers[0][None] if len(layers) == 1 else np.array(layers)
+
+    def _number_value(self, attribute: str, value: Any) -> list[int]:
+        """For a value that the table lacks: it is new, or it names several groups."""
+        several = attribute, repr(value)
+        if several in self._several:
+            return self._several[several]
+        numbers = [self._open(account) for account in self._read(attribute, value)] or [UNKNOWN]
+        if len(numbers) == 1:
+            self._tables[attribute].number_of(value, numbers[0])
+        elif len(self._several) < REMEMBERED_LISTS:
+            self._several[several] = numbers
+        return numbers
 
     def _read(self, attribute: str, value: Any) -> list[Account]:
         if self._are_ids:

@@ -75,7 +75,7 @@ class ExposureLedger:
         self.needs_ids, self.protected_names = self.pricing.needs_ids, terms.protected_names
         self.half_life_days = half_life_days
         self._accounts = self.pricing.new_accounts()
-        self._balances = np.zeros((0, 2))  # by account number: due, received
+        self._balances = np.zeros((1, 2))  # by account number: due, received
         self._faded_at = time.time()
 
     def __repr__(self) -> str:

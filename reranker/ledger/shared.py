@@ -9,6 +9,7 @@ from zlib import crc32
 
 import numpy as np
 
+from indexer.errors import EvenrankError
 from reranker.core.candidates import Candidates
 from reranker.core.distribution import Floats
 from reranker.fairness.shares import GivenShares
@@ -19,6 +20,7 @@ from reranker.ledger.stores.contract import Booking, Lookup
 
 REMEMBERED = 250_000  # accounts whose numbers a worker keeps; then it starts again
 LONGEST_NAME = 200
+MOST_ACCOUNTS = 2000  # in a window, unless it has more documents than that
 SEPARATOR = "\t"  # between an account's attribute and its group
 ROUNDING = 1e-6  # the parts of a showing may add up to slightly over 1
 
@@ -83,6 +85,9 @@ class SharedLedger:
             candidates.tiers,
             candidates.ids,
         )
+        most = max(MOST_ACCOUNTS, (len(candidates) + 1) * len(candidates.groups))
+        if len(claims.numbers) > most:  # or one search could keep the store from all others
+            raise EvenrankError(f"The documents of one window are in more than {most:,} groups.")
         return claims, _names(self._accounts, claims.numbers.tolist())
 
 

@@ -72,10 +72,11 @@ class Ledgers:
         before, self._catalog = self._catalog.settings.ledger, catalog
         old, settings = self._keeper, catalog.settings.ledger
         self._fresh_until = 0.0
-        if settings != before if old else _with_ledgers(catalog):
+        if old is None and _with_ledgers(catalog):
             self._keeper = self._open(settings)
-            if old:
-                await old.close()
+        elif old and settings != before:
+            self._keeper = self._open(settings)
+            await old.close()
 
     async def close(self) -> None:
         if self._reading:

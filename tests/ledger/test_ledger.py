@@ -156,6 +156,7 @@ def test_debts_fade_and_old_accounts_close(monkeypatch):
     now = [0.0]
     monkeypatch.setattr("reranker.ledger.memory.time.time", lambda: now[0])
     ledger = ExposureLedger(half_life_days=2)
+    ledger.fade(1)
     ledger.rank(np.arange(8), list("abcdefgh"))
     before = ledger.balances()
     now[0] += 2 * 86_400
@@ -177,6 +178,8 @@ def test_debts_fade_and_old_accounts_close(monkeypatch):
         ({"constraint": "disparate_treatment"}, {"utilities": [-1, 1]}, "negative"),
         ({"constraint": "disparate_treatment"}, {"shares": {"a": 0.5}}, "Leave out shares"),
         ({}, {"utilities": [np.nan, 1]}, "finite"),
+        ({}, {"groups": ["a", list(range(65))]}, "more than 64 groups"),
+        ({}, {"pinned": [2]}, "pinned"),
         ({}, {"groups": ["a"]}, "2 utilities but 1 groups"),
     ],
 )

@@ -158,6 +158,16 @@ async def test_books_of_a_newer_format_are_left_alone(place):
         assert "format 2" in worker.keeper.problem
 
 
+def test_a_window_of_too_many_groups_is_refused(tmp_path):
+    async def run():
+        tags = [tuple(f"{at}-{tag}" for tag in range(60)) for at in range(40)]
+        async with Worker({"path": tmp_path}) as worker:
+            with pytest.raises(EvenrankError, match="more than 2,000 groups"):
+                await worker.search(0, Candidates(np.ones(40), {"tag": tags}))
+
+    asyncio.run(run())
+
+
 def test_a_stuck_store_delays_one_search_and_then_catches_up(place, request):
     async def run():
         async with Worker(place) as worker:

@@ -11,6 +11,7 @@ import pandas as pd
 from benchmarks.harness import EVENRANK, Row, command, seconds
 from reranker import FairExposure, Reranker, read_table
 from reranker.audit import audit_log, compare
+from reranker.clicks import simulate_clicks
 from tests.audit.data import biased, impressions, write_log
 
 # Rows, rows for each query, and groups.
@@ -50,6 +51,30 @@ def tables(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
         yield Row(f"Read, audit and report {what}", "command", ours, *peer, target, peak_mb=peak)
 
 
+def sellers(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
+    """Thousands of groups may take twice the time of two, and their report 1 MB."""
+    report, python, commands = folder / "report.html", [], []
+    for groups in (2, 5_000):
+        path = folder / f"{groups}.csv"
+        generated(rng, 1_000_000, 100, groups).to_csv(path, index=False)
+        python.append(seconds(partial(audit_file, path), 3))
+        commands.append(best_command(EVENRANK, "audit", path, "--out", report))
+    what = "Read, audit and report 1,000,000 rows, 5,000 groups"
+    yield Row(what, "Python", python[1], "2 groups", python[0], at_most=2)
+    (two, _), (many, peak) = commands
+    yield Row(what, "command", many, "2 groups", two, at_most=2, peak_mb=peak)
+    size = report.stat().st_size / 1e6
+    yield Row("The report on 5,000 groups", "command", size, "the limit", 1, at_most=1, unit="MB")
+
+
+def clicks(rng: np.random.Generator) -> Iterator[Row]:
+    judged = generated(rng, 20_000, 20, 2)
+    log = simulate_clicks(judged, searches=100_000, random_state=rng)
+    ours = seconds(partial(compare, log), 1)
+    peer = seconds(partial(compare, log.drop(columns="click")), 1)
+    yield Row("Audit a click log of 1,000,000 rows", "Python", ours, "without its clicks", peer)
+
+
 def policy(rng: np.random.Generator) -> Iterator[Row]:
     table = generated(rng, 100_000, 100, 2)
     fair = Reranker(policy=FairExposure("demographic_parity"))
@@ -71,5 +96,7 @@ def logs(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
 
 def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
     yield from tables(rng, folder)
+    yield from sellers(rng, folder)
+    yield from clicks(rng)
     yield from policy(rng)
     yield from logs(rng, folder)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,10 @@ def provenance(
 
 def describe_files(paths: Iterable[Path]) -> list[dict[str, Any]]:
     """The name, size and SHA-256 of each file, and of each file in a folder."""
+    listed = (sorted(path.rglob("*")) if path.is_dir() else [path] for path in paths)
     described = []
-    for path in paths:
-        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            if file.is_file():
-                with file.open("rb") as stream:
-                    checksum = hashlib.file_digest(stream, "sha256").hexdigest()
-                    described.append(
-                        {"name": str(file), "bytes": stream.tell(), "sha256": checksum}
-                    )
+    for file in filter(Path.is_file, dict.fromkeys(chain.from_iterable(listed))):
+        with file.open("rb") as stream:
+            checksum = hashlib.file_digest(stream, "sha256").hexdigest()
+            described.append({"name": str(file), "bytes": stream.tell(), "sha256": checksum})
     return described

@@ -105,6 +105,8 @@ def _check(arguments: argparse.Namespace) -> None:
         raise EvenrankError(f"-k must be a whole number from 1, not {arguments.depth}.")
     if not arguments.constraint and (arguments.scope != "query" or arguments.max_cost is not None):
         arguments.constraint = "demographic_parity"  # these two mean nothing without one
+    if arguments.url:  # this refuses a password in it, which the report would quote
+        options.settings(arguments, required=False)
     options.check_apart([arguments.out, arguments.json], [*arguments.inputs, *_others(arguments)])
 
 
@@ -118,9 +120,13 @@ def _others(arguments: argparse.Namespace) -> list[Path]:
 
 def _add_provenance(audit: "Audit", arguments: argparse.Namespace) -> None:
     from reranker.audit.provenance import describe_files
+    from reranker.config import DEFAULT_FILE
 
-    unread = _others(arguments) if audit.is_log else [*arguments.inputs, *_others(arguments)]
-    audit.provenance["inputs"] += describe_files(unread)
+    # A log's audit has described its own files.
+    files = _others(arguments) if audit.is_log else [*arguments.inputs, *_others(arguments)]
+    if (arguments.index or arguments.groups_from_index) and not arguments.config:
+        files.append(DEFAULT_FILE)
+    audit.provenance["inputs"] += describe_files(files)
     given = {name: value for name, value in vars(arguments).items() if name != "run"}
     audit.provenance["options"] = given | {"depth": audit.k or "all"}
 

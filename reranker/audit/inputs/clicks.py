@@ -33,8 +33,8 @@ class ClickModel:
         """From the showings and clicks of each pair at each rank (from 0), of `size` pairs."""
         if not clicks.any():
             raise EvenrankError(
-                "No result that was shown has a click. Check the clicks' query_id and object_id, "
-                "or remove the empty column of clicks."
+                "No result that was shown has a click. Check that the clicks have the ids of "
+                "the searches and of their results."
             )
         bias = fit_position_bias(pairs, ranks + 1, shown, clicks)
         curve, error = bias.attention, bias.error

@@ -23,8 +23,9 @@ from reranker.audit.measures.batch import (
     without_groups,
 )
 from reranker.audit.measures.rules import Rules
-from reranker.core.candidates import Candidates
+from reranker.core.candidates import Candidates, GroupValue
 from reranker.core.measures import Floats, Ints, rank_order, top_rows
+from reranker.impressions import Window
 from reranker.tables import group_frame, group_values
 
 if TYPE_CHECKING:
@@ -45,13 +46,11 @@ class Pages:
         windows = [search.window for search in searches]
         self.sizes = np.array([len(window.ids) for window in windows])
         self.offsets = np.append(0, self.sizes.cumsum())
-        groups = {
-            attribute: list(chain.from_iterable(window.groups[attribute] for window in windows))
-            for attribute in windows[0].groups
-        }
+        self._attributes = list(windows[0].groups)
+        groups, self._groups_of_row = _distinct_groups(windows)
         self._groups = without_groups(pd.DataFrame(group_frame(groups)), rules.unknown)
-        self._attributes = list(groups)
-        self.members = memberships(self._groups, attributes, lone=self._attributes[0])
+        distinct = memberships(self._groups, attributes, lone=self._attributes[0])
+        self.members = {name: m.take(self._groups_of_row) for name, m in distinct.items()}
         self.is_first_page = np.array([search.is_first_page for search in searches])
         # These had the engine's own page, which no model or policy would have changed.
         self.is_passed_through = np.array([not search.served.ranking for search in searches])
@@ -147,7 +146,10 @@ class Pages:
         for search, start in zip(self.searches, self.offsets.tolist(), strict=False):
             if search.is_first_page and search.served.ranking:
                 rows = np.arange(start, start + len(search.served.ranking))
-                its_groups = {name: values[rows].tolist() for name, values in groups.items()}
+                its_groups = {
+                    name: values[self._groups_of_row[rows]].tolist()
+                    for name, values in groups.items()
+                }
                 try:
                     plan = reranker.plan(_candidates(search, its_groups, reranker))
                 except EvenrankError as error:
@@ -180,6 +182,21 @@ class Pages:
 
 def blocks_of(units: Iterable[str]) -> Ints:
     return np.array([zlib.crc32(unit.encode()) % BLOCKS for unit in units])
+
+
+def _distinct_groups(windows: list[Window]) -> tuple[dict[str, list[GroupValue]], Ints]:
+    """Each attribute's value in the few distinct sets of values, and the set that each row has."""
+    by_row = {
+        name: np.fromiter(chain.from_iterable(window.groups[name] for window in windows), object)
+        for name in windows[0].groups
+    }
+    sets = np.zeros(sum(len(window.ids) for window in windows), np.int64)
+    for values in by_row.values():
+        codes, _ = pd.factorize(values)
+        sets, _ = pd.factorize(sets * (len(values) + 1) + codes + 1)
+    one_row = np.empty(sets.max() + 1, np.int64)
+    one_row[sets[::-1]] = np.arange(len(sets))[::-1]
+    return {name: values[one_row].tolist() for name, values in by_row.items()}, sets
 
 
 def _candidates(search: Search, groups: Mapping[str, Any], reranker: "Reranker") -> Candidates:

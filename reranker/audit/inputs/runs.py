@@ -11,7 +11,7 @@ from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
 from reranker.audit.measures.batch import BATCH_ROWS, BLOCKS, MAX_DEPTH, Stage, distinct
 from reranker.audit.wording import counted
-from reranker.core.measures import Floats, Ints, ideal_dcg, rank_order, top_rows
+from reranker.core.measures import Floats, Ints, gains, ideal_dcg, rank_order, top_rows
 from reranker.features import ENGINE_SCORE
 from reranker.tables import AnyFrame, by_query, check_unique, join_labels, standardize
 
@@ -189,7 +189,7 @@ class Run:
             )
 
     def _clicked(self) -> Floats | None:
-        """For a click log: 1 for each row that was clicked, else 0."""
+        """For a click log: each row's clicks."""
         if not self.is_ordered:
             return None
         column = _named(self.frame, CLICK_NAMES)
@@ -200,9 +200,12 @@ class Run:
                 column, self.labels = "label", None
         if column is None:
             return None
-        if self.frame[column].dtype.kind in "iuf":
-            return self.frame[column].gt(0).to_numpy(np.float64, na_value=0)
-        return np.nan_to_num(self.answers(column))
+        cells = self.frame[column]
+        is_number = cells.dtype.kind in "iuf"
+        clicks = gains(cells.to_numpy(np.float64) if is_number else self.answers(column))
+        if self.has_searches:  # a second click in one search says no more than the first
+            clicks = np.sign(clicks)
+        return clicks if clicks.any() else None
 
     def _ideal_among(self, qrels: pd.DataFrame) -> Floats:
         """The ideal ranking draws on all judgments, retrieved or not, as in trec_eval."""

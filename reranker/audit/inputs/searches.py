@@ -30,14 +30,11 @@ class Search:
     """One page that a visitor got."""
 
     record: Impression
+    served: Served  # the record's
     window: Window  # holds every hit
     documents: Ints  # the window's, as the catalogue numbers them
     shown: list[int]  # the page, as positions in the window
     seconds: int
-
-    @property
-    def served(self) -> Served:
-        return self.record.evenrank
 
     @property
     def is_first_page(self) -> bool:
@@ -213,6 +210,8 @@ class Log:
                     if shown := _positions(record, window):
                         yield self._search(record, window, documents, shown)
                         continue
+                else:
+                    record.evenrank.ranking = []  # it means nothing without its window
                 catalogue.wanted.update(record.query_response_hit_ids)
                 waiting.write(msgspec.json.encode(record) + b"\n")
             for index, catalogue in self._catalogues.items():
@@ -250,8 +249,8 @@ class Log:
     def _search(
         self, record: Impression, window: Window, documents: Ints, shown: list[int]
     ) -> Search:
-        search = Search(record, window, documents, shown, self._seconds(record))
-        served = search.served
+        served = record.evenrank
+        search = Search(record, served, window, documents, shown, self._seconds(record))
         self.first_second = min(self.first_second, search.seconds)
         self.last_second = max(self.last_second, search.seconds)
         if search.is_first_page:

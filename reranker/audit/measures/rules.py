@@ -45,6 +45,7 @@ class Rules:
     ignore_unknown: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "expected_groups", list(self.expected_groups))
         k = self.k
         if k is not None and not (isinstance(k, int | np.integer) and 1 <= k <= MAX_DEPTH):
             raise EvenrankError(f"k must be a whole number from 1 to {MAX_DEPTH:,}; got {k!r}.")

@@ -101,7 +101,7 @@ class Tally:
         documents, of_group = np.divmod(
             distinct(np.concatenate(self._members[attribute])), MAX_GROUPS
         )
-        return sums(of_group, None, groups), len(distinct(documents))
+        return sums(of_group, None, groups), int(np.count_nonzero(np.diff(documents, prepend=-1)))
 
     def merge(self, other: "Tally") -> None:
         self.rows += other.rows

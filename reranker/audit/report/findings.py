@@ -40,7 +40,9 @@ def finding(result: Result, stage: str) -> Finding:
     verdict, headline = _verdict(view)
     if view.simulated:
         headline = f"What-if, with {stage_phrase(stage)}: {_lowered(headline)}"
-        return Finding(verdict, headline, [*changes.against_real(view), *view.doubts()])
+        already_said = result.doubts(result.real) if result.real else []
+        doubts = [doubt for doubt in view.doubts() if doubt not in already_said]
+        return Finding(verdict, headline, [*changes.against_real(view), *doubts])
     if view.coverage is not None:
         share = f"{percent(view.coverage)} of searches" if view.coverage else "No search"
         headline += f" {share} got a fair page."

@@ -1,19 +1,23 @@
+import itertools
 import json
 import tracemalloc
+from collections import Counter
 from datetime import timedelta
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from msgspec.structs import replace
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 
-from reranker import EvenrankError
+from reranker import EvenrankError, FairExposure, Reranker
 from reranker.audit import audit_log, compare
 from reranker.audit.inputs import searches
 from reranker.audit.measures import worst_queries
 from reranker.impressions import Impression, Served
-from tests.audit.data import START, biased, changed, impressions, lists, write_log
+from tests.audit.data import START, biased, changed, engines_page, impressions, lists, write_log
 
 TABLE = biased(queries=20, size=20)
 
@@ -142,3 +146,53 @@ def test_the_order_of_records_does_not_pick_the_attribute(audited):
         crossed.append(changed(record, window=replace(window, groups=groups)))
     for records in ([*plain, *crossed], [*crossed, *plain]):
         assert audited(records).attribute == "gender & age"
+
+
+def test_hits_outside_any_window_take_their_groups_from_the_settings(audit, tmp_path):
+    records = [engines_page(one, with_window=False) for one in impressions(TABLE)]
+    write_log(tmp_path / "log.jsonl", records)
+    assert "No hit in log.jsonl has a group" in audit("log.jsonl").err
+    owners = TABLE.assign(listings=np.where(TABLE["group"] == "men", 50, 2))
+    owners[["docno", "listings"]].to_csv(tmp_path / "owners.csv", index=False)
+    (tmp_path / "evenrank.toml").write_text(
+        '[indices.jobs]\ngroup = "size"\ngroups_from = "owners.csv"\n'
+        '[indices.jobs.derived.size]\nfield = "listings"\n'
+        "ranges = { small = { lt = 10 }, large = { gte = 10 } }\n"
+    )
+    figures = audit("log.jsonl").figures
+    selected = [figures["groups"][name]["selected"] for name in ("large", "small")]
+    assert selected == compare(TABLE).groups()["selected"].tolist()
+    assert figures["overall"]["impact_ratio"] is None  # nothing says who else matched
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(st.sampled_from(["fair", "shadow", "sort", "bare", "page 2", "beyond"]), min_size=1)
+)
+def test_every_hit_of_any_mix_of_records_is_measured(tmp_path_factory, kinds):
+    table = biased(queries=3, size=8, groups=["A", "B", "A|C", None])
+    pool, records = list(impressions(table, page=4)), []
+    for kind, record in zip(kinds, itertools.cycle(pool)):
+        hits, ids = record.query_response_hit_ids, record.evenrank.window.ids
+        records.append(
+            {
+                "fair": record,
+                "shadow": replace(changed(record, shadow=True), query_response_hit_ids=ids[:4]),
+                "sort": engines_page(record),
+                "bare": engines_page(record, with_window=False),
+                "page 2": changed(record, offset=4),
+                "beyond": replace(record, query_response_hit_ids=[*hits[:3], "stranger"]),
+            }[kind]
+        )
+    records += pool
+    what_if = {"new": Reranker(policy=FairExposure("demographic_parity"))}
+    audit = audit_log(write_log(tmp_path_factory.mktemp("logs") / "log", records), what_if)
+    groups, expected = table.set_index("docno")["group"].dropna().to_dict(), Counter()
+    for record in records:
+        for rank, docno in enumerate(record.query_response_hit_ids, record.evenrank.offset):
+            for group in filter(None, groups.get(docno, "").split("|")):
+                expected[group] += 1 / np.log2(2 + rank)
+    received = audit.groups("served")["received"]
+    assert received[received > 0].to_dict() == pytest.approx(dict(expected))
+    assert audit.searches == len(records) - kinds.count("page 2")
+    assert json.loads(audit.to_json())["simulated"] and "</html>" in audit.to_html()

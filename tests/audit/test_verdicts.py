@@ -305,6 +305,7 @@ def test_thousands_of_sellers_are_judged_by_their_due(audit_of):
     gaps = np.abs(np.subtract.outer(received.to_numpy(), received.to_numpy()))
     assert real["concentration"]["gini"] == pytest.approx(gaps.mean() / received.mean() / 2)
     assert done.figures["finding"]["headline"].startswith(f"{short} of the 20 groups")
+    assert "none of the 20 groups" in what_if["finding"]["headline"]
     assert "seller 0" in done.out and "expected clicks" in done.page and len(done.page) < 100_000
 
 

@@ -38,6 +38,7 @@ def finding(result: Result, stage: str) -> Finding:
     """The verdict on `stage`. A what-if's headline says that it is one, and what it would cost."""
     view = replace(result, audited=stage)
     verdict, headline = _verdict(view)
+    headline = " ".join([*_none_short(view), headline])
     if view.simulated:
         headline = f"What-if, with {stage_phrase(stage)}: {_lowered(headline)}"
         already_said = result.doubts(result.real) if result.real else []
@@ -70,6 +71,8 @@ def _verdict(result: Result) -> tuple[str, str]:
     if gap := next(_gaps(result), None):
         return "gap", gap
     low, groups = result.lowest("exposure_ratio"), result.groups()
+    if low is None and result.crowded and result.groups()["received"].any():
+        return "undefined", "The groups are too small to be compared with each other."
     if low is None:
         return "undefined", "The groups cannot be compared."
     if (groups["compared"] & (groups["count"] == 0)).any():
@@ -120,6 +123,16 @@ def _gaps(result: Result) -> Iterator[str]:
         )
 
 
+def _none_short(result: Result) -> Iterator[str]:
+    for attribute in result.crowded:
+        spread = Concentration.of(result.groups(None, attribute))
+        if spread.judged and not spread.short:
+            yield (
+                f"None of the {spread.judged:,} {_groups_of(attribute)} that turn up often enough "
+                "to judge gets under three quarters of its due."
+            )
+
+
 def _lowered(sentence: str) -> str:
     return sentence[0].lower() + sentence[1:]
 
@@ -148,8 +161,8 @@ def _many_groups(result: Result) -> Iterator[str]:
         )
         yield (
             f"{spread.under_due:,} get less than their due, and {spread.never_seen:,} never reach "
-            f"{result.top}. {spread.judged:,} are due at least {MIN_DUE} first places' worth, "
-            "which is enough to judge."
+            f"{result.top}. A group is judged once its due equals {MIN_DUE} showings in first "
+            f"place, and {spread.judged:,} have reached that."
         )
         worst = losers(groups, 3)
         parts = (worst["received"] / worst["due"]).items()

@@ -127,7 +127,7 @@ class Result(Estimates):
     def lowest(self, measure: str, stage: str | None = None) -> "pd.Series[Any] | None":
         """The row of `by_group`, of any attribute, with the lowest value; None if undefined."""
         values = self.by_group[measure][self.by_group["stage"] == (stage or self.audited)].dropna()
-        return self.by_group.iloc[int(values.index[values.argmin()])] if len(values) else None
+        return self.by_group.iloc[int(values.index[int(values.argmin())])] if len(values) else None
 
     def worst_queries(self, stage: str | None = None, count: int = 10) -> pd.DataFrame:
         """The queries in which a stage (by default the audited one) cost a group the most."""

@@ -266,6 +266,12 @@ def test_a_documents_own_position_does_not_override_the_score(position):
     assert compare(table, k=1).groups()["selected"].tolist() == [0, 1]
 
 
+def test_a_position_spoilt_by_one_word_is_refused_and_not_replaced_by_the_score():
+    log = biased(queries=1).assign(search_id="s", position=[*map(str, range(29)), "top"])
+    with pytest.raises(EvenrankError, match="'position'"):
+        compare(log)
+
+
 def test_a_gap_that_only_combinations_show_is_named():
     table = lists("ABAB").drop(columns="group")
     table = table.assign(**{"group.gender": list("fmfm"), "group.age": list("yooy")})

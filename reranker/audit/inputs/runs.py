@@ -13,7 +13,14 @@ from reranker.audit.measures.batch import BATCH_ROWS, BLOCKS, MAX_DEPTH, Stage, 
 from reranker.audit.wording import counted
 from reranker.core.measures import Floats, Ints, gains, ideal_dcg, rank_order, top_rows
 from reranker.features import ENGINE_SCORE
-from reranker.tables import AnyFrame, by_query, check_unique, join_labels, standardize
+from reranker.tables import (
+    AnyFrame,
+    by_query,
+    check_unique,
+    feature_names,
+    join_labels,
+    standardize,
+)
 
 CLICK_NAMES = ("click", "clicked")
 TIME_NAMES = ("timestamp", "searchtime", "searchdate")
@@ -170,7 +177,7 @@ class Run:
         if self._ranks is None and (self.has_searches or self._scores is None):
             # In a table of jobs, a column called `position` holds words.
             position = _named(table, ["position"])
-            if position and table[position].dtype.kind in "iuf":
+            if position and feature_names(table[["qid", "docno", position]]):
                 self._ranks = _numbers(table, position)
                 if self._scores is None:  # a constraint then has only this to go by
                     self.frame = table.assign(rank=self._ranks)

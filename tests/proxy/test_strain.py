@@ -55,7 +55,7 @@ def test_a_slow_cluster_gets_about_one_request_for_each_search(delay, shim, jobs
         assert len(searches(shim)) <= 1.2 * len(answers)
         assert {len(answer.hits) for answer in answers} == {10}
         assert answers[-1].status == "degraded; reason=backing_off"
-        assert send(url, f"/{one_shard_jobs}/_search", BODY).status == "fair"
+        assert "backing_off" not in send(url, f"/{one_shard_jobs}/_search", BODY).status
         shim.before = None
         eventually(lambda: search().status == "fair", seconds=10)
 

@@ -76,6 +76,7 @@ class Nodes:
     def __init__(self, urls: Sequence[str], tls: ssl.SSLContext) -> None:
         self._urls, self._tls = list(urls), tls
         self._turn = 0
+        self._is_in_use = False  # since the last roll call
         self._failed_at = dict.fromkeys(urls, -REST_SECONDS)
         self._silent: set[str] = set()
         self._waiting: dict[asyncio.Timeout, tuple[str, bool, float]] = {}
@@ -89,7 +90,7 @@ class Nodes:
         """Every node, with those that failed lately and those that are silent last."""
         if not self._watch:
             return self._urls
-        self._turn = (self._turn + 1) % len(self._urls)
+        self._turn, self._is_in_use = (self._turn + 1) % len(self._urls), True
         lately = time.monotonic() - REST_SECONDS
         in_turn = self._urls[self._turn :] + self._urls[: self._turn]
         return sorted(in_turn, key=lambda url: (url in self._silent, self._failed_at[url] > lately))
@@ -117,7 +118,9 @@ class Nodes:
         while True:
             await asyncio.sleep(SUSPECT_SECONDS)
             long_ago = time.monotonic() - SUSPECT_SECONDS
-            if self._silent or any(since < long_ago for _, _, since in self._waiting.values()):
+            is_slow = any(since < long_ago for _, _, since in self._waiting.values())
+            if is_slow or (self._silent and self._is_in_use):
+                self._is_in_use = False
                 await self._call_the_roll()
                 await asyncio.sleep(BETWEEN_ROLL_CALLS)
 

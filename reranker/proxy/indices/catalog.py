@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from opensearchpy import OpenSearch, TransportError
 
 from indexer.errors import EvenrankError
-from reranker.config import Settings
+from reranker.config import ClusterSettings, Settings
 from reranker.proxy.cluster.nodes import answering, trust
 from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.indices.inspection import Layout, assumed_layout, inspect, resolve
@@ -56,9 +56,10 @@ class Catalog:
         self._tls = trust(settings.cluster)
         self._clients: dict[tuple[str, ...], OpenSearch] = {}
         logged = bool(settings.log.path or settings.log.index)
+        cluster = self._answering_cluster()
         for name, index in settings.indices.items():
             try:
-                self.indices[name] = FairIndex(name, index, logged, settings.cluster)
+                self.indices[name] = FairIndex(name, index, logged, cluster)
             except EvenrankError as error:
                 self.refused[name] = f"[indices.{name}]: {error}"
                 if running is None:
@@ -163,12 +164,16 @@ class Catalog:
         self._troubles, self.ready = troubles, self.layouts.keys() - unanswered
         self.problems = {name: trouble.message for name, trouble in troubles.items()}
 
+    def _answering_cluster(self) -> ClusterSettings:
+        cluster = self.settings.cluster
+        return replace(cluster, url=answering(cluster.urls, self._tls))
+
     def _client(self) -> OpenSearch:
         """One for the nodes that answer now. It is kept, since finding AWS credentials is slow."""
-        cluster = self.settings.cluster
-        urls = tuple(answering(cluster.urls, self._tls))
+        cluster = self._answering_cluster()
+        urls = tuple(cluster.urls)
         if urls not in self._clients:
-            self._clients[urls] = replace(cluster, url=list(urls)).connect()
+            self._clients[urls] = cluster.connect()
         return self._clients[urls]
 
     def _follow(self, client: OpenSearch, index: FairIndex) -> Trouble | None:

@@ -3,6 +3,7 @@
 import gzip
 import http.client
 import json
+import re
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -114,7 +115,7 @@ class Shim:
         pages = [
             request
             for request in sent[last_window + 1 :]
-            if "/_mget" in request.path or request.body.endswith(b'"track_total_hits":false}')
+            if "/_mget" in request.path or re.search(rb'"track_total_hits":\w+}$', request.body)
         ]
         if not pages:
             return "the engine's"

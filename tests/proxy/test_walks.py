@@ -160,6 +160,88 @@ def test_a_tie_breaker_that_states_a_preference_still_orders_each_group(proxies,
             assert keys == sorted(keys)
 
 
+@pytest.fixture(scope="module")
+def rated(load):
+    """Few documents have a rating, and many tie on `sold`."""
+    documents = [
+        {
+            "_id": n,
+            "id": n,
+            "g": "ab"[n % 3 == 0],
+            "points": 100 - n,
+            "sold": int(n < 2),
+            "brand": n % 30,
+            "at": {"lat": 52, "lon": 4 + n / 1000},
+            "rating": 5 - n / 20 if n % 8 == 7 else None,
+        }
+        for n in range(COUNT)
+    ]
+    types = {"g": KEYWORD, "rating": {"type": "float"}, "at": {"type": "geo_point"}}
+    return load(documents, {"properties": types}, shards=2)
+
+
+@pytest.fixture(scope="module")
+def rated_proxy(engine_url, rated):
+    settings = {"group": "g", "window": WINDOW, "depth": 15, "fair_sorts": ["sold:desc"]}
+    with proxy_for(engine_url, {rated: settings}) as url:
+        yield url
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"sort": [{"rating": "desc"}, "_score", "id"]},
+        {"sort": ["_score", {"rating": "desc"}, "id"]},
+        {"query": by("points"), "min_score": 50, "sort": [{"sold": "desc"}, "id"]},
+        {"query": by("points"), "sort": [{"sold": "desc"}, "_score", "id"]},
+    ],
+)
+def test_missing_values_and_floors_lose_no_hit(body, engine_url, rated_proxy, rated):
+    path = f"/{rated}/_search"
+    engine = send(engine_url, path, {**body, "size": COUNT}).ids
+    hits = [hit["_id"] for hit in walk(rated_proxy, path, body | ours(3), [(9, True)])]
+    assert sorted(hits) == sorted(engine)
+    if body["sort"][0] == "_score" or ("min_score" not in body and "query" in body):
+        assert set(hits[:WINDOW]) == set(engine[:WINDOW])  # the tie-breaker chose the window
+
+
+def test_only_the_named_direction_is_the_sites_order(rated_proxy, rated):
+    answer = send(rated_proxy, f"/{rated}/_search", {"sort": [{"sold": "asc"}]})
+    assert answer.status == "skipped; reason=sort"
+
+
+@pytest.mark.parametrize("explain", [False, True])
+def test_a_rescore_that_lowers_scores_keeps_its_hits_ahead(explain, engine_url, rated_proxy, rated):
+    lowering = {"rescore_query": {"match_all": {"boost": 0.001}}, "score_mode": "multiply"}
+    body = {"query": by("points"), "rescore": {"query": lowering}, "explain": explain}
+    direct, answer = (send(url, f"/{rated}/_search", body) for url in (engine_url, rated_proxy))
+    assert "reason" not in answer.status
+    assert [hit["_score"] for hit in answer.hits] == [hit["_score"] for hit in direct.hits]
+    assert len(set(answer.ids) & set(direct.ids)) >= 7
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"collapse": {"field": "brand"}, "min_score": 60, "sort": [{"rating": "desc"}, "_score"]},
+        {"sort": ["_score", "id"], "search_after": [95, 5]},
+    ],
+)
+def test_the_summary_is_that_of_the_callers_own_page(extra, engine_url, rated_proxy, rated):
+    body = {"query": by("points"), **extra}
+    direct, answer = (send(url, f"/{rated}/_search", body) for url in (engine_url, rated_proxy))
+    assert "reason" not in answer.status
+    assert {**answer.json["hits"], "hits": 0} == {**direct.json["hits"], "hits": 0}
+
+
+def test_a_visitor_who_moves_keeps_the_draw(rated_proxy, rated):
+    def draw(point):
+        body = {"query": {"geo_distance": {"distance": "50km", "at": point}}}
+        return send(rated_proxy, f"/{rated}/_search?preference=v", body).json["ext"]["evenrank"]
+
+    assert draw([4.1, 52]) == draw([4.1001, 52]) == draw("52,4.1002")
+
+
 def test_a_pinned_score_stays_with_its_hit(engine_url, proxies, shop):
     pinned = {"constant_score": {"filter": {"ids": {"values": ["p33"]}}, "boost": 1.7e38}}
     query = {"dis_max": {"queries": [pinned, by("points")]}}

@@ -16,6 +16,7 @@ from reranker.ledger import ExposureLedger
 from reranker.ledger.shared import SharedLedger
 from reranker.models import load_model
 from reranker.pipeline import Reranker, build_policy
+from reranker.proxy.protocol.outcomes import status_header
 from reranker.proxy.protocol.visit import Visit
 
 RELEVANCE = "label"  # no feature can have this name
@@ -33,6 +34,7 @@ class Gathered:
     worth_by_rank: Floats | None = None  # for a list whose order no score explains
     retrieved: int | None = None  # if it was topped up, how many came before that
     is_from_caller: bool = False  # the rerank endpoint's
+    is_large: bool = False  # too large even to size up on the event loop
     is_narrowed: bool = False  # the search's own options gave fewer hits than the window
 
 
@@ -54,7 +56,7 @@ class Ranked:
 
     @property
     def header(self) -> str:
-        return f"{self.status}; reason={self.reason}" if self.reason else self.status
+        return status_header(self.status, self.reason)
 
 
 class Ranker:
@@ -81,13 +83,14 @@ class Ranker:
         return bool(self.model or self.policy or self.settings.relevance)
 
     def score(self, gathered: Gathered) -> Floats:
-        """Each candidate's utility: its `relevance` field, its rank's, the model's or its score."""
+        """Each candidate's utility: its rank's, its `relevance` field, the model's or its score."""
         candidates = gathered.candidates
         needs_relevance = self.policy is not None and self.policy.needs_relevance
-        if RELEVANCE in candidates.features:
-            utilities = np.nan_to_num(candidates.features[RELEVANCE])
-        elif gathered.worth_by_rank is not None and not needs_relevance:
+        has_field = RELEVANCE in candidates.features
+        if gathered.worth_by_rank is not None and not (has_field and needs_relevance):
             utilities = gathered.worth_by_rank
+        elif has_field:
+            utilities = np.nan_to_num(candidates.features[RELEVANCE])
         else:
             utilities = self._scorer.utilities(candidates)[1]
         if gathered.preference is not None:
@@ -97,7 +100,7 @@ class Ranker:
         return utilities
 
     def is_quick(self, gathered: Gathered) -> bool:
-        return self._planner.is_quick(gathered.candidates)
+        return not gathered.is_large and self._planner.is_quick(gathered.candidates)
 
     def order(self, gathered: Gathered, utilities: Floats, draw: str) -> Ranked:
         plan = self._planner.plan(replace(gathered.candidates, scores=utilities), gathered.shares)
@@ -189,6 +192,7 @@ class Ranker:
             labels = [named[at * count // len(scores)] for at in range(len(scores))]
             groups = dict.fromkeys(self.settings.groups, labels)
             gathered = Gathered(Candidates(scores, groups, features, ids=list(map(str, scores))))
+            self.is_quick(gathered)
             for utilities in (self.score(gathered), scores, scores.round()):  # the last has ties
                 self.order(gathered, utilities, "0").plan.exposure.sum()
 

@@ -5,6 +5,10 @@ from typing import Any, ClassVar
 STATUS_HEADER = "X-Evenrank-Status"
 
 
+def status_header(status: str, reason: str | None) -> str:
+    return f"{status}; reason={reason}" if reason else status
+
+
 class NotReranked(Exception):
     """The caller gets the engine's own answer.
 
@@ -20,7 +24,7 @@ class NotReranked(Exception):
 
     @property
     def header(self) -> str:
-        return f"{self.status}; reason={self.reason}"
+        return status_header(self.status, self.reason)
 
 
 class Skipped(NotReranked):

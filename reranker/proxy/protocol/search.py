@@ -13,8 +13,9 @@ from reranker.proxy.protocol.clauses import is_plain
 from reranker.proxy.protocol.outcomes import Skipped
 from reranker.proxy.protocol.sorts import Sort, relevance_order, sort_keys
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.protocol.wire import is_on
+from reranker.proxy.protocol.wire import is_on, whole_number, write_object
 
+DEFAULT_RESCORE_WINDOW = 10
 # What each hit shows, as opposed to which hits there are.
 DISPLAY = frozenset(
     {"_source", "_source_includes", "_source_excludes", "_source_exclude_vectors", "stored_fields"}
@@ -86,6 +87,18 @@ class Search:
     def pipeline(self) -> object:
         """The search pipeline that it names or defines, if it does."""
         return self.params.get("search_pipeline", self.body.get("search_pipeline"))
+
+    def narrow_rescore(self) -> int | None:
+        """The `window_size` of a rescore that may lower scores, if there is one.
+
+        In a longer list, the hits that it lowers would sink below those that it never reached.
+        """
+        sizes = [
+            whole_number(rescore.get("window_size")) or DEFAULT_RESCORE_WINDOW
+            for rescore in _listed(self.body.get("rescore", []))
+            if isinstance(rescore, dict) and _may_lower(rescore.get("query"))
+        ]
+        return min(sizes, default=None)
 
     def can_be_split(self) -> bool:
         """Whether a window with nothing to display, and then the page, give the same hits."""
@@ -163,6 +176,13 @@ def _is_plain_rescore(rescore: Any) -> bool:
         and isinstance(rescore.get("query"), dict)
         and is_plain(rescore["query"].get("rescore_query"))
     )
+
+
+def _may_lower(rescorer: Any) -> bool:
+    if not isinstance(rescorer, dict):
+        return True
+    is_subtracted = write_object(rescorer.get("rescore_query_weight")).strip(b'"').startswith(b"-")
+    return is_subtracted or rescorer.get("score_mode", "total") not in ("total", "max")
 
 
 def _are_plain_aggregations(holder: dict[str, Any]) -> bool:

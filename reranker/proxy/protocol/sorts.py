@@ -9,6 +9,7 @@ from reranker.proxy.protocol.outcomes import Skipped
 
 SCORE = "_score"
 _IDENTIFIER = re.compile(r"(^|[._])(id|uuid|key|sku|doc|seq_no)$|[a-z]Id$")
+_MISSING_NUMBERS = ("Infinity", "-Infinity", "NaN")
 
 SortKey = dict[str, Any]  # one field, with its direction or options
 
@@ -21,16 +22,18 @@ class Sort:
     leading: int = 0  # how many come before the relevance
     is_by_score: bool = True  # or else by a field from `fair_sorts`
 
-    def deciding(self, values: Sequence[Any]) -> int:
-        """How many keys state a preference, given one hit's sort values.
+    def deciding(self, rows: Sequence[Sequence[Any]]) -> int:
+        """How many keys state a preference, given each hit's sort values.
 
         "Newest first" does. An id or a name only keeps pages steady, so hits that differ in no
         more than that are tied, and take turns.
         """
         for place in range(self.leading + 1, len(self.keys)):
             [(field, options)] = self.keys[place].items()
+            if _IDENTIFIER.search(field):
+                return place
             is_date = isinstance(options, dict) and "format" in options
-            if _IDENTIFIER.search(field) or (isinstance(values[place], str) and not is_date):
+            if not is_date and any(_is_name(row[place]) for row in rows):
                 return place
         return len(self.keys)
 
@@ -59,9 +62,14 @@ def relevance_order(keys: list[SortKey], fair_sorts: Collection[str]) -> Sort | 
         return Sort()
     for place, key in enumerate(keys):
         [(field, options)] = key.items()
+        stated = options.get("order") if isinstance(options, dict) else options
+        direction = str(stated or ("desc" if field == SCORE else "asc")).lower()
         if field == SCORE:
-            direction = options.get("order", "desc") if isinstance(options, dict) else options
-            return Sort(keys, place) if str(direction).lower() == "desc" else None
-        if field in fair_sorts:
+            return Sort(keys, place) if direction == "desc" else None
+        if field in fair_sorts or f"{field}:{direction}" in fair_sorts:
             return Sort(keys, place, is_by_score=False)
     return None
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and value not in _MISSING_NUMBERS

@@ -14,6 +14,7 @@ _MOVING = re.compile(
       \d{4}-\d\d-\d\d[T\ ]\d\d:[\d:.]+
     | \b[12]\d{9}(?:\d{3})?\b(?:\.\d+)?
     | "(?:origin|lat|lon)": (?: "[^"]*" | \[[-\d.,eE]*\] | [-\d.eE]+ )
+    | "geo_distance":\{ [^{}]*
     """,
     re.VERBOSE,
 )

@@ -18,7 +18,9 @@ from reranker.engine.hits import transformed
 from reranker.features import ENGINE_SCORE
 from reranker.proxy.indices.ranker import RELEVANCE, Gathered, Ranked, Ranker
 from reranker.proxy.protocol.visit import Pins, Ubi
-from reranker.proxy.search.path import Page, Run
+from reranker.proxy.search.path import Page, Run, off_the_loop
+
+QUICK_VALUES = 5000  # groups and features that can be read without holding up other requests
 
 Value = str | int | float | bool | None
 Values = Annotated[list[Value], msgspec.Meta(max_length=256)]  # one document's groups
@@ -68,11 +70,12 @@ class Given:
                 'The settings have shares = "matches". Send how many documents of each group '
                 'matched, as "matches": {"a": 120, "b": 30}.'
             )
-        candidates = self.candidates()
+        is_large = sum(_values_in(c.group) + len(c.features) for c in self._window) > QUICK_VALUES
+        candidates = await off_the_loop(self.candidates) if is_large else self.candidates()
         if not (self._ranker.model or RELEVANCE in self._ranker.features):
             _check_best_first(candidates)
         shares = self._call.matches if counts_matches else None
-        return Gathered(candidates, shares, is_from_caller=True)
+        return Gathered(candidates, shares, is_from_caller=True, is_large=is_large)
 
     async def fetch_page(self, ranked: Ranked) -> Page:
         call = self._call
@@ -148,6 +151,12 @@ class Given:
         groups = [spellings[value] for value in values]
         check_categories(set(groups), "The candidates' `group`")
         return groups
+
+
+def _values_in(group: object) -> int:
+    if isinstance(group, dict):
+        return sum(map(_values_in, group.values()))
+    return len(group) if isinstance(group, list) else 1
 
 
 def _check_best_first(candidates: Candidates) -> None:

@@ -1,7 +1,6 @@
 """What the sources that search the cluster share: from the engine's hits to candidates."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +8,8 @@ import msgspec
 import numpy as np
 
 from reranker.core.candidates import Candidates
-from reranker.core.measures import discounts
+from reranker.core.measures import Floats, discounts
+from reranker.engine import matches
 from reranker.engine.groups import is_hash
 from reranker.engine.hits import Identity
 from reranker.proxy.indices.inspection import Layout
@@ -18,7 +18,7 @@ from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.search import Search, both
 from reranker.proxy.protocol.sorts import Sort
 from reranker.proxy.protocol.wire import write_object
-from reranker.proxy.search.answers import LISTED_HITS, Listed, PageHit, ask, object_id
+from reranker.proxy.search.answers import LISTED_HITS, Answer, Listed, PageHit, ask, object_id
 from reranker.proxy.search.path import Run
 
 # Elasticsearch scores pinned hits at about 1.7e38. A boost around them may scale that down.
@@ -56,15 +56,25 @@ class InCluster:
             if not (all(ours) if self.ranker.model else any(ours)):
                 raise Skipped("other_indices")
 
-    def gathered(self, hits: Sequence[Listed], candidates: Candidates, shares: Any) -> Gathered:
-        """Add to what the reader found in `hits`: ids, text, and what pins and the sort fix."""
+    def deciding_keys(self, hits: Sequence[Listed]) -> int:
+        """How many of the sort's keys two hits must share to be tied. 0 if they have no values."""
+        if not (hits and hits[0].sort):
+            return 0
+        return self.sort.deciding([hit.sort or () for hit in hits])
+
+    def gathered(
+        self, hits: Sequence[Listed], candidates: Candidates, shares: Any, may_be_moved: bool
+    ) -> Gathered:
+        """Add to what the reader found in `hits`: ids, text, and what pins and the sort fix.
+
+        `may_be_moved` says that something other than the scores may have ordered them.
+        """
         sort, pinned, tiers, preference = self.sort, [], None, None
         if self.pins or candidates.scores.max(initial=0.0) >= PINNED_SCORE:
             pinned = [place for place, hit in enumerate(hits) if self.is_pinned(hit)]
-        if hits and hits[0].sort:
+        if deciding := self.deciding_keys(hits):
             if sort.leading:
                 tiers = _steps(hits, sort.leading)
-            deciding = sort.deciding(hits[0].sort)
             if deciding > sort.leading + 1 or not sort.is_by_score:
                 preference = _steps(hits, deciding)
         candidates = Candidates(
@@ -76,9 +86,22 @@ class InCluster:
             pinned=pinned,
             tiers=tiers,
         )
-        if sort.is_by_score:
+        is_moved = may_be_moved and not sort.leading and not _fall(candidates.scores)
+        if sort.is_by_score and not is_moved:
             return Gathered(candidates, shares, preference)
-        return by_rank(Gathered(candidates, shares), preference or range(len(hits)))
+        ranks = np.array(preference or range(len(hits)), np.int64)
+        return Gathered(candidates, shares, worth_by_rank=discounts(len(hits))[ranks])
+
+    def with_hits(self, answer: Answer[Any], hits: list[PageHit]) -> dict[str, Any]:
+        """The window's answer, as the answer for the page `hits`."""
+        response = answer.with_hits(hits)
+        if self.ranker.settings.shares == "matches":
+            matches.remove_from(response)
+        # After a cursor, the engine's best score is that of the hits which are left.
+        is_of_the_page = self.search.cursor and not self.search.asks_for("track_scores")
+        if is_of_the_page and bytes(response["hits"].get("max_score", b"null")) != b"null":
+            response["hits"]["max_score"] = hits[0]["_score"] if hits else None
+        return response
 
     async def check_groups_arrived(self, candidates: Candidates) -> None:
         """A role that masks or hides the group must not pass for a window with one group."""
@@ -118,12 +141,6 @@ class InCluster:
         return params | self.reader.params
 
 
-def by_rank(gathered: Gathered, ranks: Sequence[int]) -> Gathered:
-    """For a list that no score explains: the worth of each hit falls with its rank."""
-    worth = discounts(len(gathered.candidates))[np.array(ranks, np.int64)]
-    return replace(gathered, worth_by_rank=worth)
-
-
 def position_after(cursor: list[Any], hits: Sequence[Listed]) -> int | None:
     """Where a walk goes on, if `cursor` is the sort values of one of `hits`."""
     values = msgspec.json.decode(write_object(cursor))
@@ -152,6 +169,10 @@ def with_these_ids(hits: Sequence[Identity]) -> dict[str, Any]:
         routed = {"term": {"_routing": routing}} if routing else {"bool": {"must_not": has_routing}}
         each.append(both({"term": {"_index": index}}, both(routed, {"ids": {"values": values}})))
     return {"bool": {"should": each}}
+
+
+def _fall(scores: Floats) -> bool:
+    return bool(np.isfinite(scores).all() and (np.diff(scores) <= 0).all())
 
 
 def _steps(hits: Sequence[Listed], keys: int) -> list[int]:

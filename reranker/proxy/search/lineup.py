@@ -17,6 +17,7 @@ from reranker.core.candidates import Candidates
 from reranker.core.groups import JOINER
 from reranker.engine.groups import names_in
 from reranker.proxy.protocol.search import both
+from reranker.proxy.protocol.sorts import SCORE
 from reranker.proxy.search.answers import Listed
 from reranker.proxy.search.in_cluster import InCluster
 from reranker.proxy.search.window import Lister
@@ -119,9 +120,11 @@ class Lineup:
         if not self._can_grow or "rescore" in body or "indices_boost" in body:
             return None
         last = window[-1]
-        deciding = sort.deciding(last.sort) if last.sort else 0
-        if sort.is_by_score and deciding > sort.leading + 1:
-            return None  # the application's tie-breaker orders them
+        deciding = self._source.deciding_keys(window)
+        # The sample is shuffled by a score of its own, which has to be the last key that decides.
+        tie_breakers = sort.keys[sort.leading + 1 : deciding]
+        if tie_breakers and any(SCORE in key for key in sort.keys[:deciding]):
+            return None
 
         def is_tied(hit: Listed) -> bool:
             if hit.sort and last.sort:
@@ -138,9 +141,10 @@ class Lineup:
         """The changes that list the hits down to the tie in an order that the draw seeds."""
         sort, last = self._source.sort, self._window[-1]
         query = self._lister.body.get("query") or {"match_all": {}}
-        if sort.is_by_score:
-            query = {"function_score": {"query": query, "min_score": last.score}}
-        kept = sort.leading if sort.is_by_score else sort.deciding(last.sort or [])
+        floor = last.score if sort.is_by_score else self._lister.body.get("min_score")
+        if floor is not None:
+            query = {"function_score": {"query": query, "min_score": floor}}
+        kept = sort.leading if sort.is_by_score else self._source.deciding_keys(self._window)
         shuffled = {
             "query": {"bool": {"filter": [query]}},
             "random_score": {"seed": int(self._source.run.draw[:7], 16), "field": "_seq_no"},

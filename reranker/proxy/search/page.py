@@ -25,7 +25,7 @@ REST_SECONDS = 300.0  # after `_mget` is refused: some roles and gateways allow 
 _NEEDS_A_SEARCH = (DISPLAY - {"_source"}) | {"collapse", "pit"}
 # With no source `_mget` omits `_ignored`, and it takes for flags what a search takes for names.
 _READ_OTHERWISE = (False, None, "false", "true")
-_NOT_FOR_A_PAGE = SUMMARIES | {"min_score", "track_total_hits", "rescore"}
+_NOT_FOR_A_PAGE = SUMMARIES | {"track_total_hits", "rescore"}
 _NEEDS_STORED_FIELDS = ("_source", "_source_includes", "_source_excludes", "fields", "highlight")
 
 
@@ -113,11 +113,11 @@ async def search_page(
     body = {name: value for name, value in search.body.items() if name not in _NOT_FOR_A_PAGE}
     hidden = _reveal_identity(params, body)
     _restrict(search, body, key, wanted)
-    # A key may repeat, so there may be more hits than we want. A full answer may hide further ones.
-    size = len(wanted) if key is None or search.collapse_field else len(wanted) + 1
-    body.update(size=size, track_total_hits=False)
+    # A key may repeat, and the count shows whether it led to more documents than we want.
+    is_counted = bool(key) and not search.collapse_field
+    body.update(size=len(wanted), track_total_hits=is_counted)
     answer = await ask(source.upstream, source.visit, params, body, _IDENTITIES)
-    if len(answer.hits) > len(wanted):
+    if (answer.total or 0) > len(wanted):
         raise StaleWindow
 
     def identity(hit: Identity) -> tuple[Any, ...]:
@@ -167,6 +167,7 @@ def _restrict(
         body["post_filter"] = both(body.get("post_filter"), _collapsed(field, wanted))
         return
     body.pop("sort", None)
+    body.pop("min_score", None)
     only = _with_these_keys(key, wanted) if key else with_these_ids(wanted)
     is_exact = key is None or key.field == SEQ_NO
     shows_the_query = search.reveals or body.get("highlight") or body.get("script_fields")

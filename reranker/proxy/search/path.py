@@ -68,21 +68,24 @@ class Run:
     async def score(self, ranker: Ranker, gathered: Gathered) -> Floats:
         if len(gathered.candidates) <= QUICK_TO_SCORE:
             return ranker.score(gathered)
-        return await _off_the_loop(ranker.score, gathered)
+        return await off_the_loop(ranker.score, gathered)
 
     async def order(self, ranker: Ranker, gathered: Gathered, utilities: Floats) -> Ranked:
         """By this search's own linear program, or by the prices of a ledger."""
         if ranker.ledger is None:
             if ranker.is_quick(gathered):
                 return ranker.order(gathered, utilities, self.draw)
-            return await _off_the_loop(ranker.order, gathered, utilities, self.draw)
+            return await off_the_loop(ranker.order, gathered, utilities, self.draw)
         visit = self.visit
         showing = Showing(
             "rerank" if gathered.is_from_caller else "search",
             drawn_search(self.draw, visit.target, visit.selection),
             is_one_visitors=bool(visit.visitor) and visit.options.draw is None,
         )
-        return await self.service.ledgers.order(ranker, gathered, utilities, self.draw, showing)
+        ranked = await self.service.ledgers.order(ranker, gathered, utilities, self.draw, showing)
+        if ranked.status == Degraded.status and self.server.on_error == "fail":
+            raise Degraded(ranked.reason or "")
+        return ranked
 
     def report(self, outcome: Ranked | NotReranked) -> dict[str, Any]:
         """`ext.evenrank`. Groups and features appear only in an explanation."""
@@ -146,7 +149,7 @@ async def fair_page(
     return page, run.report(ranked), ranked.header
 
 
-async def _off_the_loop(work: Callable[..., Result], *arguments: Any) -> Result:
+async def off_the_loop(work: Callable[..., Result], *arguments: Any) -> Result:
     """For large windows, so that other searches go on meanwhile. The kernels release the GIL."""
     return await asyncio.get_running_loop().run_in_executor(_SOLVER, work, *arguments)
 

@@ -29,10 +29,13 @@ class TwoSteps(InCluster):
         super().__init__(run, ranker, search, layout)
         # The cheap key comes first, and then `_id`, which always exists.
         key = self._usable_key()
-        self._keys = iter([key] * bool(key) + [None] * ATTEMPTS_BY_ID)
+        by_id: list[Key | None] = [None] * ATTEMPTS_BY_ID
+        self._keys = iter([key, *by_id] if key else by_id)
+        self._is_rescored = search.narrow_rescore() is not None
         self._has_summaries = (
             not run.is_after_the_answer
             and search.start < ranker.settings.window
+            and not self._is_rescored
             and search.has_plain_summaries()
         )
 
@@ -55,7 +58,7 @@ class TwoSteps(InCluster):
                 if await lineup.top_up(candidates, shares):
                     retrieved = len(candidates)
                     candidates = self.reader.candidates(lineup.candidates)
-                gathered = self.gathered(lineup.candidates, candidates, counted)
+                gathered = self.gathered(lineup.candidates, candidates, counted, self._is_rescored)
                 gathered.retrieved = retrieved
                 return gathered
 
@@ -80,11 +83,8 @@ class TwoSteps(InCluster):
         hits = [put_in_place(hit, place) for hit, place in zip(hits, places, strict=True)]
 
         answer: Answer[Any] = self._window
-        response = answer.with_hits(hits)
-        if hits and self._has_summaries and response.keys() <= _SAFE_PARTS:
-            if ranked.gathered.shares is not None:
-                matches.remove_from(response)
-        else:
+        response = self.with_hits(answer, hits)
+        if not (hits and self._has_summaries and response.keys() <= _SAFE_PARTS):
             answer = await ask(self.upstream, self.visit, search.params, search.own_page, PAGE_HITS)
             response = answer.with_hits(hits or answer.hits)
         shown = self.ids(wanted)
@@ -116,9 +116,9 @@ class TwoSteps(InCluster):
             places = await self._lister.further(
                 {"search_after": search.cursor, "size": search.size}
             )
-            first = self._lister.identity(places[0]) if places else None
-            identities = [*map(self._lister.identity, known), first]
-            return identities.index(first), places
+            positions = {self._lister.identity(hit): at for at, hit in enumerate(known)}
+            first = self._lister.identity(places[0]) if places else ()
+            return positions.get(first, len(known)), places
         places = known[start : start + search.size]
         is_ours = places or self._lineup.has_trades
         if is_ours and len(places) < search.size and len(known) == self._size:

@@ -8,7 +8,6 @@ from a second request, for the ids alone.
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from reranker.engine import matches
 from reranker.engine.hits import Identity
@@ -27,7 +26,6 @@ from reranker.proxy.search.answers import (
 )
 from reranker.proxy.search.in_cluster import (
     InCluster,
-    by_rank,
     position_after,
     put_in_place,
     with_these_ids,
@@ -52,11 +50,13 @@ _PLACED_HITS = msgspec.json.Decoder(Parsed[_Placed])
 class Widened(InCluster):
     async def gather(self) -> Gathered:
         search, settings = self.search, self.ranker.settings
-        if search.start >= settings.window:
+        widest = min(settings.window, search.narrow_rescore() or settings.window)
+        if search.start >= widest:
             raise Skipped("beyond_window")
         # A pipeline may reorder all that it is given, so every page must give it the same hits.
         self._has_pipeline = self.layout.may_run_pipeline(search.pipeline())
-        wanted = max(settings.window, search.size + (0 if self._has_pipeline else search.start))
+        is_steady = not self._has_pipeline and widest == settings.window
+        wanted = max(widest, search.size + (search.start if is_steady else 0))
         self._size = min(wanted, max(most_hits(search.body) or wanted, search.size))
         self._is_capped = self._size < wanted
         body = {**same_results(search.body, search.size), "size": self._size}
@@ -72,11 +72,9 @@ class Widened(InCluster):
         shares = None
         if settings.shares == "matches":
             shares = matches.counts_in(self._answer.reply.body, self.reader, settings.intersect)
-        gathered = self.gathered(window, candidates, shares)
+        gathered = self.gathered(window, candidates, shares, may_be_moved=True)
         gathered.is_narrowed = len(window) < settings.window
-        if self.sort.leading or not self.sort.is_by_score or _fall(candidates.scores):
-            return gathered
-        return by_rank(gathered, range(len(window)))
+        return gathered
 
     async def fetch_page(self, ranked: Ranked) -> Page:
         search, known = self.search, self._hits
@@ -94,9 +92,7 @@ class Widened(InCluster):
         drawn, on_display = order[start : start + search.size], _on_display(self._answer)
         hits = [put_in_place(on_display[at], known[start + n]) for n, at in enumerate(drawn)]
         rest = rest[: search.size - len(hits)]
-        response = self._answer.with_hits(hits + rest)
-        if ranked.gathered.shares is not None:
-            matches.remove_from(response)
+        response = self.with_hits(self._answer, hits + rest)
         shown = self.ids([known[at] for at in drawn])
         if shown is not None:
             shown += shown_ids({"hits": {"hits": rest}}, self.id_field) or ()
@@ -161,11 +157,6 @@ def _with_k(node: Any, size: int, key: str = "") -> Any:
     if key == "knn" and isinstance(node.get("field"), str):
         return {"k": min(size, whole_number(node.get("num_candidates")) or size), **node}
     return {name: _with_k(child, size, name) for name, child in node.items()}
-
-
-def _fall(scores: np.ndarray) -> bool:
-    """Whether the scores explain the order. A pipeline may move hits and leave their scores."""
-    return bool(np.isfinite(scores).all() and (np.diff(scores) <= 0).all())
 
 
 def _who(hit: Identity) -> tuple[str, str, str | None]:

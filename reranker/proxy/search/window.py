@@ -43,14 +43,21 @@ class Lister:
         is_short = len(answer.hits) < size and "collapse" not in body
         if is_short and (answer.total or 0) > len(answer.hits):
             raise StaleWindow
+        rescored = source.search.narrow_rescore()
+        if rescored and rescored < len(answer.hits):  # they lead, as on the caller's first page
+            head = await self.further({"size": rescored})
+            leading = set(map(self.identity, head))
+            rest = [hit for hit in answer.hits if self.identity(hit) not in leading]
+            answer.hits[:] = (head + rest)[: len(answer.hits)]
         return answer
 
     async def further(self, changes: dict[str, Any]) -> list[Listed]:
         """Other hits of the same search. `changes` replace keys of its body; None removes one."""
-        body = {**_without_summaries(self.body), **changes, "track_total_hits": False}
-        params = _without_summaries(self._params)
-        for counting in ("track_total_hits", "rest_total_hits_as_int"):
-            params.pop(counting, None)
+        params, body = _without_summaries(self._params), _without_summaries(self.body) | changes
+        # Counting is wasted, but without it the engine skips hits after a cursor on missing values.
+        if "search_after" not in changes:
+            body["track_total_hits"] = False
+            params.pop("track_total_hits", None)
         kept = {name: value for name, value in body.items() if value is not None}
         return (await self._ask(params, kept)).hits
 

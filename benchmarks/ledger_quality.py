@@ -44,7 +44,7 @@ class Case:
     name: str
     market: Market
     traffic: np.ndarray
-    budget: float  # of nDCG@10, within which FairCo's fairest λ is chosen
+    goal: float  # the most unfairness that counts as fair
 
     @property
     def has_many(self) -> bool:
@@ -114,9 +114,9 @@ def film_cases(films: pd.DataFrame, rng: np.random.Generator, searches: int) -> 
     budgets, directors = market_of(films, "group"), market_of(films, "director")
     count = len(budgets.groups)
     return [
-        Case("MSRD, 2 budgets", budgets, rng.integers(count, size=searches), 0.008),
-        Case("MSRD, directors", directors, rng.integers(count, size=searches), 0.005),
-        Case("MSRD, directors, Zipf", directors, zipf(rng, count, searches), 0.02),
+        Case("MSRD, 2 budgets", budgets, rng.integers(count, size=searches), 0.02),
+        Case("MSRD, directors", directors, rng.integers(count, size=searches), 0.01),
+        Case("MSRD, directors, Zipf", directors, zipf(rng, count, searches), 0.03),
     ]
 
 
@@ -178,7 +178,7 @@ def pages_at_prices(scaled, groups, prices):
 
 
 def hindsight(case: Case, rng: np.random.Generator) -> np.ndarray:
-    """The prices of one linear program over all of the traffic, by ascent on its dual.
+    """The prices of one linear program over all of the traffic, approached by dual ascent.
 
     At the best prices many hits tie, so each search draws from the pages of the last rounds.
     Some dues are more than any page can give, so prices are bounded by what wins the last rank.
@@ -204,14 +204,13 @@ def hindsight(case: Case, rng: np.random.Generator) -> np.ndarray:
 
 
 def best_fairco(case: Case) -> tuple[float, np.ndarray]:
-    """The fairest λ within the case's budget. Knowing the outcome flatters FairCo."""
+    """The cheapest λ that meets the goal, or else the fairest. Such hindsight flatters FairCo."""
     market, tried = case.market, []
     parts = claim_parts(market, case.has_many)
     for gain in LAMBDAS:
         pages = fairco(market.utilities, market.groups, parts, case.traffic, gain)
         outcome = case.judge(pages)
-        over_budget = max(0, case.lost(outcome) - case.budget)
-        tried.append(((over_budget, case.unfairness(outcome)), gain, pages))
+        tried.append(((max(case.unfairness(outcome), case.goal), -outcome.ndcg), gain, pages))
     return min(tried, key=lambda attempt: attempt[0])[1:]
 
 
@@ -248,9 +247,9 @@ def main() -> None:
     for case in [
         *film_cases(films, rng, searches),
         Case(
-            "W3C experts, 2 genders", people, rng.integers(len(people.groups), size=searches), 0.008
+            "W3C experts, 2 genders", people, rng.integers(len(people.groups), size=searches), 0.02
         ),
-        Case("Generated sellers, Zipf", shop, zipf(rng, len(shop.groups), searches), 0.02),
+        Case("Generated sellers, Zipf", shop, zipf(rng, len(shop.groups), searches), 0.03),
     ]:
         for row in rows(case, rng):
             print(row, flush=True)

@@ -123,4 +123,4 @@ def _by_group(market: Market, groups: Indices, amounts: Floats) -> Floats:
 
 
 def _sigmoid(values: Floats) -> Floats:
-    return 1 / (1 + np.exp(-values))
+    return np.asarray(1 / (1 + np.exp(-values)))

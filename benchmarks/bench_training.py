@@ -15,12 +15,10 @@ from pathlib import Path
 import lightgbm
 import numpy as np
 import pandas as pd
-from msgspec.structs import replace
 
 from benchmarks.harness import EVENRANK, Row, command, seconds
 from benchmarks.paper import SETTINGS, splits
-from reranker.training import DELTR, LambdaMART
-from reranker.training.trees.growing import read_trees
+from reranker.training import DELTR, ImportedBooster, LambdaMART
 
 LIST = 100
 
@@ -46,6 +44,7 @@ def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
     yield from large_linear(rng, folder)
     yield from law_students(rng, folder)
     yield from trees(rng)
+    yield from categories(rng)
 
 
 def large_linear(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
@@ -68,9 +67,13 @@ def large_linear(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
     read, _ = command(
         [sys.executable, "-c", "import pandas; pandas.read_parquet('large.parquet')"], folder
     )
-    train = [EVENRANK, "train", "large.parquet", "--out", "model.json", "--gamma", 1e4]
-    elapsed, peak = command([*train, "--protected", 1], folder)
-    yield Row(f"train, {size}", "command", elapsed, "pandas reads the Parquet", read, peak_mb=peak)
+    train = [EVENRANK, "train", "large.parquet", "--out", "model.json"]
+    for label, options in (("fixed γ", ["--gamma", 1e4, "--protected", 1]), ("defaults", [])):
+        elapsed, peak = command([*train, *options], folder)
+        what = f"train, {label}, {size}"
+        yield Row(what, "command", elapsed, "pandas reads the Parquet", read, peak_mb=peak)
+    what = "Peak memory of that run with defaults"
+    yield Row(what, "command", peak, "1 GB", 1e9 / 2**20, at_most=1, unit="MB")
 
     window = {name: frame[name].to_numpy()[:LIST] for name in fixed.model_.feature_names}
     groups, model = {"group": frame["group"][:LIST].tolist()}, fixed.model_
@@ -123,14 +126,39 @@ def trees(rng: np.random.Generator) -> Iterator[Row]:
     parameters = {"objective": "lambdarank", "num_leaves": 63, "verbosity": -1, "num_threads": 1}
 
     def plain() -> lightgbm.Booster:
-        data = lightgbm.Dataset(matrix, frame["label"], group=[LIST] * (len(frame) // LIST))
+        sizes, names = [LIST] * (len(frame) // LIST), list(model.feature_names)
+        data = lightgbm.Dataset(matrix, frame["label"], group=sizes, feature_name=names)
         return lightgbm.train(parameters, data, len(model.trees))
 
     what = "LambdaMART with early stopping on 5 folds, 20,000 rows"
     yield Row(what, "Python", ours, "one plain LightGBM fit", seconds(plain, 1))
     booster = plain()
-    same = replace(model, trees=tuple(tree for tree, _ in read_trees(booster)))
+    same = ImportedBooster(booster=booster).fit(frame).model_
     window = {name: frame[name].to_numpy()[:LIST] for name in model.feature_names}
     ours = seconds(lambda: same.predict(window), 200)
     peer = seconds(lambda: booster.predict(matrix[:LIST], num_threads=1), 200)
     yield Row(f"Score 100 hits, {len(same.trees)} trees", "Python", ours, "LightGBM", peer)
+
+
+def categories(rng: np.random.Generator) -> Iterator[Row]:
+    frame, _ = generated(rng, 50_000, 12)
+    numbers_only = seconds(lambda: DELTR().fit(frame), 3)
+    cities = rng.integers(50, size=len(frame))
+    frame["city"] = pd.Categorical(np.char.add("city ", cities.astype(str)))
+    frame["label"] = (frame["label"] + rng.normal(size=50)[cities]).round().clip(0, 4)
+    what = "DELTR with a category of 50 values, 50,000 rows"
+    yield Row(what, "Python", seconds(lambda: DELTR().fit(frame), 3), "without it", numbers_only)
+
+    inputs = frame.drop(columns=["qid", "docno", "group", "label"])
+    data = lightgbm.Dataset(inputs, frame["label"], group=[LIST] * (len(frame) // LIST))
+    parameters = {"objective": "lambdarank", "verbosity": -1, "num_threads": 1}
+    booster = lightgbm.train(parameters, data, 200)
+    imported = ImportedBooster(booster=booster)
+    ours = seconds(lambda: imported.fit(frame), 1)
+    peer = seconds(lambda: booster.predict(inputs, num_threads=1), 1)
+    yield Row("Import 200 trees, 50,000 rows", "Python", ours, "LightGBM scores them", peer)
+    window = imported.model_.features_of(frame[:LIST])
+    coded = inputs[:LIST].assign(city=inputs["city"].cat.codes).to_numpy()
+    ours = seconds(lambda: imported.model_.predict(window), 200)
+    peer = seconds(lambda: booster.predict(coded, num_threads=1), 200)
+    yield Row("Score 100 hits, 200 trees with categories", "Python", ours, "LightGBM", peer)

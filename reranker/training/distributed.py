@@ -92,11 +92,10 @@ def _joined(samples: Sequence[pd.DataFrame], table: str | Path) -> pd.DataFrame:
 
 def _training_columns(frame: pd.DataFrame, chosen: Columns) -> pd.DataFrame:
     numbers = [*chosen.numeric, *filter(None, [chosen.old_order])]
-    kept = frame[[*REQUIRED, *group_columns(frame).values()]].assign(
-        **{name: chosen.of(frame, name).astype("float64") for name in numbers},
-        **{name: frame[name].astype(object) for name in chosen.categorical},
-    )
-    return kept.reset_index(drop=True)
+    kept = {name: frame[name] for name in (*REQUIRED, *group_columns(frame).values())}
+    kept |= {name: chosen.of(frame, name).astype("float64") for name in numbers}
+    kept |= {name: frame[name].astype(object) for name in chosen.categorical}
+    return pd.DataFrame(kept).reset_index(drop=True)
 
 
 def _no_rows(frame: pd.DataFrame) -> pd.DataFrame:

@@ -131,7 +131,8 @@ class ImportedBooster(_WithoutPenalty):
             suspect=suspect_features(rows, names, provenance),
             old_order=old_order(rows),
         )
-        scored = table.assign(**{_BOOSTER_SCORE: model.predict(model.features_of(table))})
+        scores = pd.Series(model.predict(model.features_of(table)), table.index)
+        scored = pd.concat([table, scores.rename(_BOOSTER_SCORE)], axis=1)
         # A model of that one feature gets the calibration and the figures that the booster needs.
         self._fit_columns(scored, columns, weights, provenance)
         self.model_ = msgspec.structs.replace(

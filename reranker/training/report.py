@@ -52,7 +52,7 @@ class Report:
         sections = [
             heading,
             self._trade_off(),
-            self._verdict(),
+            "\n".join(filter(None, [self._verdict(), self._excused()])),
             self._held_out(),
             self._comparison(),
             self._favours(),
@@ -106,10 +106,18 @@ class Report:
         if by_group:
             return f"{gamma} meets the target ratio {self.target:g}, which no shared γ did."
         if self.chosen.gamma == 0 and self.chosen.excused and not self.favours:
-            return f"{gamma}: no group is short of the others by more than chance explains."
+            return f"{gamma}: no group trails by more than chance explains."
         if self.chosen.gamma == 0:
             return f"{gamma}: exposure meets the target ratio {self.target:g} with no penalty."
         return f"{gamma} is the smallest that meets the target ratio {self.target:g}."
+
+    def _excused(self) -> str:
+        if not self.chosen.excused:
+            return ""
+        return (
+            f"Under the target, but not found to trail: {', '.join(sorted(self.chosen.excused))}. "
+            "To aim at one of them, name it with --protected."
+        )
 
     def _held_out(self) -> str:
         ranks = f"top {self.depth}" if self.depth else "whole list"

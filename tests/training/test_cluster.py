@@ -47,6 +47,7 @@ def test_two_workers_give_the_weights_of_one_machine(
 
 def test_columns_in_folder_names_are_read(evenrank, scheduler):
     table = biased_table()
+    table["city"], table["rank"] = np.resize(["a", "b", None], len(table)), table.index % 30
     table.to_parquet("parts", partition_cols=["group"])
     done = evenrank("train", "parts", "--out", "m.json", "--gamma", 50, "--scheduler", scheduler)
     assert done.code == 0, done.err

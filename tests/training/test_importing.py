@@ -83,7 +83,7 @@ def test_every_way_to_give_lightgbm_a_category(coding):
         return coded(table)[FEATURES].to_numpy() if coding == "array" else coded(table)[FEATURES]
 
     booster = trained(inputs(jobs(0)), [1] if coding in ("codes", "array") else "auto")
-    fitted = ImportedBooster(booster=booster).fit(coded(jobs(2)))
+    fitted = ImportedBooster(booster=booster).fit(coded(jobs(2)).set_axis([0] * 900))
     assert "city" in fitted.model_.categorical_features
     assert_allclose(fitted.predict(coded(jobs(1))), booster.predict(inputs(jobs(1))), atol=1e-9)
 

@@ -50,7 +50,9 @@ def choose_columns(table: pd.DataFrame, named: Sequence[str], provenance: Proven
     """Take the `named` columns of a standard table, or else all that are safe to learn from."""
     others = other_columns(table)
     offered = [name for name in others if may_be_feature(name)]
-    numbers = set(feature_names(table[["qid", "docno", *(set(named) & set(offered) or offered)]]))
+    # Stray text among numbers is an error, but only in a column that might be used.
+    in_question = [name for name in offered if name in named or not named]
+    numbers = set(feature_names(table[["qid", "docno", *in_question]]))
     numbers -= set(provenance.categories or ())
     rows = sample(table)
     left_out = {}
@@ -70,7 +72,7 @@ def choose_columns(table: pd.DataFrame, named: Sequence[str], provenance: Proven
         if not named and numbers.isdisjoint(chosen):
             chosen.append(ENGINE_SCORE)
         if ENGINE_SCORE in chosen:
-            del left_out["score"]
+            left_out.pop("score", None)
     _check_chosen(chosen, offered, left_out)
     unexpected = [name for name in left_out if name in offered and not named]
     if unexpected:

@@ -95,7 +95,8 @@ class SavedBooster:
                 "with --feature."
             )
         if not named:
-            log.warning("The booster names no columns, so they are taken as: %s.", ", ".join(names))
+            shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+            log.warning("The booster names no columns, so they are taken as: %s", shown)
         return names
 
     def _category_values(

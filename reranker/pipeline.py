@@ -1,8 +1,10 @@
 """An optional model followed by an optional policy, on one window or on a whole table."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -87,13 +89,20 @@ class Reranker:
     """Score documents, then order them fairly: one window at a time, or a whole table.
 
     A table has one row per search and document, as a pandas or polars frame. A search is the rows
-    with one `qid` and, if there is that column, one `search_id`.
+    with one `qid` and, if there is that column, one `search_id`. Once PyTerrier is imported, a new
+    `Reranker` is also a stage for its `>>`.
 
     Args:
         model: scores documents from their features. Without one, their own scores stand.
         policy: a `FairExposure`, `FairStar` or `ExposureLedger`. Without one, documents are
             sorted. A ledger books every search that it orders, in the table's order.
     """
+
+    def __new__(cls, *args: Any, **options: Any) -> "Reranker":
+        # PyTerrier's `>>` takes only its own Transformers, so be one in a program that uses it.
+        transformer = getattr(sys.modules.get("pyterrier"), "Transformer", None)
+        is_stage = cls is Reranker and transformer is not None
+        return super().__new__(_as_stage(transformer) if is_stage else cls)
 
     def __init__(self, model: Model | None = None, policy: Policy | None = None) -> None:
         self.model = model
@@ -111,13 +120,17 @@ class Reranker:
         return scores, self.model.relevance(scores)
 
     def plan(
-        self, candidates: Candidates, shares: Mapping[Any, Any] | None = None
+        self,
+        candidates: Candidates,
+        shares: Mapping[Any, Any] | None = None,
+        utilities: Floats | None = None,
     ) -> RankingDistribution:
         """The distribution of rankings for one window, with its pins and tiers.
 
-        `shares` replace the policy's own, for this window.
+        `shares` replace the policy's own, for this window. `utilities` replace the model's.
         """
-        _, utilities = self.utilities(candidates)
+        if utilities is None:
+            _, utilities = self.utilities(candidates)
         options: dict[str, Any] = {"pinned": candidates.pinned, "tiers": candidates.tiers}
         if self._needs_ids:
             options["ids"] = candidates.ids
@@ -172,6 +185,7 @@ class Reranker:
         """Score a table and split it into searches. Ties go by `rank`, then by `docno`."""
         from reranker import tables
 
+        frame = tables.as_pandas(frame)
         table = tables.standardize(frame, features=self.model.feature_names if self.model else ())
         searches = table[["qid", "docno"]]
         if "search_id" in table:
@@ -189,6 +203,10 @@ class Reranker:
         rows = _best_first(table, scores, rows, offsets)
         names = searches["qid"].take(rows[offsets[:-1]]).to_numpy(dtype=object)
         by_row = {name: values[rows].tolist() for name, values in groups.items()}
+        if "features" in frame and "features" not in table:
+            # PyTerrier's vectors were spread over columns, but its next stage expects them whole.
+            spread = table.filter(regex=r"^f\d+$").columns.difference(frame.columns)
+            table = table.drop(columns=spread).assign(features=frame["features"].to_numpy())
         return Windows(table, rows, offsets, names, utilities[rows], by_row)
 
     @property
@@ -273,6 +291,13 @@ class Reranker:
         last = np.empty(len(values))
         last[rows] = np.repeat(np.maximum.reduceat(values[rows], offsets[:-1]), np.diff(offsets))
         return last - values + 1
+
+
+@cache
+def _as_stage(transformer: type) -> type[Reranker]:
+    """A subclass of both. It has no name to import, so it pickles as a `Reranker`."""
+    members = {"__reduce__": lambda stage: (Reranker, (stage.model, stage.policy))}
+    return type("Reranker", (Reranker, transformer), members)
 
 
 def distinct_groups(table: "pd.DataFrame") -> list[str]:

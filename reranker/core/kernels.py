@@ -1,4 +1,4 @@
-"""The decorator that compiles a hot loop."""
+"""The decorators that compile hot loops."""
 
 import hashlib
 import sys
@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,6 +28,16 @@ def kernel(**options: Any) -> Callable[[Function], Function]:
         return cast(Function, dispatcher)
 
     return compiled
+
+
+def step(allocates: bool = True, **options: Any) -> Callable[[Function], Function]:
+    """A function that kernels call. It is compiled and cached as part of each of them.
+
+    One that makes no arrays, itself or through a callee, is spared from counting references.
+    Give `forceinline=True` to a short one in a hot loop: passing tuples of arrays is slow.
+    """
+    decorator = register_jitable(error_model="numpy", _nrt=allocates, **options)
+    return cast(Callable[[Function], Function], decorator)
 
 
 @cache

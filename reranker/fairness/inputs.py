@@ -52,7 +52,7 @@ def check_utilities(utilities: Floats, merit: str | None = None) -> None:
 
 def read_groups(groups: Groups, n: int) -> Columns:
     """The values by attribute, n of each. A mapping or a DataFrame holds several attributes."""
-    if isinstance(groups, list | np.ndarray):  # the usual cases first: the checks below are slow
+    if type(groups) in (list, np.ndarray):  # the usual cases first: the checks below are slow
         return {LONE_ATTRIBUTE: _column(groups, n)}
     if isinstance(groups, dict | Mapping):
         return {name: _column(values, n) for name, values in groups.items()}
@@ -63,9 +63,9 @@ def read_groups(groups: Groups, n: int) -> Columns:
 
 
 def _column(values: Any, n: int) -> list[Any]:
-    if hasattr(values, "tolist"):
+    if type(values) is not list and hasattr(values, "tolist"):
         values = values.tolist()
-    if not isinstance(values, list):
+    if type(values) is not list:
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise EvenrankError(
                 f"groups must hold one value per document, with None for unknown; got {values!r}."

@@ -26,16 +26,13 @@ class Codebook:
 
     def __init__(self, attribute: int, protected: frozenset[str], intersect: bool) -> None:
         self.keys: dict[int, str] = {}
+        self.is_full = False
         self.unknown = group_code(1, attribute, HELD)
         self._attribute, self._protected, self._intersect = attribute, protected, intersect
         self._numbers = count(2)
         self._by_key: dict[str, int] = {}
         self._by_value: dict[Any, tuple[int, ...]] = {}
         self._as_bytes: dict[Any, bytes] = {}  # the code of each value that has only one
-
-    @property
-    def full(self) -> bool:
-        return len(self._by_value) > REMEMBERED
 
     def encode(self, values: Sequence[Any]) -> Indices:
         """Layers of len(values) codes, one after another; a document with fewer groups has 0."""
@@ -52,6 +49,7 @@ class Codebook:
             return self._by_value[value]
         except KeyError:
             codes = self._by_value[value] = self._read(value)
+            self.is_full = len(self._by_value) > REMEMBERED
             if len(codes) == 1:
                 self._as_bytes[value] = np.int64(codes[0]).tobytes()
             return codes
@@ -92,12 +90,12 @@ class Membership:
         if self._intersect and columns:
             columns = {JOINER.join(columns): list(zip(*columns.values(), strict=True))}
         encoded: dict[str, tuple[Indices, Codebook]] = {}
-        for attribute, (name, values) in enumerate(columns.items()):
+        for attribute, name in enumerate(columns):
             book = self._books.get(attribute)
-            if book is None or book.full:
+            if book is None or book.is_full:
                 book = Codebook(attribute, self._protected, self._intersect)
                 self._books[attribute] = book
-            encoded[name] = book.encode(values), book
+            encoded[name] = book.encode(columns[name]), book
         return encoded
 
 

@@ -1,5 +1,6 @@
 """Tables through `Reranker` and the commands."""
 
+import copy
 import subprocess
 import sys
 
@@ -9,7 +10,15 @@ import pytest
 from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 
-from reranker import FairExposure, Reranker, load_model
+from reranker import (
+    Candidates,
+    EvenrankError,
+    ExposureLedger,
+    FairExposure,
+    FairStar,
+    Reranker,
+    load_model,
+)
 from tests.fairness.oracle import log_attention
 
 RERANK = ("rerank", "run.csv", "--out", "out.csv")
@@ -138,6 +147,13 @@ def test_a_share_without_documents_is_reported(evenrank, run):
         (lambda t: t.assign(score=-t.score), ["--constraint", "individual"], "negative score"),
         (lambda t: t.assign(qid="x", docno=t.note, group=t.note), [], "Query 'x': These 3600"),
         (lambda t: t, ["--protected", "femal"], "Did you mean 'female'"),
+        (lambda t: t.assign(rank=t.score.rank()), [], "as with distances"),
+        (lambda t: t.assign(rank=t.index), [], "Remove the column"),
+        (lambda t: t.assign(group=t.score / 25), [], "derived"),
+        (lambda t: t.assign(group=pd.date_range("2024", periods=len(t))), [], "derived"),
+        (lambda t: t, ["--max-cost", "5"], "max_cost must be"),
+        (lambda t: t, ["--constraint", "fa_ir", "--max-cost", "0.1"], "fa_ir has no max_cost"),
+        (lambda t: t, ["--scope", "traffic", "--protected", "femal"], "Did you mean 'female'"),
         (lambda t: t, ["--seed", "-1"], "--seed"),
     ],
 )
@@ -155,6 +171,69 @@ def test_tradeoff_prints_the_mean_utility_of_each_tolerance(evenrank, run):
     best = np.sort(run["score"].to_numpy().reshape(300, 12))[:, ::-1] @ log_attention(12, 10)
     assert tolerances.tolist() == [0, 0.2, 1]
     assert utilities[0] < utilities[1] < utilities[2] == pytest.approx(best.mean(), abs=1e-4)
+
+
+@pytest.mark.parametrize("policy", [FairExposure, FairStar, ExposureLedger])
+def test_a_misspelt_protected_group_is_refused_in_python_too(run, policy):
+    with pytest.raises(EvenrankError, match=r"'Femal'. Did you mean 'female'"):
+        Reranker(policy=policy(protected=["Femal"])).transform(run)
+
+
+@pytest.mark.parametrize("scope", ["query", "traffic"])
+def test_no_query_loses_more_than_max_cost(evenrank, run, scope):
+    done = evenrank(*RERANK, "--scope", scope, "--max-cost", 0.01)
+    served = written()["engine_score"].to_numpy().reshape(300, 12)
+    attention = log_attention(12, 10)
+    kept = (served @ attention) / (np.sort(served)[:, ::-1] @ attention)
+    assert 0.99 - 1e-12 <= kept.min() < 0.991
+    assert "--max-cost kept from being fair" in done.out
+
+
+@pytest.mark.parametrize("constraint", ["demographic_parity", "individual"])
+def test_the_traffic_scope_books_each_search_in_the_tables_order(evenrank, run, constraint):
+    run["score"] += np.arange(3600) * 1e-7  # no ties
+    run = run.assign(search_id=run["qid"].to_numpy()[::-1], qid="the same")
+    run.to_csv("run.csv", index=False)
+    done = evenrank(*RERANK, "--scope", "traffic", "--constraint", constraint)
+    assert "Owed most" in done.out
+
+    ledger, expected = ExposureLedger(constraint), []
+    for _, search in run.groupby("search_id", sort=False):
+        order = ledger.rank(search["score"], search["group"], ids=search["docno"].tolist())
+        expected += search["note"].iloc[order].tolist()
+    assert written()["note"].tolist() == expected
+
+
+def test_a_polars_frame_gives_the_same_table(run):
+    polars = pytest.importorskip("polars")
+    reranker = Reranker(policy=FairExposure())
+    assert_frame_equal(reranker.transform(polars.from_pandas(run), 1), reranker.transform(run, 1))
+
+
+def test_a_reranker_is_a_stage_of_a_pyterrier_pipeline(run):
+    pt = pytest.importorskip("pyterrier")
+    run = pt.model.add_ranks(run.assign(query="words", features=list(np.eye(3600, 2))))
+    topics = run[["qid", "query"]].drop_duplicates()
+    stage = Reranker(policy=FairExposure())
+    pipeline = pt.Transformer.from_df(run) >> stage
+    out = pipeline(topics)
+    assert ratio(run) < 0.7
+    assert ratio(out) == pytest.approx(1, abs=0.03)
+    assert set(out.columns) == {*run.columns, "engine_score"}
+    assert sum(out["features"]).tolist() == [1, 1]
+    assert len((pipeline % 3).compile()(topics)) == 900
+    assert len(list(copy.deepcopy(stage).transform_iter(run[:12].to_dict("records")))) == 12
+    assert "rank" in pt.inspect.transformer_outputs(stage, list(run.columns))
+
+
+def test_only_windows_with_few_groups_are_quick():
+    def is_quick(groups):
+        candidates = Candidates(np.ones(100), {"group": groups})
+        return Reranker(policy=FairExposure()).is_quick(candidates)
+
+    assert is_quick([str(at % 12) for at in range(100)])
+    assert not is_quick([str(at) for at in range(100)])
+    assert not is_quick([tuple(map(str, range(at % 2, 200, 2))) for at in range(100)])
 
 
 def test_the_pipeline_does_not_import_pandas():

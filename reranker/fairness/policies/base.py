@@ -1,12 +1,13 @@
 """What the policies for one search share: their arguments, pins and tiers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from indexer.basics.groups import group_key
+from reranker.core.candidates import GroupValue
 from reranker.core.distribution import (
     Floats,
     Indices,
@@ -87,7 +88,7 @@ class QueryPolicy:
         plan.tiers = tier_numbers
         return PinnedPlan(plan, is_pinned, values, attention) if len(free) < n else plan
 
-    def is_quick(self, groups: Groups, n: int) -> bool:
+    def is_quick(self, groups: Mapping[str, Sequence[GroupValue]], n: int) -> bool:
         """Whether `solve` should take a few milliseconds at most. Asking takes microseconds."""
         return n <= 2000
 

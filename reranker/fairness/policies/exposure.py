@@ -1,13 +1,16 @@
 """Fairness of exposure (Singh and Joachims, KDD 2018), as a policy."""
 
 import logging
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.basics.groups import group_names
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.core.candidates import GroupValue
 from reranker.core.distribution import Floats, Indices, RankingDistribution, Status, seed_point
 from reranker.core.policy import Attention, Depth
 from reranker.fairness.inputs import (
@@ -22,6 +25,7 @@ from reranker.fairness.policies.base import QueryPolicy
 from reranker.fairness.shares import GivenShares, Shares, check_fixed, match_shares, read_shares
 from reranker.fairness.solver import window
 from reranker.fairness.solver.individual import solve_individual
+from reranker.fairness.solver.mixing import GAVE_UP, OVER_BUDGET, step_work
 from reranker.fairness.solver.rates import IMPACT, MAX_GROUPS, PARITY, TREATMENT
 
 log = logging.getLogger(__name__)
@@ -94,15 +98,16 @@ class FairExposure(QueryPolicy):
     def __repr__(self) -> str:
         return f"FairExposure({self.constraint!r}, tolerance={self.tolerance:g})"
 
-    def is_quick(self, groups: Groups, n: int) -> bool:
-        """Whether `solve` should take a few milliseconds at most. Asking takes microseconds."""
-        depth, capped = len(self._attention[n][1]), self.max_cost < np.inf
+    def is_quick(self, groups: Mapping[str, Sequence[GroupValue]], n: int) -> bool:
+        has_budget = self.max_cost < np.inf
         if self._kind == INDIVIDUAL:
-            return n <= (200 if capped else 2000)
-        codes = _joined(self._membership.encode(read_groups(groups, n)))
-        rows = len(set(codes.tolist())) * (2 if self.tolerance else 1)
+            return n <= (200 if has_budget else 2000)
+        counts = [_count_groups(values) for values in groups.values()]
+        rows = math.prod(counts) if self.intersect else sum(counts)
+        rows *= 2 if self.tolerance else 1
         steps = 10 + rows * rows  # as measured on hard windows
-        return steps * window.step_work(n, depth, rows, len(codes), capped) <= QUICK_WORK
+        depth = len(self._attention[n][1])
+        return steps * step_work(n, depth, rows, n * len(groups), has_budget) <= QUICK_WORK
 
     def draw_all(
         self, utilities: Floats, groups: Groups, offsets: Indices, seeds: NDArray[np.uint64]
@@ -122,7 +127,7 @@ class FairExposure(QueryPolicy):
         )
         if len(outcomes) < len(seeds):
             return None
-        capped = np.count_nonzero((outcomes == window.CLOSEST) & (endings == window.OVER_BUDGET))
+        capped = np.count_nonzero((outcomes == window.CLOSEST) & (endings == OVER_BUDGET))
         return drawn, attention, [STATUSES[outcome] for outcome in outcomes.tolist()], int(capped)
 
     def read_shares(self, shares: GivenShares | None) -> dict[str | None, Shares]:
@@ -165,9 +170,9 @@ class FairExposure(QueryPolicy):
 
         status = STATUSES[outcome]
         plan = RankingDistribution(table, weights, utilities, attention, status, shortfall)
-        if ending == window.OVER_BUDGET:
+        if ending == OVER_BUDGET:
             plan.note_max_cost()
-        elif ending == window.GAVE_UP:
+        elif ending == GAVE_UP:
             plan.optimal = False
             log.warning(
                 "The solver ran out of time or precision on a window of %d documents. Its plan is "
@@ -195,6 +200,13 @@ class FairExposure(QueryPolicy):
             claims.append(claim)
             missing.update(absent)
         return np.concatenate(claims), missing
+
+
+def _count_groups(values: Sequence[GroupValue]) -> int:
+    distinct = set(values)
+    if tuple in map(type, distinct):
+        return len(set(group_names(list(distinct))))
+    return len(distinct)
 
 
 def _joined(encoded: Mapping[str, tuple[Indices, Codebook]]) -> Indices:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
-from reranker.core.kernels import kernel
+from reranker.core.kernels import step
 
 # The kinds of column. A GAP is what a held group lacks at the start, or has too much of.
 RANKING, LEVEL, SLACK, VIOLATION, GAP = range(5)
@@ -22,16 +22,19 @@ class Basis(NamedTuple):
     values: Floats  # (slots,) for a ranking, its weight
     gains: Floats  # (slots,) for a ranking, its utility
     heads: Indices  # (slots, depth) for a ranking, the documents that are seen
+    prices: Floats  # (rows,) the dual solution
+    entering: Floats  # (rows,) the column that is about to enter
+    direction: Floats  # (slots,) what one unit of that column takes from each value
 
 
-@kernel(error_model="numpy", fastmath={"reassoc", "contract"})
-def choose_leaving(basis: Basis, column: Floats, direction: Floats, gaps_closed: bool) -> int:
-    """Fill `direction` for an entering column, and return the slot that leaves, or -1.
+@step(allocates=False, fastmath={"reassoc", "contract"}, forceinline=True)
+def choose_leaving(basis: Basis, gaps_closed: bool) -> int:
+    """Find the direction of the entering column, and return the slot that leaves, or -1.
 
     Of near ties, the largest pivot leaves (Harris's rule). A closed gap must not open again, so
     it blocks a step in either direction.
     """
-    size = len(direction)
+    column, direction, size = basis.entering, basis.direction, len(basis.values)
     longest = np.inf
     for slot in range(size):
         total = 0.0
@@ -50,22 +53,24 @@ def choose_leaving(basis: Basis, column: Floats, direction: Floats, gaps_closed:
     return chosen
 
 
-@kernel(error_model="numpy")
-def exchange(basis: Basis, slot: int, column: Floats, direction: Floats) -> None:
-    """Put `column` into `slot`, and update the inverse and the values."""
-    step = max(0.0, basis.values[slot] / direction[slot])
+@step(allocates=False, forceinline=True)
+def exchange(basis: Basis, slot: int, profit: float) -> None:
+    """Put the entering column into `slot`, and update the inverse, the values and the prices."""
+    direction = basis.direction
+    length = max(0.0, basis.values[slot] / direction[slot])
     _eliminate(basis.inverse, direction, slot)
     for other in range(len(direction)):
-        basis.values[other] = max(0.0, basis.values[other] - step * direction[other])
-        basis.columns[slot, other] = column[other]
-    basis.values[slot] = step
+        basis.values[other] = max(0.0, basis.values[other] - length * direction[other])
+    for row in range(len(direction)):
+        basis.columns[slot, row] = basis.entering[row]
+        basis.prices[row] += profit * basis.inverse[slot, row]
+    basis.values[slot] = length
 
 
-@kernel(error_model="numpy", fastmath={"reassoc", "contract"})
+@step(allocates=False, fastmath={"reassoc", "contract"})
 def refresh(basis: Basis) -> bool:
     """Compute the inverse and the values afresh, to shed rounding. False if it is singular."""
-    inverse, size = basis.inverse, len(basis.values)
-    direction = np.zeros(size)
+    inverse, direction, size = basis.inverse, basis.direction, len(basis.values)
     for slot in range(size):
         for row in range(size):
             inverse[slot, row] = 1.0 if slot == row else 0.0
@@ -89,7 +94,7 @@ def refresh(basis: Basis) -> bool:
     return True
 
 
-@kernel(error_model="numpy", fastmath={"contract"})
+@step(allocates=False, fastmath={"contract"})
 def _eliminate(inverse: Floats, direction: Floats, slot: int) -> None:
     """Update the inverse for a column that enters at `slot`."""
     pivot_row, scale = inverse[slot], 1 / direction[slot]

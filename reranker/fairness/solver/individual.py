@@ -7,7 +7,7 @@ of its prefix sums exceeds that of the attention. Everything here works on those
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices, RankingDistribution
-from reranker.core.kernels import kernel
+from reranker.core.kernels import kernel, step
 from reranker.fairness.solver.pages import worth_and_budget
 from reranker.fairness.solver.rates import NEGLIGIBLE
 from reranker.fairness.solver.schedule import Schedule, build_schedule
@@ -123,7 +123,7 @@ def _targets(
     return exposure, best_ratio, sorted_ratio
 
 
-@kernel(error_model="numpy")
+@step()
 def _most_even(
     merit: Floats, attention: Floats, opens_tier: Indices, exposure: Floats
 ) -> tuple[float, float]:
@@ -157,7 +157,7 @@ def _most_even(
     return lowest, highest
 
 
-@kernel(error_model="numpy")
+@step()
 def _most_useful(
     merit: Floats,
     attention: Floats,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
-from reranker.core.kernels import kernel
+from reranker.core.kernels import kernel, step
 from reranker.fairness.solver.sorting import select_head
 
 # Prices are tried at strengths from 1 down to 2 ** -WEAKEST.
@@ -24,6 +24,15 @@ class Pages(NamedTuple):
     tier_end: Indices  # (n,)
     worth: Floats  # (n,) from `worth_and_budget`
     budget: float  # the worth that one page may give up
+
+
+class Scratch(NamedTuple):
+    """Room to work in, so that the search for a page makes no arrays."""
+
+    scores: Floats  # (n,) each document's utility, less the prices of its groups
+    head: Indices  # (depth,) the page: the documents that are seen
+    numbers: Floats  # (n,)
+    indices: Indices  # (2 n,)
 
 
 @kernel(error_model="numpy")
@@ -44,7 +53,7 @@ def worth_and_budget(falling: Floats, attention: Floats, max_cost: float) -> tup
     return worth, max_cost * best
 
 
-@kernel()
+@step(allocates=False, forceinline=True)
 def cost_of(pages: Pages, head: Indices) -> float:
     """The worth that a page gives up against the sorted one."""
     cost = 0.0
@@ -53,45 +62,44 @@ def cost_of(pages: Pages, head: Indices) -> float:
     return cost
 
 
-@kernel(error_model="numpy")
-def fit_budget(pages: Pages, scores: Floats, head: Indices) -> None:
-    """Replace `head`, which costs too much, by a page within the budget that scores well.
+@step(allocates=False, forceinline=True)
+def find_page(pages: Pages, scratch: Scratch) -> None:
+    """Fill `scratch.head` with the best page for `scratch.scores`, or a good one within budget.
 
-    The very best is a knapsack problem. This weakens the prices, which are what sets `scores`
-    apart from utilities, until the sort fits; then it spends what is left on single swaps.
+    The very best within a budget is a knapsack problem. This weakens the prices until the sort
+    fits, and then spends what is left on single swaps.
     """
-    n, depth = len(scores), len(head)
-    weakened, trial = np.zeros(n), np.zeros(depth, np.int64)
-    for rank in range(depth):
-        head[rank] = rank
+    select_head(scratch.scores, pages.tier_end, scratch.head, scratch.indices)
+    if pages.budget == np.inf or cost_of(pages, scratch.head) <= pages.budget:
+        return
     too_strong, weak_enough = 0.0, WEAKEST
-    for _ in range(BISECTIONS):
-        halvings = (too_strong + weak_enough) / 2
-        strength = 0.5**halvings
-        for document in range(n):
-            utility = pages.utilities[document]
-            weakened[document] = utility + strength * (scores[document] - utility)
-        select_head(weakened, pages.tier_end, trial)
-        if cost_of(pages, trial) > pages.budget:
+    for attempt in range(BISECTIONS + 1):
+        halvings = (too_strong + weak_enough) / 2 if attempt < BISECTIONS else weak_enough
+        strength, weakened = 0.5**halvings, scratch.numbers
+        for document, utility in enumerate(pages.utilities):
+            weakened[document] = utility + strength * (scratch.scores[document] - utility)
+        select_head(weakened, pages.tier_end, scratch.head, scratch.indices)
+        if cost_of(pages, scratch.head) > pages.budget:
             too_strong = halvings
         else:
             weak_enough = halvings
-            for rank in range(depth):
-                head[rank] = trial[rank]
-    _swap_within_budget(pages, scores, head)
+    if cost_of(pages, scratch.head) > pages.budget:  # by rounding, since the prices are all but 0
+        for rank in range(len(scratch.head)):
+            scratch.head[rank] = rank
+    _swap_within_budget(pages, scratch)
 
 
-@kernel()
-def _swap_within_budget(pages: Pages, scores: Floats, head: Indices) -> None:
+@step(allocates=False)
+def _swap_within_budget(pages: Pages, scratch: Scratch) -> None:
     """Give each rank in turn the affordable swap that gains most."""
-    n, depth = len(scores), len(head)
-    attention = np.zeros(n)  # that each document has now
-    rank_of = np.zeros(n, np.int64)
-    for rank in range(depth):
-        attention[head[rank]], rank_of[head[rank]] = pages.attention[rank], rank
+    scores, head, attention, rank_of = scratch  # the last two by document
+    for document in range(len(scores)):
+        attention[document] = 0.0
+    for rank, document in enumerate(head):
+        attention[document], rank_of[document] = pages.attention[rank], rank
     left = pages.budget - cost_of(pages, head)
     tier_start = 0
-    for rank in range(depth):
+    for rank in range(len(head)):
         if rank == pages.tier_end[tier_start]:
             tier_start = rank
         holder = head[rank]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
-from reranker.core.kernels import kernel
+from reranker.core.kernels import step
 
 PARITY, TREATMENT, IMPACT = range(3)
 MAX_GROUPS = 256
@@ -46,17 +46,17 @@ def group_code(number: int, attribute: int, bounds: int) -> int:
     return (number * MAX_ATTRIBUTES + attribute) * 4 + bounds
 
 
-@kernel(inline="always")
+@step(allocates=False)
 def _attribute_of(code: int) -> int:
     return code // 4 % MAX_ATTRIBUTES
 
 
-@kernel(inline="always")
+@step(allocates=False)
 def _bounds_of(code: int) -> int:
     return code % 4
 
 
-@kernel()
+@step()
 def number_groups(codes: Indices, order: Indices) -> tuple[Indices, Indices]:
     """Each document's groups as (layers, n) numbers, and the code of each number.
 
@@ -90,7 +90,7 @@ def number_groups(codes: Indices, order: Indices) -> tuple[Indices, Indices]:
     return group, code_of[: count + 1]
 
 
-@kernel(error_model="numpy")
+@step()
 def build_rates(
     utilities: Floats,
     group: Indices,
@@ -137,7 +137,7 @@ def build_rates(
     )
 
 
-@kernel(error_model="numpy")
+@step()
 def _scale_rates(
     utilities: Floats, group: Indices, code_of: Indices, share_of: Floats, kind: int
 ) -> Floats:
@@ -186,7 +186,7 @@ def _scale_rates(
     return scale
 
 
-@kernel()
+@step(allocates=False)
 def _hold_groups_without_rates(group: Indices, code_of: Indices, scale: Floats) -> None:
     """Merge each attribute's groups with no claim into one held group, in the first one's place.
 
@@ -214,7 +214,7 @@ def _hold_groups_without_rates(group: Indices, code_of: Indices, scale: Floats) 
         code_of[merged] -= _bounds_of(code_of[merged])
 
 
-@kernel(error_model="numpy")
+@step()
 def shortfall_of(rates: Rates, exposure: Floats) -> tuple[float, bool]:
     """How far the worst ratio of two rates lies below the required one, or 0 if it does not.
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
-from reranker.core.kernels import kernel
+from reranker.core.kernels import step
 from reranker.fairness.solver.sorting import best_first
 
 # A gap this many times all the smaller ones together outweighs them, however much wider it is.
@@ -12,7 +12,7 @@ DECISIVE = 1e4
 RESOLUTION = 1e-6
 
 
-@kernel(error_model="numpy")
+@step()
 def scale_utilities(falling: Floats, tier_end: Indices) -> Floats:
     """Utilities from 1 down to 0 that have the same best plan as the sorted ones given.
 
@@ -45,7 +45,7 @@ def scale_utilities(falling: Floats, tier_end: Indices) -> Floats:
     return scaled
 
 
-@kernel(error_model="numpy")
+@step()
 def _narrow_decisive_gaps(gaps: Floats, positive: int) -> None:
     """Shrink each decisive gap, and the wider ones with it.
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices, RankingDistribution
-from reranker.core.kernels import kernel
+from reranker.core.kernels import kernel, step
 
 
 class Schedule(RankingDistribution):
@@ -126,7 +126,7 @@ def build_schedule(exposure: Floats, seen: Floats, tier_end: Indices) -> tuple[I
     return held[:kept], spans[:kept]
 
 
-@kernel(error_model="numpy")
+@step(allocates=False)
 def _cross_lanes(
     pieces: Pieces, fast_lane: int, slow_lane: int, excess: float, unused: int
 ) -> None:

@@ -13,7 +13,7 @@ ties leave one short at the start, a first stage with no penalty closes that gap
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
-from reranker.core.kernels import kernel
+from reranker.core.kernels import step
 from reranker.fairness.solver.basis import (
     GAP,
     LEVEL,
@@ -25,9 +25,8 @@ from reranker.fairness.solver.basis import (
     exchange,
     refresh,
 )
-from reranker.fairness.solver.pages import Pages, cost_of, fit_budget
+from reranker.fairness.solver.pages import Pages, Scratch, find_page
 from reranker.fairness.solver.rates import CAP, FLOOR, HELD, Rates
-from reranker.fairness.solver.sorting import select_head
 
 FIRST_PENALTY = 1.0
 PENALTY_STEP = 32.0
@@ -37,23 +36,64 @@ NOTHING = 1e-12  # so is a smaller violation or gap
 LEAST_WEIGHT = 1e-15  # and a ranking with a smaller weight
 
 
-@kernel(error_model="numpy")
+@step()
 def mix_rankings(pages: Pages, rates: Rates, max_steps: int) -> tuple[Indices, Floats, bool]:
     """Return the (rankings, depth) documents that are seen, their weights, and if it finished.
 
     Every step holds a valid mix, so one comes back even if steps or precision run out.
     """
-    size = len(rates.row_group) + 1
-    prices, column, direction = np.zeros(size), np.zeros(size), np.zeros(size)
-    scores, by_group = np.zeros(len(pages.utilities)), np.zeros(len(rates.held_at))
-    head = np.zeros(len(pages.attention), np.int64)
-    for rank in range(len(head)):
-        head[rank] = rank
-    basis = _first_basis(rates, head, column, _describe(pages, rates, head, by_group, column))
+    n, depth, size = len(pages.utilities), len(pages.attention), len(rates.row_group) + 1
+    scratch = Scratch(
+        np.zeros(n), np.zeros(depth, np.int64), np.zeros(n), np.zeros(2 * n, np.int64)
+    )
+    basis = Basis(
+        columns=np.zeros((size, size)),
+        inverse=np.zeros((size, size)),
+        kinds=np.zeros(size, np.int64),
+        values=np.zeros(size),
+        gains=np.zeros(size),
+        heads=np.zeros((size, depth), np.int64),
+        prices=np.zeros(size),
+        entering=np.zeros(size),
+        direction=np.zeros(size),
+    )
+    by_group = np.zeros(len(rates.held_at))
+    _start_from_sort(pages, rates, basis, by_group)
+    finished = _optimise(pages, rates, basis, scratch, by_group, max_steps)
+    for slot in range(size):
+        finished &= basis.inverse[slot, size - 1] > -1e-9  # else precision ran out
+    count = _gather_rankings(basis)
+    return basis.heads[:count], basis.values[:count], finished
 
+
+@step(allocates=False)
+def _start_from_sort(pages: Pages, rates: Rates, basis: Basis, by_group: Floats) -> None:
+    """Put the sorted ranking in the last slot, and each row's excess in a slot of its own."""
+    last = len(rates.row_group)
+    for rank in range(len(pages.attention)):
+        basis.heads[last, rank] = rank
+    column = basis.columns[last]
+    basis.gains[last] = _describe(pages, rates, basis.heads[last], by_group, column)
+    basis.kinds[last] = RANKING
+    basis.inverse[last, last] = basis.values[last] = 1.0
+    for row in range(last):
+        basis.columns[row, row] = basis.inverse[row, row] = -1.0 if column[row] >= 0 else 1.0
+        basis.inverse[row, last] = basis.values[row] = abs(column[row])
+        if rates.row_bounds[row] == HELD:
+            basis.kinds[row] = GAP
+        else:
+            basis.kinds[row] = VIOLATION if rates.row_bounds[row] & CAP else SLACK
+
+
+@step(allocates=False)
+def _optimise(
+    pages: Pages, rates: Rates, basis: Basis, scratch: Scratch, by_group: Floats, max_steps: int
+) -> bool:
+    """Bring in profitable columns until there are none. False if steps or precision run out."""
+    prices, column, head = basis.prices, basis.entering, scratch.head
     penalty = 0.0 if _total_of(basis, GAP) > NOTHING else FIRST_PENALTY
-    _set_prices(basis, penalty, prices)
-    pivots, finished = 0, False  # pivots since the inverse was fresh
+    _set_prices(basis, penalty)
+    pivots = 0  # since the inverse was fresh
     for _ in range(max_steps):
         rounding = ROUNDING
         for price in prices:
@@ -62,65 +102,37 @@ def mix_rankings(pages: Pages, rates: Rates, max_steps: int) -> tuple[Indices, F
         kind, profit = _best_simple_column(rates, prices, penalty, column)
         utility = 0.0
         if profit <= rounding:
-            _best_ranking(pages, rates, prices, by_group, scores, head)
+            _score(pages, rates, prices, by_group, scratch.scores)
+            find_page(pages, scratch)
             utility = _describe(pages, rates, head, by_group, column)
             kind, profit = RANKING, utility
-            for row in range(size):
+            for row in range(len(prices)):
                 profit -= prices[row] * column[row]
 
         # The inverse drifts, so it is renewed now and then, and before an optimum is believed.
-        if pivots > (20 if profit <= rounding else 50 + 2 * size):
+        if pivots > (20 if profit <= rounding else 50 + 2 * len(prices)):
             if not refresh(basis):
-                break
-            _set_prices(basis, penalty, prices)
+                return False
+            _set_prices(basis, penalty)
             pivots = 0
         elif profit > rounding:
-            slot = choose_leaving(basis, column, direction, penalty > 0)
+            slot = choose_leaving(basis, penalty > 0)
             if slot < 0:
-                break
-            exchange(basis, slot, column, direction)
+                return False
+            exchange(basis, slot, profit)
             basis.kinds[slot], basis.gains[slot] = kind, utility
             for rank in range(len(head)):
                 basis.heads[slot, rank] = head[rank]
-            for row in range(size):
-                prices[row] += profit * basis.inverse[slot, row]
             pivots += 1
         elif penalty > LAST_PENALTY or (penalty > 0 and _total_of(basis, VIOLATION) < NOTHING):
-            finished = True
-            break
+            return True
         else:
             penalty = max(FIRST_PENALTY, penalty * PENALTY_STEP)
-            _set_prices(basis, penalty, prices)
-
-    for slot in range(size):
-        finished &= basis.inverse[slot, size - 1] > -1e-9  # else precision ran out
-    count = _gather_rankings(basis)
-    return basis.heads[:count], basis.values[:count], finished
+            _set_prices(basis, penalty)
+    return False
 
 
-@kernel()
-def _first_basis(rates: Rates, head: Indices, column: Floats, utility: float) -> Basis:
-    """One ranking in the last slot, and each row's excess in a slot of its own."""
-    size, last = len(column), len(column) - 1
-    columns, inverse = np.zeros((size, size)), np.zeros((size, size))
-    kinds, values, gains = np.zeros(size, np.int64), np.zeros(size), np.zeros(size)
-    heads = np.zeros((size, len(head)), np.int64)
-    for row in range(last):
-        columns[row, row] = inverse[row, row] = -1.0 if column[row] >= 0 else 1.0
-        columns[last, row] = column[row]
-        inverse[row, last] = values[row] = abs(column[row])
-        if rates.row_bounds[row] == HELD:
-            kinds[row] = GAP
-        else:
-            kinds[row] = VIOLATION if rates.row_bounds[row] & CAP else SLACK
-    columns[last, last] = inverse[last, last] = values[last] = 1.0
-    kinds[last], gains[last] = RANKING, utility
-    for rank in range(len(head)):
-        heads[last, rank] = head[rank]
-    return Basis(columns, inverse, kinds, values, gains, heads)
-
-
-@kernel()
+@step(allocates=False, forceinline=True)
 def _total_of(basis: Basis, kind: int) -> float:
     total = 0.0
     for slot in range(len(basis.values)):
@@ -129,8 +141,9 @@ def _total_of(basis: Basis, kind: int) -> float:
     return total
 
 
-@kernel()
-def _set_prices(basis: Basis, penalty: float, prices: Floats) -> None:
+@step(allocates=False, forceinline=True)
+def _set_prices(basis: Basis, penalty: float) -> None:
+    prices = basis.prices
     for row in range(len(prices)):
         prices[row] = 0.0
     for slot in range(len(prices)):
@@ -143,27 +156,24 @@ def _set_prices(basis: Basis, penalty: float, prices: Floats) -> None:
             prices[row] += gain * basis.inverse[slot, row]
 
 
-@kernel(error_model="numpy")
-def _best_ranking(
-    pages: Pages, rates: Rates, prices: Floats, by_group: Floats, scores: Floats, head: Indices
-) -> None:
-    """Fill `head` with the best page at these prices."""
+@step(allocates=False, forceinline=True)
+def _score(pages: Pages, rates: Rates, prices: Floats, by_group: Floats, scores: Floats) -> None:
+    """Fill `scores` with each document's utility, less the prices of its groups."""
     for number in range(len(by_group)):
         by_group[number] = 0.0
     for row, number in enumerate(rates.row_group):
         by_group[number] += prices[row]
-    for document in range(len(scores)):
+    layers, n = rates.group.shape
+    for document in range(n):
         scores[document] = pages.utilities[document]
-    for layer in range(len(rates.group)):
-        for document in range(len(scores)):
-            price = by_group[rates.group[layer, document]]
+    for layer in range(layers):
+        for document in range(n):
+            # An unsigned index spares the check for counting from the end.
+            price = by_group[np.uint64(rates.group[layer, document])]
             scores[document] -= price * rates.coefficient[layer, document]
-    select_head(scores, pages.tier_end, head)
-    if pages.budget < np.inf and cost_of(pages, head) > pages.budget:
-        fit_budget(pages, scores, head)
 
 
-@kernel()
+@step(allocates=False, forceinline=True)
 def _describe(pages: Pages, rates: Rates, head: Indices, by_group: Floats, column: Floats) -> float:
     """Fill `column` with a page's rates, less what each is held at, and return its utility."""
     for number in range(len(by_group)):
@@ -180,7 +190,7 @@ def _describe(pages: Pages, rates: Rates, head: Indices, by_group: Floats, colum
     return utility
 
 
-@kernel(error_model="numpy")
+@step(allocates=False, forceinline=True)
 def _best_simple_column(
     rates: Rates, prices: Floats, penalty: float, column: Floats
 ) -> tuple[int, float]:
@@ -213,7 +223,7 @@ def _best_simple_column(
     return kind, best
 
 
-@kernel()
+@step(allocates=False)
 def _part_of_level(bounds: int, ratio: float) -> float:
     """How much of its attribute's level a row's rate is compared with."""
     if bounds == HELD:
@@ -221,7 +231,7 @@ def _part_of_level(bounds: int, ratio: float) -> float:
     return ratio if bounds == FLOOR else 1.0
 
 
-@kernel(error_model="numpy")
+@step(allocates=False)
 def _gather_rankings(basis: Basis) -> int:
     """Move the rankings in use to the first slots, with weights that sum to 1, and count them."""
     count, total = 0, 0.0

@@ -3,23 +3,31 @@
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
-from reranker.core.kernels import kernel
+from reranker.core.kernels import kernel, step
 
 RUN = 128  # documents, up to which counting beats merging
 SHORT_HEAD = 32  # places, up to which inserting into a sorted head beats a full sort
 
 
-@kernel()
+@step()
 def best_first(scores: Floats) -> Indices:
     """Indices by falling score; equal scores keep their order."""
+    scratch = np.zeros(2 * len(scores), np.int64)
+    _sort(scores, scratch)
+    return scratch[: len(scores)]
+
+
+@step(allocates=False)
+def _sort(scores: Floats, scratch: Indices) -> None:
+    """Write `best_first(scores)` to the start of `scratch`, which is at least twice as long."""
     n = len(scores)
-    order = np.zeros(n, np.int64)
+    order, spare = scratch[:n], scratch[n : 2 * n]
     in_order = True
     for index in range(n):
         order[index] = index
         in_order &= index == 0 or scores[index - 1] >= scores[index]
     if in_order:
-        return order
+        return
     for start in range(0, n, RUN):
         # Counting each document's betters takes RUN² steps, but they vectorise and never branch.
         for index in range(start, min(start + RUN, n)):
@@ -32,16 +40,16 @@ def best_first(scores: Floats) -> Indices:
             order[place] = index
     width = RUN
     while width < n:
-        order = _merge_runs(scores, order, width)
+        _merge_runs(scores, order, width, spare)
+        for place in range(n):
+            order[place] = spare[place]
         width *= 2
-    return order
 
 
-@kernel()
-def _merge_runs(scores: Floats, order: Indices, width: int) -> Indices:
+@step(allocates=False)
+def _merge_runs(scores: Floats, order: Indices, width: int, merged: Indices) -> None:
     """Merge each sorted run of `width` indices with the next."""
     n = len(order)
-    merged = np.zeros(n, np.int64)
     for start in range(0, n, 2 * width):
         middle, end = min(start + width, n), min(start + 2 * width, n)
         left, right, out = start, middle, start
@@ -56,10 +64,9 @@ def _merge_runs(scores: Floats, order: Indices, width: int) -> Indices:
         rest = left if left < middle else right
         for place in range(end - out):
             merged[out + place] = order[rest + place]
-    return merged
 
 
-@kernel()
+@kernel(error_model="numpy")
 def sort_in_tiers(utilities: Floats, tiers: Indices) -> tuple[Indices, Indices]:
     """The order by rising tier and falling utility, and for each place, where its tier ends.
 
@@ -83,8 +90,8 @@ def sort_in_tiers(utilities: Floats, tiers: Indices) -> tuple[Indices, Indices]:
     return order, tier_end
 
 
-@kernel()
-def select_head(scores: Floats, tier_end: Indices, head: Indices) -> None:
+@step(allocates=False)
+def select_head(scores: Floats, tier_end: Indices, head: Indices, scratch: Indices) -> None:
     """Fill `head` with the top of the ranking that sorts each tier by falling score."""
     start = 0
     while start < len(head):
@@ -92,18 +99,26 @@ def select_head(scores: Floats, tier_end: Indices, head: Indices) -> None:
         stop = min(end, len(head))
         wanted = stop - start
         if wanted > SHORT_HEAD and wanted * wanted > 8 * (end - start):
-            order = best_first(scores[start:end])
+            _sort(scores[start:end], scratch)
             for place in range(wanted):
-                head[start + place] = start + order[place]
+                head[start + place] = start + scratch[place]
         else:
-            bar = -np.inf  # the score to beat, once the head is full
-            for document in range(start, end):
-                score = scores[document]
-                if document < stop or score > bar:
-                    last = place = min(document, stop - 1)
-                    while place > start and scores[head[place - 1]] < score:
-                        head[place] = head[place - 1]
-                        place -= 1
-                    head[place] = document
-                    bar = scores[head[last]]
+            _insert_best(scores[start:end], head[start:stop])
+            for place in range(start, stop):
+                head[place] += start
         start = end
+
+
+@step(allocates=False)
+def _insert_best(scores: Floats, head: Indices) -> None:
+    """Fill `head` with the first entries of `best_first(scores)`."""
+    bar = -np.inf  # the score to beat, once the head is full
+    for index in range(len(scores)):
+        score = scores[index]
+        if index < len(head) or score > bar:
+            last = place = min(index, len(head) - 1)
+            while place > 0 and scores[head[place - 1]] < score:
+                head[place] = head[place - 1]
+                place -= 1
+            head[place] = index
+            bar = scores[head[last]]

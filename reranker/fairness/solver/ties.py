@@ -1,4 +1,4 @@
-"""Documents of equal utility, which take turns in each other's places.
+"""Documents of equal utility take turns in each other's places.
 
 Documents are numbered in sorted order, and a tie is labelled by its first member.
 """
@@ -6,14 +6,14 @@ Documents are numbered in sorted order, and a tie is labelled by its first membe
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
-from reranker.core.kernels import kernel
+from reranker.core.kernels import step
 from reranker.fairness.solver.sorting import best_first
 
 # Of the span of utilities: above the solver's rounding, and far below any real difference.
 TRACE = 1e-9
 
 
-@kernel()
+@step()
 def find_ties(falling: Floats, tier_end: Indices) -> tuple[Indices, bool]:
     """Each document's tie, and whether any tie has two members. Ties stay within a tier."""
     ties, any_tied = np.zeros(len(falling), np.int64), False
@@ -24,7 +24,7 @@ def find_ties(falling: Floats, tier_end: Indices) -> tuple[Indices, bool]:
     return ties, any_tied
 
 
-@kernel(error_model="numpy")
+@step(allocates=False)
 def share_among_equals(exposure: Floats, ties: Indices) -> None:
     """Give the members of each tie their mean exposure."""
     total = 0.0
@@ -36,7 +36,7 @@ def share_among_equals(exposure: Floats, ties: Indices) -> None:
             total = 0.0
 
 
-@kernel()
+@step()
 def split_ties(ties: Indices, group: Indices) -> bool:
     """Keep only documents with the same groups tied. True if any still are."""
     layers, n = group.shape
@@ -59,7 +59,7 @@ def split_ties(ties: Indices, group: Indices) -> bool:
     return any_tied
 
 
-@kernel(error_model="numpy")
+@step()
 def interleave(order: Indices, ties: Indices, group: Indices, groups: int) -> Indices:
     """Spread each group evenly through each tie, so that every turn of it is a mixed page."""
     n = len(order)
@@ -79,14 +79,16 @@ def interleave(order: Indices, ties: Indices, group: Indices, groups: int) -> In
     return spread
 
 
-@kernel(error_model="numpy")
-def favour_mixed_pages(scaled: Floats, ties: Indices, depth: int) -> None:
+@step()
+def favour_mixed_pages(scaled: Floats, ties: Indices, places: Indices, depth: int) -> None:
     """Make each further member of a tie worth a trace less than the one before.
 
     Among ties, pages that each hold a single group can be as good on average as mixed pages.
     A visitor sees one page, so the mixed ones should win.
+    `scaled` has an entry for each of `places`.
     """
     before = np.zeros(len(ties), np.int64)
-    for place in range(len(ties)):
-        scaled[place] -= TRACE * min(before[ties[place]], depth) / depth
+    for index, place in enumerate(places):
+        if before[ties[place]]:
+            scaled[index] -= TRACE * min(before[ties[place]], depth) / depth
         before[ties[place]] += 1

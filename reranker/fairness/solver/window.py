@@ -3,20 +3,17 @@
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices, ranking_at
-from reranker.core.kernels import kernel
-from reranker.fairness.solver.pages import BISECTIONS, Pages, cost_of, worth_and_budget
+from reranker.core.kernels import kernel, step
+from reranker.fairness.solver.mixing import GAVE_UP, SOLVED, best_mix
 from reranker.fairness.solver.rates import (
+    IMPACT,
     PARITY,
-    Rates,
     build_rates,
     number_groups,
     shortfall_of,
 )
-from reranker.fairness.solver.scaling import scale_utilities
-from reranker.fairness.solver.simplex import mix_rankings
 from reranker.fairness.solver.sorting import sort_in_tiers
 from reranker.fairness.solver.ties import (
-    favour_mixed_pages,
     find_ties,
     interleave,
     share_among_equals,
@@ -24,11 +21,6 @@ from reranker.fairness.solver.ties import (
 )
 
 FAIR, ALREADY_FAIR, CLOSEST, SINGLE_GROUP, BAD_UTILITY, TOO_MANY_GROUPS = range(6)  # outcomes
-SOLVED, OVER_BUDGET, GAVE_UP = range(3)  # how the search ended
-
-# Arithmetic operations allowed per thousand documents: about a second's worth. A limit on work
-# gives every worker the same plan, which a limit on time would not.
-WORK = 4 * 10**9
 
 
 @kernel(error_model="numpy")
@@ -81,13 +73,10 @@ def solve_window(
             any_tied = split_ties(ties, group)
 
     if needs_mixing:
-        scaled = scale_utilities(falling, tier_end)
-        if any_tied:
-            favour_mixed_pages(scaled, ties, len(attention))
-        heads, weights, ending = _mix(falling, scaled, attention, tier_end, rates, max_cost)
-        shortfall, holds = shortfall_of(rates, _exposure_of(heads, weights, attention, n))
+        heads, weights, ending, shortfall = best_mix(
+            falling, attention, tier_end, ties, rates, kind != IMPACT, max_cost
+        )
         outcome = CLOSEST if shortfall > 0 else FAIR
-        ending = ending if holds else GAVE_UP
     else:
         heads, weights, ending, shortfall = np.zeros((1, 0), np.int64), np.zeros(1), SOLVED, 0.0
         weights[0] = 1.0
@@ -131,40 +120,7 @@ def draw_windows(
     return drawn, outcomes, endings
 
 
-@kernel()
-def step_work(n: int, depth: int, rows: int, memberships: int, has_budget: bool) -> int:
-    """About how many arithmetic operations one step of the simplex method takes."""
-    pivot, sort = 2 * rows * rows, 8 * memberships + 200 * depth
-    return pivot + (BISECTIONS * sort + 8 * n * depth if has_budget else sort)
-
-
-@kernel(error_model="numpy")
-def _mix(
-    falling: Floats,
-    scaled: Floats,
-    attention: Floats,
-    tier_end: Indices,
-    rates: Rates,
-    max_cost: float,
-) -> tuple[Indices, Floats, int]:
-    """The best mix of any pages; or if one of those costs too much, of pages that do not."""
-    n, depth, rows = len(falling), len(attention), len(rates.row_group) + 1
-    work = WORK * max(1, n // 1000)
-    steps = min(1000 * rows, work // step_work(n, depth, rows, rates.group.size, False))
-    any_page = Pages(scaled, attention, tier_end, falling, np.inf)
-    heads, weights, finished = mix_rankings(any_page, rates, steps)
-    if max_cost < np.inf:
-        worth, budget = worth_and_budget(falling, attention, max_cost)
-        affordable = Pages(scaled, attention, tier_end, worth, budget)
-        for row in range(len(heads)):
-            if cost_of(affordable, heads[row]) > budget:
-                steps = min(steps, work // step_work(n, depth, rows, rates.group.size, True))
-                heads, weights, _ = mix_rankings(affordable, rates, steps)
-                return heads, weights, OVER_BUDGET
-    return heads, weights, SOLVED if finished else GAVE_UP
-
-
-@kernel(error_model="numpy")
+@step()
 def _with_sum_of_one(weights: Floats) -> Floats:
     result, total = np.zeros(len(weights)), 0.0
     for weight in weights:
@@ -174,7 +130,7 @@ def _with_sum_of_one(weights: Floats) -> Floats:
     return result
 
 
-@kernel()
+@step()
 def _taking_turns(attention: Floats, ties: Indices) -> Floats:
     """Each document's exposure under the sort, if ties take turns."""
     exposure = np.zeros(len(ties))
@@ -184,7 +140,7 @@ def _taking_turns(attention: Floats, ties: Indices) -> Floats:
     return exposure
 
 
-@kernel()
+@step()
 def _shares_by_group(shares: Floats, order: Indices, group: Indices, groups: int) -> Floats:
     if not len(shares):
         return shares
@@ -196,16 +152,7 @@ def _shares_by_group(shares: Floats, order: Indices, group: Indices, groups: int
     return share_of
 
 
-@kernel()
-def _exposure_of(heads: Indices, weights: Floats, attention: Floats, n: int) -> Floats:
-    exposure = np.zeros(n)
-    for row in range(len(heads)):
-        for rank in range(len(attention)):
-            exposure[heads[row, rank]] += weights[row] * attention[rank]
-    return exposure
-
-
-@kernel()
+@step()
 def _table(heads: Indices, order: Indices, ties: Indices, any_tied: bool) -> Indices:
     """Each head followed by the other documents in order, then the ties, as the caller numbers."""
     count, depth = heads.shape

@@ -81,11 +81,12 @@ def test_a_seed_fixes_the_draw_whatever_the_row_order(evenrank, run, constraint)
 def test_a_whole_table_draws_what_its_plans_draw(run):
     class OneByOne:
         needs_relevance, needs_groups = False, True
-        solve = FairExposure(depth=5).solve
+        solve = FairExposure(depth=5, max_cost=0.1).solve
 
     run = run.assign(group=run["group"].mask(run.index % 7 == 0, "female|other"))
+    run = pd.concat([run.assign(qid=run["qid"] + suffix) for suffix in "abcdefg"])  # a large one
     run = run.sample(frac=0.6, random_state=0)
-    at_once = Reranker(policy=FairExposure(depth=5)).transform(run, 3)
+    at_once = Reranker(policy=FairExposure(depth=5, max_cost=0.1)).transform(run, 3)
     assert_frame_equal(at_once, Reranker(policy=OneByOne()).transform(run, 3))
 
 

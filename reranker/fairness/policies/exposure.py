@@ -39,6 +39,7 @@ KINDS = {
 }
 STATUSES: tuple[Status, ...] = ("fair", "already_fair", "closest", "single_group")
 _NO_SHARES = np.zeros(0)
+MANY_WINDOWS = 2000  # from which drawing them in one call is worth compiling
 QUICK_WORK = 10**7  # arithmetic operations: a few milliseconds' worth
 
 
@@ -117,7 +118,7 @@ class FairExposure(QueryPolicy):
         Returns the permutations one after another, the attention by rank, the statuses, and in
         how many `max_cost` is the reason; or None where the caller must go window by window.
         """
-        if self._shares or self._kind == INDIVIDUAL or not len(utilities):
+        if self._shares or self._kind == INDIVIDUAL or len(seeds) < MANY_WINDOWS:
             return None
         attention, seen = self._attention[int(np.diff(offsets).max())]
         codes = _joined(self._membership.encode(read_groups(groups, len(utilities))))

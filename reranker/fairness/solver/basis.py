@@ -7,10 +7,11 @@ import numpy as np
 from reranker.core.distribution import Floats, Indices
 from reranker.core.kernels import step
 
-# The kinds of column. A GAP is what a held group lacks at the start, or has too much of.
+# The kinds of column. A GAP is a violation that must become 0, and then stay so.
 RANKING, LEVEL, SLACK, VIOLATION, GAP = range(5)
 
 LEAST_PIVOT = 1e-11
+LEAST_WEIGHT = 1e-15  # a ranking with a smaller weight is rounding
 
 
 class Basis(NamedTuple):
@@ -27,30 +28,59 @@ class Basis(NamedTuple):
     direction: Floats  # (slots,) what one unit of that column takes from each value
 
 
+@step()
+def empty_basis(size: int, depth: int) -> Basis:
+    return Basis(
+        columns=np.zeros((size, size)),
+        inverse=np.zeros((size, size)),
+        kinds=np.zeros(size, np.int64),
+        values=np.zeros(size),
+        gains=np.zeros(size),
+        heads=np.zeros((size, depth), np.int64),
+        prices=np.zeros(size),
+        entering=np.zeros(size),
+        direction=np.zeros(size),
+    )
+
+
 @step(allocates=False, fastmath={"reassoc", "contract"}, forceinline=True)
+def find_direction(inverse: Floats, column: Floats, direction: Floats) -> None:
+    for slot in range(len(direction)):
+        total = 0.0
+        for row in range(len(direction)):
+            total += inverse[slot, row] * column[row]
+        direction[slot] = total
+
+
+@step(allocates=False, forceinline=True)
 def choose_leaving(basis: Basis, gaps_closed: bool) -> int:
-    """Find the direction of the entering column, and return the slot that leaves, or -1.
+    """The first slot whose value the entering column drives to 0, or -1 if there is none.
 
     Of near ties, the largest pivot leaves (Harris's rule). A closed gap must not open again, so
     it blocks a step in either direction.
     """
-    column, direction, size = basis.entering, basis.direction, len(basis.values)
     longest = np.inf
-    for slot in range(size):
-        total = 0.0
-        for row in range(size):
-            total += basis.inverse[slot, row] * column[row]
-        direction[slot] = total
-        pivot = abs(total) if gaps_closed and basis.kinds[slot] == GAP else total
+    for slot, change in enumerate(basis.direction):
+        pivot = abs(change) if gaps_closed and basis.kinds[slot] == GAP else change
         if pivot > LEAST_PIVOT:
             longest = min(longest, (basis.values[slot] + 1e-13) / pivot)
     chosen, largest = -1, LEAST_PIVOT
-    for slot in range(size):
-        total = direction[slot]
-        pivot = abs(total) if gaps_closed and basis.kinds[slot] == GAP else total
+    for slot, change in enumerate(basis.direction):
+        pivot = abs(change) if gaps_closed and basis.kinds[slot] == GAP else change
         if pivot > largest and basis.values[slot] <= longest * pivot:
             chosen, largest = slot, pivot
     return chosen
+
+
+@step(allocates=False, forceinline=True)
+def reverse(basis: Basis, slot: int, cost: float) -> None:
+    """Replace a slot's column by its negative. `cost` is the sum of the two columns' penalties."""
+    for row in range(len(basis.prices)):
+        basis.prices[row] += cost * basis.inverse[slot, row]
+        basis.inverse[slot, row] *= -1
+        basis.columns[slot, row] *= -1
+    basis.values[slot] *= -1
+    basis.direction[slot] *= -1
 
 
 @step(allocates=False, forceinline=True)
@@ -67,7 +97,7 @@ def exchange(basis: Basis, slot: int, profit: float) -> None:
     basis.values[slot] = length
 
 
-@step(allocates=False, fastmath={"reassoc", "contract"})
+@step(allocates=False)
 def refresh(basis: Basis) -> bool:
     """Compute the inverse and the values afresh, to shed rounding. False if it is singular."""
     inverse, direction, size = basis.inverse, basis.direction, len(basis.values)
@@ -75,13 +105,10 @@ def refresh(basis: Basis) -> bool:
         for row in range(size):
             inverse[slot, row] = 1.0 if slot == row else 0.0
     for slot in range(size):
+        find_direction(inverse, basis.columns[slot], direction)
         largest = slot
-        for other in range(size):
-            total = 0.0
-            for row in range(size):
-                total += inverse[other, row] * basis.columns[slot, row]
-            direction[other] = total
-            if other > slot and abs(total) > abs(direction[largest]):
+        for other in range(slot + 1, size):
+            if abs(direction[other]) > abs(direction[largest]):
                 largest = other
         if direction[largest] == 0:
             return False
@@ -105,3 +132,28 @@ def _eliminate(inverse: Floats, direction: Floats, slot: int) -> None:
         if other != slot and factor != 0:
             for row in range(len(direction)):
                 other_row[row] -= factor * pivot_row[row]
+
+
+@step(allocates=False)
+def is_feasible(basis: Basis) -> bool:
+    """False if rounding has made a value negative, which the updates would hide."""
+    lowest = 0.0
+    for slot in range(len(basis.values)):
+        lowest = min(lowest, basis.inverse[slot, -1])
+    return lowest > -1e-9
+
+
+@step(allocates=False)
+def gather_rankings(basis: Basis) -> int:
+    """Move the rankings in use to the first slots, with weights that sum to 1, and count them."""
+    count, total = 0, 0.0
+    for slot in range(len(basis.values)):
+        if basis.kinds[slot] == RANKING and basis.values[slot] > LEAST_WEIGHT:
+            total += basis.values[slot]
+            basis.values[count] = basis.values[slot]
+            for rank in range(basis.heads.shape[1]):
+                basis.heads[count, rank] = basis.heads[slot, rank]
+            count += 1
+    for slot in range(count):
+        basis.values[slot] /= total
+    return count

@@ -4,7 +4,14 @@ import numpy as np
 
 from reranker.core.distribution import Floats, Indices
 from reranker.core.kernels import step
-from reranker.fairness.solver.pages import BISECTIONS, Pages, cost_of, worth_and_budget
+from reranker.fairness.solver.basis import empty_basis, gather_rankings
+from reranker.fairness.solver.pages import (
+    BISECTIONS,
+    Pages,
+    cost_of,
+    empty_scratch,
+    worth_and_budget,
+)
 from reranker.fairness.solver.rates import Rates, shortfall_of
 from reranker.fairness.solver.scaling import scale_utilities
 from reranker.fairness.solver.simplex import mix_rankings
@@ -14,7 +21,7 @@ SOLVED, OVER_BUDGET, GAVE_UP = range(3)  # how the search ended
 
 # Arithmetic operations allowed per thousand documents: about a second's worth. A limit on work
 # gives every worker the same plan, which a limit on time would not.
-WORK = 4 * 10**9
+WORK = 2 * 10**9
 
 
 @step()
@@ -40,19 +47,23 @@ def best_mix(
 
     n, rows = len(places), len(rates.row_group) + 1
     work = WORK * max(1, n // 1000)
-    steps = min(1000 * rows, work // step_work(n, depth, rows, rates.group.size, False))
-    any_page = Pages(scaled, attention, ends, scaled, np.inf)
-    heads, weights, finished = mix_rankings(any_page, rates, steps)
-    ending = SOLVED if finished else GAVE_UP
-    if max_cost < np.inf:
+    pages = Pages(scaled, attention, ends, scaled, np.inf)
+    scratch = empty_scratch(n, depth, len(rates.held_at))
+    for has_budget in (False, True):
+        steps = min(1000 * rows, work // step_work(n, depth, rows, rates.group.size, has_budget))
+        basis = empty_basis(rows, depth)
+        finished = mix_rankings(pages, rates, basis, scratch, steps)
+        count = gather_rankings(basis)
+        heads, weights = basis.heads[:count], basis.values[:count]
+        ending = SOLVED if finished else GAVE_UP
+        if has_budget:
+            ending = OVER_BUDGET
+        if max_cost == np.inf:
+            break
         worth, budget = worth_and_budget(falling, attention, max_cost)
-        affordable = Pages(scaled, attention, ends, _take(worth, places), budget)
-        for row in range(len(heads)):
-            if cost_of(affordable, heads[row]) > budget:
-                ending = OVER_BUDGET
-        if ending == OVER_BUDGET:
-            steps = min(steps, work // step_work(n, depth, rows, rates.group.size, True))
-            heads, weights, _ = mix_rankings(affordable, rates, steps)
+        pages = Pages(scaled, attention, ends, _take(worth, places), budget)
+        if _all_affordable(pages, heads):
+            break
 
     exposure = np.zeros(n)
     for row in range(len(heads)):
@@ -68,6 +79,14 @@ def step_work(n: int, depth: int, rows: int, memberships: int, has_budget: bool)
     """About how many arithmetic operations one step of the simplex method takes."""
     pivot, sort = 2 * rows * rows, 8 * memberships + 200 * depth
     return pivot + (BISECTIONS * sort + 8 * n * depth if has_budget else sort)
+
+
+@step(allocates=False)
+def _all_affordable(pages: Pages, heads: Indices) -> bool:
+    highest = 0.0
+    for row in range(len(heads)):
+        highest = max(highest, cost_of(pages, heads[row]))
+    return highest <= pages.budget
 
 
 @step()

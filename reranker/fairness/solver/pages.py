@@ -33,6 +33,13 @@ class Scratch(NamedTuple):
     head: Indices  # (depth,) the page: the documents that are seen
     numbers: Floats  # (n,)
     indices: Indices  # (2 n,)
+    by_group: Floats  # (groups,)
+
+
+@step()
+def empty_scratch(n: int, depth: int, groups: int) -> Scratch:
+    head, indices = np.zeros(depth, np.int64), np.zeros(2 * n, np.int64)
+    return Scratch(np.zeros(n), head, np.zeros(n), indices, np.zeros(groups))
 
 
 @kernel(error_model="numpy")
@@ -92,7 +99,8 @@ def find_page(pages: Pages, scratch: Scratch) -> None:
 @step(allocates=False)
 def _swap_within_budget(pages: Pages, scratch: Scratch) -> None:
     """Give each rank in turn the affordable swap that gains most."""
-    scores, head, attention, rank_of = scratch  # the last two by document
+    scores, head = scratch.scores, scratch.head
+    attention, rank_of = scratch.numbers, scratch.indices  # by document
     for document in range(len(scores)):
         attention[document] = 0.0
     for rank, document in enumerate(head):

@@ -23,7 +23,10 @@ from reranker.fairness.solver.basis import (
     Basis,
     choose_leaving,
     exchange,
+    find_direction,
+    is_feasible,
     refresh,
+    reverse,
 )
 from reranker.fairness.solver.pages import Pages, Scratch, find_page
 from reranker.fairness.solver.rates import CAP, FLOOR, HELD, Rates
@@ -32,38 +35,67 @@ FIRST_PENALTY = 1.0
 PENALTY_STEP = 32.0
 LAST_PENALTY = 1e9
 ROUNDING = 1e-13  # a smaller profit, relative to the largest price, is rounding
-NOTHING = 1e-12  # so is a smaller violation or gap
-LEAST_WEIGHT = 1e-15  # and a ranking with a smaller weight
+NOTHING = 1e-11  # so is a smaller violation or gap
 
 
-@step()
-def mix_rankings(pages: Pages, rates: Rates, max_steps: int) -> tuple[Indices, Floats, bool]:
-    """Return the (rankings, depth) documents that are seen, their weights, and if it finished.
+@step(allocates=False)
+def mix_rankings(
+    pages: Pages, rates: Rates, basis: Basis, scratch: Scratch, max_steps: int
+) -> bool:
+    """Fill an empty basis with the best mix. False if steps or precision run out.
 
-    Every step holds a valid mix, so one comes back even if steps or precision run out.
+    Every step holds a valid mix, so there is one even then.
     """
-    n, depth, size = len(pages.utilities), len(pages.attention), len(rates.row_group) + 1
-    scratch = Scratch(
-        np.zeros(n), np.zeros(depth, np.int64), np.zeros(n), np.zeros(2 * n, np.int64)
-    )
-    basis = Basis(
-        columns=np.zeros((size, size)),
-        inverse=np.zeros((size, size)),
-        kinds=np.zeros(size, np.int64),
-        values=np.zeros(size),
-        gains=np.zeros(size),
-        heads=np.zeros((size, depth), np.int64),
-        prices=np.zeros(size),
-        entering=np.zeros(size),
-        direction=np.zeros(size),
-    )
-    by_group = np.zeros(len(rates.held_at))
+    prices, column, head, by_group = basis.prices, basis.entering, scratch.head, scratch.by_group
     _start_from_sort(pages, rates, basis, by_group)
-    finished = _optimise(pages, rates, basis, scratch, by_group, max_steps)
-    for slot in range(size):
-        finished &= basis.inverse[slot, size - 1] > -1e-9  # else precision ran out
-    count = _gather_rankings(basis)
-    return basis.heads[:count], basis.values[:count], finished
+    penalty = 0.0 if _largest_of(basis, GAP) > NOTHING else FIRST_PENALTY
+    _set_prices(basis, penalty)
+    pivots = 0  # since the inverse was fresh
+    for _ in range(max_steps):
+        rounding = ROUNDING
+        for price in prices:
+            rounding = max(rounding, ROUNDING * abs(price))
+
+        kind, chosen, profit = _best_simple_column(rates, prices, penalty)
+        utility = 0.0
+        if kind != LEVEL or profit <= rounding:  # a level that pays enters at once
+            _score(pages, rates, prices, by_group, scratch.scores)
+            find_page(pages, scratch)
+            page_profit = page_utility = _describe(pages, rates, head, by_group, column)
+            for row in range(len(prices)):
+                page_profit -= prices[row] * column[row]
+            if page_profit >= profit:
+                kind, profit, utility = RANKING, page_profit, page_utility
+        if kind != RANKING:
+            _fill_simple_column(rates, prices, kind, chosen, column)
+
+        # The inverse drifts, so it is renewed now and then, and before an optimum is believed.
+        if pivots > (20 if profit <= rounding else 50 + 2 * len(prices)):
+            if not refresh(basis):
+                return False
+            _set_prices(basis, penalty)
+            pivots = 0
+        elif profit > rounding:
+            slot, profit = _long_step(rates, basis, penalty, profit, rounding)
+            if slot < 0:
+                return False
+            exchange(basis, slot, profit)
+            basis.kinds[slot], basis.gains[slot] = kind, utility
+            for rank in range(len(head)):
+                basis.heads[slot, rank] = head[rank]
+            pivots += 1
+            if 0 < penalty < np.inf and _largest_of(basis, VIOLATION) < NOTHING:
+                penalty = np.inf  # a fair mix exists, so violations are of no more use
+                for slot in range(len(prices)):
+                    if basis.kinds[slot] == VIOLATION:
+                        basis.kinds[slot] = GAP
+                _set_prices(basis, penalty)
+        elif penalty > LAST_PENALTY:
+            return is_feasible(basis)
+        else:
+            penalty = max(FIRST_PENALTY, penalty * PENALTY_STEP)
+            _set_prices(basis, penalty)
+    return False
 
 
 @step(allocates=False)
@@ -85,63 +117,43 @@ def _start_from_sort(pages: Pages, rates: Rates, basis: Basis, by_group: Floats)
             basis.kinds[row] = VIOLATION if rates.row_bounds[row] & CAP else SLACK
 
 
-@step(allocates=False)
-def _optimise(
-    pages: Pages, rates: Rates, basis: Basis, scratch: Scratch, by_group: Floats, max_steps: int
-) -> bool:
-    """Bring in profitable columns until there are none. False if steps or precision run out."""
-    prices, column, head = basis.prices, basis.entering, scratch.head
-    penalty = 0.0 if _total_of(basis, GAP) > NOTHING else FIRST_PENALTY
-    _set_prices(basis, penalty)
-    pivots = 0  # since the inverse was fresh
-    for _ in range(max_steps):
-        rounding = ROUNDING
-        for price in prices:
-            rounding = max(rounding, ROUNDING * abs(price))
+@step(allocates=False, forceinline=True)
+def _long_step(
+    rates: Rates, basis: Basis, penalty: float, profit: float, rounding: float
+) -> tuple[int, float]:
+    """The slot that leaves for the entering column, and that column's profit by then.
 
-        kind, profit = _best_simple_column(rates, prices, penalty, column)
-        utility = 0.0
-        if profit <= rounding:
-            _score(pages, rates, prices, by_group, scratch.scores)
-            find_page(pages, scratch)
-            utility = _describe(pages, rates, head, by_group, column)
-            kind, profit = RANKING, utility
-            for row in range(len(prices)):
-                profit -= prices[row] * column[row]
-
-        # The inverse drifts, so it is renewed now and then, and before an optimum is believed.
-        if pivots > (20 if profit <= rounding else 50 + 2 * len(prices)):
-            if not refresh(basis):
-                return False
-            _set_prices(basis, penalty)
-            pivots = 0
-        elif profit > rounding:
-            slot = choose_leaving(basis, penalty > 0)
-            if slot < 0:
-                return False
-            exchange(basis, slot, profit)
-            basis.kinds[slot], basis.gains[slot] = kind, utility
-            for rank in range(len(head)):
-                basis.heads[slot, rank] = head[rank]
-            pivots += 1
-        elif penalty > LAST_PENALTY or (penalty > 0 and _total_of(basis, VIOLATION) < NOTHING):
-            return True
-        else:
-            penalty = max(FIRST_PENALTY, penalty * PENALTY_STEP)
-            _set_prices(basis, penalty)
-    return False
+    A slack or violation that falls to 0 need not end the step: while that still pays, it goes on
+    with the other sign (Barrodale and Roberts, 1973). With many groups, this saves most pivots.
+    """
+    find_direction(basis.inverse, basis.entering, basis.direction)
+    left = profit
+    slot = choose_leaving(basis, penalty > 0)
+    while slot >= 0 and (basis.kinds[slot] == SLACK or basis.kinds[slot] == VIOLATION):
+        row = 0
+        while basis.columns[slot, row] == 0:
+            row += 1
+        will_violate = rates.row_bounds[row] & (CAP if basis.columns[slot, row] > 0 else FLOOR) > 0
+        cost = penalty * (int(basis.kinds[slot] == VIOLATION) + int(will_violate))
+        if left - cost * basis.direction[slot] <= rounding:
+            break
+        left -= cost * basis.direction[slot]
+        reverse(basis, slot, cost)
+        basis.kinds[slot] = VIOLATION if will_violate else SLACK
+        slot = choose_leaving(basis, penalty > 0)
+    return slot, left
 
 
 @step(allocates=False, forceinline=True)
-def _total_of(basis: Basis, kind: int) -> float:
-    total = 0.0
+def _largest_of(basis: Basis, kind: int) -> float:
+    largest = 0.0
     for slot in range(len(basis.values)):
         if basis.kinds[slot] == kind:
-            total += basis.values[slot]
-    return total
+            largest = max(largest, basis.values[slot])
+    return largest
 
 
-@step(allocates=False, forceinline=True)
+@step(allocates=False)
 def _set_prices(basis: Basis, penalty: float) -> None:
     prices = basis.prices
     for row in range(len(prices)):
@@ -191,12 +203,10 @@ def _describe(pages: Pages, rates: Rates, head: Indices, by_group: Floats, colum
 
 
 @step(allocates=False, forceinline=True)
-def _best_simple_column(
-    rates: Rates, prices: Floats, penalty: float, column: Floats
-) -> tuple[int, float]:
-    """Fill `column` with the best level, slack or violation; return its kind and profit."""
+def _best_simple_column(rates: Rates, prices: Floats, penalty: float) -> tuple[int, int, float]:
+    """The best level, slack or violation: its kind, its attribute or row, and its profit."""
     rows = len(rates.row_group)
-    kind, best, chosen = LEVEL, 0.0, 0  # `chosen` is an attribute for a level, and else a row
+    kind, best, chosen = LEVEL, 0.0, 0
     attributes = 0
     for row in range(rows):
         attributes = max(attributes, rates.row_attribute[row] + 1)
@@ -211,16 +221,21 @@ def _best_simple_column(
                 profit += prices[row] * _part_of_level(rates.row_bounds[row], rates.ratio)
         if profit > best:
             kind, best, chosen = LEVEL, profit, attribute
+    return kind, chosen, best
 
-    for row in range(rows + 1):
+
+@step(allocates=False, forceinline=True)
+def _fill_simple_column(
+    rates: Rates, prices: Floats, kind: int, chosen: int, column: Floats
+) -> None:
+    for row in range(len(column)):
         column[row] = 0.0
     if kind == LEVEL:
-        for row in range(rows):
+        for row in range(len(rates.row_group)):
             if rates.row_attribute[row] == chosen:
                 column[row] = -_part_of_level(rates.row_bounds[row], rates.ratio)
     else:
         column[chosen] = -1.0 if prices[chosen] > 0 else 1.0
-    return kind, best
 
 
 @step(allocates=False)
@@ -229,19 +244,3 @@ def _part_of_level(bounds: int, ratio: float) -> float:
     if bounds == HELD:
         return 0.0
     return ratio if bounds == FLOOR else 1.0
-
-
-@step(allocates=False)
-def _gather_rankings(basis: Basis) -> int:
-    """Move the rankings in use to the first slots, with weights that sum to 1, and count them."""
-    count, total = 0, 0.0
-    for slot in range(len(basis.values)):
-        if basis.kinds[slot] == RANKING and basis.values[slot] > LEAST_WEIGHT:
-            total += basis.values[slot]
-            basis.values[count] = basis.values[slot]
-            for rank in range(basis.heads.shape[1]):
-                basis.heads[count, rank] = basis.heads[slot, rank]
-            count += 1
-    for slot in range(count):
-        basis.values[slot] /= total
-    return count

@@ -16,11 +16,12 @@ from reranker.fairness import FairExposure, FairStar, Policy
 Window = tuple[np.ndarray, np.ndarray]
 HIGHS = "HiGHS, compact LP"
 PARITY = "demographic_parity"
+UNKNOWN = -1
 COPY_WITH_PANDAS = (
     "import pandas, sys; pandas.read_csv(sys.argv[1]).to_csv(sys.argv[2], index=False)"
 )
 FORMS: dict[str, Callable[[np.ndarray], object]] = {
-    "a list": lambda groups: [f"group {number}" for number in groups],
+    "a list": lambda groups: [None if one == UNKNOWN else f"group {one}" for one in groups],
     "a string array": lambda groups: np.array([f"group {number}" for number in groups]),
     "an integer array": lambda groups: groups,
 }
@@ -32,12 +33,14 @@ def windows(rng: np.random.Generator, n: int, groups: int, count: int = 100) -> 
     return [(0.4 + 0.4 * rng.random(n) + 0.2 * one / groups, one) for one in numbers]
 
 
-def ours(policy: Policy, cases: list[Window], form: str = "a list") -> float:
+def ours(policy: Policy, cases: list[Window], form: str = "a list", **fixed: object) -> float:
     """Seconds per `solve` plus `sample`."""
     given = [(utilities, FORMS[form](groups)) for utilities, groups in cases]
     rng = np.random.default_rng(0)
     repeats = max(3, len(given) // 4)
-    return seconds(lambda: [policy.solve(*one).sample(rng) for one in given], repeats) / len(given)
+    return seconds(
+        lambda: [policy.solve(*one, **fixed).sample(rng) for one in given], repeats
+    ) / len(given)
 
 
 def highs(constraint: str, depth: int, cases: list[Window]) -> float:
@@ -47,20 +50,24 @@ def highs(constraint: str, depth: int, cases: list[Window]) -> float:
         n = len(utilities)
         attention = position_weights("log", depth, depth)
         labels = np.arange(n) if constraint == "individual" else groups
-        members = (labels == np.unique(labels)[:, None]).astype(float)
+        members = (labels == np.unique(labels[labels != UNKNOWN])[:, None]).astype(float)
         claims = members.sum(axis=1) if constraint == PARITY else members @ utilities
         rates = members * (utilities if constraint == "disparate_impact" else 1) / claims[:, None]
-        fair = sparse.kron(sparse.csr_array(np.diff(rates, axis=0)), attention[None], "csr")
+        rows, targets = np.diff(rates, axis=0), np.zeros(len(rates) - 1)
+        if UNKNOWN in labels:
+            as_sorted = (labels == UNKNOWN)[np.argsort(-utilities)[:depth]] @ attention
+            rows, targets = np.vstack([rows, labels == UNKNOWN]), np.r_[targets, as_sorted]
+        fair = sparse.kron(sparse.csr_array(rows), attention[None], "csr")
         filled = sparse.kron(np.ones((1, n)), sparse.eye_array(depth), "csr")
         problem = (
             -np.outer(utilities, attention).ravel(),
             sparse.kron(sparse.eye_array(n), np.ones((1, depth)), "csr"),
             np.ones(n),
             sparse.vstack([filled, fair]),
-            np.r_[np.ones(depth), np.zeros(fair.shape[0])],
+            np.r_[np.ones(depth), targets],
         )
         solved = linprog(*problem)
-        plan = FairExposure(constraint, depth=depth).solve(utilities, groups)
+        plan = FairExposure(constraint, depth=depth).solve(utilities, FORMS["a list"](groups))
         if not solved.success or abs(plan.utility + solved.fun) > 1e-6:
             raise RuntimeError(f"{plan} disagrees with HiGHS: {solved.fun}, {solved.message}")
         times.append(seconds(lambda problem=problem: linprog(*problem), repeats=1))
@@ -78,14 +85,29 @@ def solver_rows(rng: np.random.Generator) -> Iterator[Row]:
         what = f"Parity, 100 documents, depth 10, 2 groups in {form}"
         peer = highs(PARITY, 10, two[:10])
         yield Row(what, "Python", ours(FairExposure(), two, form), HIGHS, peer, faster_by=200)
+    partly = [(one, np.where(rng.random(100) < 0.15, UNKNOWN, groups)) for one, groups in two]
+    yield row("Parity, 2 groups, 15% of unknown group", PARITY, 10, partly, 200)
     yield row("Disparate treatment, 2 groups", "disparate_treatment", 10, two, 200)
     yield row("Disparate impact, 2 groups", "disparate_impact", 10, two, 200)
     for groups, target in ((3, 20), (8, 20), (16, 5)):
         yield row(f"Parity, {groups} groups", PARITY, 10, windows(rng, 100, groups), target)
-    yield row("Parity, 100 groups", PARITY, 10, windows(rng, 100, 100, count=3), None)
+    yield row("Parity, 100 groups", PARITY, 10, windows(rng, 100, 100, count=10), None)
     yield row("Parity, 2 groups, depth 100", PARITY, 100, two, None)
     close = [(utilities + 1, groups) for utilities, groups in two]  # so that a fair plan exists
     yield row("Individual, depth 100", "individual", 100, close, 100)
+
+    plain = ours(FairExposure(), two)
+    tiers = rng.random(100) > 0.8
+    for what, time in (
+        ("two pins", ours(FairExposure(), two, pinned=[0, 3])),
+        ("two tiers", ours(FairExposure(), two, tiers=tiers)),
+        ("a `max_cost` that binds", ours(FairExposure(max_cost=0.005), two)),
+    ):
+        yield Row(f"Parity, 2 groups, {what}", "Python", time, "without", plain, at_most=10)
+
+    utilities, many = rng.random(100), [tuple(rng.permutation(250)[:5]) for _ in range(100)]
+    time = seconds(lambda: FairExposure().solve(utilities, many), repeats=1)
+    yield Row("Parity, each document in 5 of 250 groups", "Python", time, "2 groups", plain)
 
     for what, policy, groups in (
         ("2 groups", FairExposure(), 2),
@@ -115,6 +137,10 @@ def rerank_rows(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
         what = f"`rerank`, {rows:,} rows of CSV, {size:,} per query"
         target = 2 if rows == 10**6 else None
         yield Row(what, "command", time, "pandas read and write", peer, target, peak_mb=peak)
+        if (rows, size) == (10**6, 100):
+            time, peak = command([*rerank, "--scope", "traffic"])
+            what += ", `--scope traffic`"
+            yield Row(what, "command", time, "pandas read and write", peer, 2, peak_mb=peak)
 
 
 def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:

@@ -98,7 +98,7 @@ class Reranker:
             sorted. A ledger books every search that it orders, in the table's order.
     """
 
-    def __new__(cls, *args: Any, **options: Any) -> "Reranker":
+    def __new__(cls, model: Any = None, policy: Any = None, **_: Any) -> "Reranker":
         # PyTerrier's `>>` takes only its own Transformers, so be one in a program that uses it.
         transformer = getattr(sys.modules.get("pyterrier"), "Transformer", None)
         is_stage = cls is Reranker and transformer is not None

@@ -51,7 +51,7 @@ def unknown_groups(named: Iterable[object], values: Iterable[object]) -> list[st
 
     An intersection such as "female & young" is known if each of its parts is.
     """
-    known = set()
+    known: set[str | None] = set()
     for name in group_names(list(values)):
         known.update(map(group_key, [name, *name.split(JOINER)]))
     return [

@@ -75,7 +75,7 @@ def _column(values: Any, n: int) -> list[Any]:
         raise EvenrankError(
             f"Got {n} utilities but {len(values)} groups; pass one of each per document."
         )
-    return values
+    return values  # type: ignore[no-any-return]
 
 
 def read_pins(pinned: Sequence[int], n: int) -> NDArray[np.bool_]:

@@ -28,12 +28,12 @@ class Shares:
         self.names: dict[str, str] = {}
         for name, weight in given.items():
             key = group_key(name)
-            if not (key and isinstance(weight, int | float | Real) and 0 <= weight < math.inf):
+            if not (key and isinstance(weight, Real) and 0 <= float(weight) < math.inf):
                 raise EvenrankError(
                     "shares must map each group to a number that is not negative, like "
                     f"{{'female': 0.5}}; got {name!r}: {weight!r}."
                 )
-            self.weights[key] = self.weights.get(key, 0.0) + weight
+            self.weights[key] = self.weights.get(key, 0.0) + float(weight)
             self.names.setdefault(key, str(name))
         named = sum(self.weights.values())
         self.total = max(1.0, named)

@@ -276,6 +276,14 @@ def test_huge_scores_give_the_plan_of_large_ones(raised, groups):
     assert huge.cost_of_fairness == pytest.approx(large.cost_of_fairness)
 
 
+@pytest.mark.parametrize("constraint", EVERY[:3])
+def test_a_huge_score_of_unknown_group_releases_nobody(constraint):
+    policy, groups = FairExposure(constraint), [None, *GROUPS]
+    modest, huge = (policy.solve([top, *UTILITIES], groups) for top in (1, 1.7e38))
+    assert huge.status == "fair"
+    assert_allclose(huge.exposure, modest.exposure)
+
+
 def test_a_share_for_a_group_that_is_absent_is_never_single_group():
     plan = FairExposure(shares={"new": 0.1}).solve([3, 2, 1], ["old"] * 3)
     assert (plan.status, plan.missing_groups, plan.shortfall) == ("closest", ("new",), 0.1)

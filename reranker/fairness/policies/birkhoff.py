@@ -21,8 +21,12 @@ def decompose(
 ) -> RankingDistribution:
     """The rankings and weights whose `matrix()` is the one given, up to its rounding.
 
-    `matrix[i, j]` is the chance of document i at rank j. The other arguments serve only the
-    plan's exposure and utility. Each ranking empties a cell, so there are at most n² of them.
+    Args:
+        matrix: `matrix[i, j]` is the chance of document i at rank j.
+        utilities, attention, depth: serve only the plan's exposure and utility.
+
+    Returns:
+        A plan of at most n² rankings, since each one empties a cell of the matrix.
     """
     from scipy.optimize import linear_sum_assignment
 
@@ -67,7 +71,8 @@ def _read_matrix(matrix: ArrayLike) -> Floats:
         raise EvenrankError("matrix must hold probabilities, but has a negative entry or NaN.")
     for axis, name in ((1, "row"), (0, "column")):
         sums = square.sum(axis=axis)
-        if len(bad := np.flatnonzero(abs(sums - 1) > ROUNDING)):
+        bad = np.flatnonzero(abs(sums - 1) > ROUNDING)
+        if len(bad):
             raise EvenrankError(
                 f"matrix must be doubly stochastic, but {name} {bad[0]} sums to {sums[bad[0]]:g}."
             )

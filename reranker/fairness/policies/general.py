@@ -42,8 +42,14 @@ def solve_general(
 ) -> RankingDistribution:
     """The most useful distribution that meets every constraint.
 
-    If none does, the status is "closest": the plan has the least sum of violations, which is its
-    `shortfall`, and the best utility for that sum.
+    Args:
+        utilities: one per document.
+        constraints: any number of `Constraint`s.
+        attention, depth: as in `FairExposure`.
+
+    Returns:
+        A plan. If none meets the constraints, its status is "closest": it has the least sum of
+        violations, which is its `shortfall`, and the best utility for that sum.
     """
     values = read_utilities(utilities)
     check_utilities(values)
@@ -137,16 +143,17 @@ def _optimise(
     gain = np.outer((utilities - utilities.min()) / (np.ptp(utilities) or 1), weights / weights[0])
     cost = np.r_[-gain.ravel(), np.zeros(count)]
     solution = solve(cost, 0)
-    if solution is None and (nearest := solve(violation, None)) is not None:
-        solution = solve(cost, float(violation @ nearest) * (1 + 1e-12) + 1e-12)
+    if solution is None:  # find the least violation, and then the best plan that has no more
+        nearest = solve(violation, None)
+        if nearest is not None:
+            solution = solve(cost, float(violation @ nearest) * (1 + 1e-12) + 1e-12)
     if solution is None:
         raise EvenrankError(
             "HiGHS could not solve these constraints. Scale f, g and h nearer to 1."
         )
     violated = solution[n * k :]
-    return solution[: n * k].reshape(n, k).clip(0), float(
-        sizes @ (violated * (violated > SATISFIED))
-    )
+    shortfall = float(sizes @ np.where(violated > SATISFIED, violated, 0.0))
+    return solution[: n * k].reshape(n, k).clip(0), shortfall
 
 
 def _completed(head: Floats) -> Floats:

@@ -31,7 +31,16 @@ def tradeoff(
     tolerances: Sequence[float] = TOLERANCES,
     **options: Any,
 ) -> list[TradeoffPoint]:
-    """Utility against tolerance for one window. `options` are those of `FairExposure`."""
+    """What one window's plan is worth at each tolerance.
+
+    Args:
+        utilities, groups: as in `FairExposure.solve`.
+        constraint, options: as in `FairExposure`, `max_cost` included.
+        tolerances: the points of the curve.
+
+    Returns:
+        One point for each tolerance, in their order.
+    """
     return tradeoff_over([(utilities, groups)], constraint, tolerances=tolerances, **options)
 
 

@@ -25,7 +25,7 @@ HELD, FLOOR, CAP = 0, 1, 2
 
 # Rates average about 1, so a smaller gap between them is rounding.
 NEGLIGIBLE = 1e-10
-# A group with less of the best document's utility counts as having none.
+# A group with less of the best known document's utility counts as having none.
 NO_UTILITY = 1e-9
 
 
@@ -151,9 +151,10 @@ def _scale_rates(
     size, utility, best = np.zeros(groups), np.zeros(groups), 0.0
     for layer in range(layers):
         for place in range(n):
-            size[group[layer, place]] += 1
-            if kind != PARITY:
-                utility[group[layer, place]] += utilities[place]
+            number = group[layer, place]
+            size[number] += 1
+            if kind != PARITY and _bounds_of(code_of[number]) != HELD:
+                utility[number] += utilities[place]
                 best = max(best, utilities[place])
     claim = share_of if len(share_of) else size if kind == PARITY else utility
     mass = utility if kind == IMPACT else size

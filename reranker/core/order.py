@@ -47,7 +47,7 @@ def check_order(
     if not len(conflicts):
         return
     if not (scores[above] > scores[below]).any():
-        remedy = "If lower is better, as with distances, negate the scores. Otherwise: " + remedy
+        remedy = f"{remedy} Or, if lower is better, as with distances, negate the scores."
     first, second = int(above[conflicts[0]]), int(below[conflicts[0]])
     raise EvenrankError(
         f"The rank and the {column} disagree: {describe(first)} is ranked above "

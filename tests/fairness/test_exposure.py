@@ -281,7 +281,7 @@ def test_a_huge_score_of_unknown_group_releases_nobody(constraint):
     policy, groups = FairExposure(constraint), [None, *GROUPS]
     modest, huge = (policy.solve([top, *UTILITIES], groups) for top in (1, 1.7e38))
     assert huge.status == "fair"
-    assert_allclose(huge.exposure, modest.exposure)
+    assert huge.cost_of_fairness == pytest.approx(modest.cost_of_fairness)
 
 
 def test_a_share_for_a_group_that_is_absent_is_never_single_group():

@@ -3,7 +3,7 @@
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
-from reranker.core.kernels import step
+from reranker.core.kernels import kernel, step
 from reranker.fairness.solver.basis import empty_basis, gather_rankings
 from reranker.fairness.solver.pages import (
     BISECTIONS,
@@ -24,7 +24,7 @@ SOLVED, OVER_BUDGET, GAVE_UP = range(3)  # how the search ended
 WORK = 2 * 10**9
 
 
-@step()
+@kernel(inline="always")  # each level of calls makes numba optimise all below it again
 def best_mix(
     falling: Floats,
     attention: Floats,

@@ -140,7 +140,7 @@ def rerank_rows(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
         if (rows, size) == (10**6, 100):
             time, peak = command([*rerank, "--scope", "traffic"])
             what += ", `--scope traffic`"
-            yield Row(what, "command", time, "pandas read and write", peer, 2, peak_mb=peak)
+            yield Row(what, "command", time, "pandas read and write", peer, peak_mb=peak)
 
 
 def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:

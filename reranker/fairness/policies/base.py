@@ -17,7 +17,6 @@ from reranker.core.distribution import (
 )
 from reranker.core.policy import Attention, Depth
 from reranker.fairness.inputs import (
-    NO_TIERS,
     AttentionBySize,
     Columns,
     Groups,
@@ -73,20 +72,23 @@ class QueryPolicy:
         n = len(values)
         columns = read_groups(groups, n) if self.needs_groups or groups is not None else {}
         attention, seen = self._attention[n]
-        if tiers is None and not len(pinned):
-            return self._plan(values, columns, shares, attention, seen, NO_TIERS)
+        tier_numbers = read_tiers(tiers, n)
+        if not len(pinned):
+            plan = self._plan(values, columns, shares, attention, seen, tier_numbers)
+            plan.tiers = tier_numbers
+            return plan
 
-        is_pinned, tier_numbers = read_pins(pinned, n), read_tiers(tiers, n)
+        is_pinned = read_pins(pinned, n)
         self._check(np.where(is_pinned, 0.0, values))  # while an error can name the right index
         free = np.flatnonzero(~is_pinned)
-        if len(free) < n:
-            indices = free.tolist()
-            columns = {name: [column[at] for at in indices] for name, column in columns.items()}
-            tier_numbers = tier_numbers[free] if len(tier_numbers) else NO_TIERS
+        indices = free.tolist()
+        columns = {name: [column[at] for at in indices] for name, column in columns.items()}
+        if len(tier_numbers):
+            tier_numbers = tier_numbers[free]
         left = attention[free]
         plan = self._plan(values[free], columns, shares, left, left[left > 0], tier_numbers)
         plan.tiers = tier_numbers
-        return PinnedPlan(plan, is_pinned, values, attention) if len(free) < n else plan
+        return PinnedPlan(plan, is_pinned, values, attention)
 
     def is_quick(self, groups: Mapping[str, Sequence[GroupValue]], n: int) -> bool:
         """Whether `solve` should take a few milliseconds at most. Asking takes microseconds."""

@@ -9,9 +9,9 @@ import pytest
 from indexer.errors import EvenrankError
 from reranker import Retriever
 from reranker.config import parse_settings
-from reranker.engine import matches
 from reranker.engine.hits import Hit, WindowReader
 from reranker.engine.schema import read_schema
+from reranker.proxy.search import matches
 
 NUMBERS = [-1, 0, 0.07, 0.1, 0.35, 0.7, 0.71, 9, 10, 11, [0, 20], None]
 NUMBER_TYPES = {

@@ -9,7 +9,6 @@ import numpy as np
 
 from reranker.core.candidates import Candidates
 from reranker.core.measures import Floats, discounts
-from reranker.engine import matches
 from reranker.engine.groups import is_hash
 from reranker.engine.hits import Identity
 from reranker.proxy.indices.inspection import Layout
@@ -18,6 +17,7 @@ from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.search import Search, both
 from reranker.proxy.protocol.sorts import Sort
 from reranker.proxy.protocol.wire import write_object
+from reranker.proxy.search import matches
 from reranker.proxy.search.answers import LISTED_HITS, Answer, Listed, PageHit, ask, object_id
 from reranker.proxy.search.path import Run
 

@@ -1,14 +1,15 @@
 """The quick source: a window with nothing to display, and then the page's documents alone."""
 
+import weakref
 from contextlib import suppress
 from typing import Any
 
 from reranker.core.candidates import Candidates
-from reranker.engine import matches
 from reranker.proxy.indices.inspection import Key, Layout
 from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
 from reranker.proxy.protocol.outcomes import Degraded
 from reranker.proxy.protocol.search import Search
+from reranker.proxy.search import matches
 from reranker.proxy.search.answers import PAGE_HITS, Answer, Listed, ask, shown_ids
 from reranker.proxy.search.in_cluster import InCluster, position_after, put_in_place
 from reranker.proxy.search.lineup import Lineup
@@ -27,6 +28,8 @@ _SAFE_PARTS = frozenset(
 class TwoSteps(InCluster):
     def __init__(self, run: Run, ranker: Ranker, search: Search, layout: Layout) -> None:
         super().__init__(run, ranker, search, layout)
+        # For its helpers, so that no cycle keeps each answer alive until the collector runs.
+        self._weakly: InCluster = weakref.proxy(self)
         # The cheap key comes first, and then `_id`, which always exists.
         key = self._usable_key()
         by_id: list[Key | None] = [None] * ATTEMPTS_BY_ID
@@ -49,7 +52,7 @@ class TwoSteps(InCluster):
                 if settings.shares == "matches":
                     body = self._window.reply.body
                     shares = counted = matches.counts_in(body, self.reader, settings.intersect)
-                lineup = Lineup(self, self._lister, self._window.hits[: settings.window])
+                lineup = Lineup(self._weakly, self._lister, self._window.hits[: settings.window])
                 self._lineup = lineup
                 await lineup.take_turns()
                 candidates = self.reader.candidates(lineup.candidates)
@@ -100,7 +103,7 @@ class TwoSteps(InCluster):
             raise Degraded("index_changing") from None
         self._can_look_up = can_look_up(self, key)
         needs_tags = self._can_look_up and key is not None and not self.layout.is_one_shard
-        self._lister = Lister(self, key, needs_tags)
+        self._lister = Lister(self._weakly, key, needs_tags)
         self._size = max(window, search.start + search.size if search.start < window else 0)
         self._window = await self._lister.window(self._size, self._has_summaries)
         self.check_indices(self._window.hits[:window])

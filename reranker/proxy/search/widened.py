@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from reranker.engine import matches
 from reranker.engine.hits import Identity
 from reranker.proxy.indices.ranker import Gathered, Ranked
 from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.wire import whole_number
+from reranker.proxy.search import matches
 from reranker.proxy.search.answers import (
     LISTED_HITS,
     PAGE_HITS,
@@ -31,7 +31,6 @@ from reranker.proxy.search.in_cluster import (
     with_these_ids,
 )
 from reranker.proxy.search.path import Page
-from reranker.proxy.search.window import with_counts
 
 DEFAULT_RANK_WINDOW = 10  # Elasticsearch's
 _UNBOUNDED_RETRIEVERS = ("standard", "knn")
@@ -61,7 +60,7 @@ class Widened(InCluster):
         self._is_capped = self._size < wanted
         body = {**same_results(search.body, search.size), "size": self._size}
         if settings.shares == "matches":
-            body = with_counts(body, self.reader, settings)
+            body = matches.with_counts(body, self.reader, settings)
         self._answer = await ask(self.upstream, self.visit, search.params, body, _PLACED_HITS)
         self.check_indices(self._answer.hits[: settings.window])
         self._hits = await self._described(self._answer.hits)

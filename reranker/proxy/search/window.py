@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from reranker.config import IndexSettings
-from reranker.engine import matches
-from reranker.engine.hits import WindowReader
 from reranker.proxy.indices.inspection import SEQ_NO, Key, shard_tag, tagged
 from reranker.proxy.protocol.search import DISPLAY, SUMMARIES
+from reranker.proxy.search import matches
 from reranker.proxy.search.answers import LISTED_HITS, Answer, Listed, ask
 from reranker.proxy.search.in_cluster import InCluster
 
@@ -37,7 +35,7 @@ class Lister:
         if not summaries:
             params, body = _without_summaries(params), _without_summaries(body)
         if settings.shares == "matches":
-            body = with_counts(body, source.reader, settings)
+            body = matches.with_counts(body, source.reader, settings)
         answer = await self._ask(params, body)
         # Only a default pipeline that we have not heard of yet would leave hits out.
         is_short = len(answer.hits) < size and "collapse" not in body
@@ -83,15 +81,6 @@ class Lister:
         if key:
             _check_key(key, answer)
         return answer
-
-
-def with_counts(
-    body: dict[str, Any], reader: WindowReader, settings: IndexSettings
-) -> dict[str, Any]:
-    """Add the aggregation that counts each group's matches."""
-    name = "aggregations" if "aggregations" in body else "aggs"
-    ours = matches.counting(reader, body.get("post_filter"), settings.intersect)
-    return {**body, name: {**body.get(name, {}), **ours}}
 
 
 def _check_key(key: Key, answer: Answer[Listed]) -> None:

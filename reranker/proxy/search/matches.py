@@ -6,11 +6,21 @@ from typing import Any
 
 import msgspec
 
+from reranker.config import IndexSettings
 from reranker.core.groups import JOINER
 from reranker.engine.hits import WindowReader
+from reranker.proxy.search.answers import ONE_LEVEL
 
 NAME = "evenrank:matches"
-ONE_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+def with_counts(
+    body: dict[str, Any], reader: WindowReader, settings: IndexSettings
+) -> dict[str, Any]:
+    """Add the aggregation that counts each group's matches."""
+    name = "aggregations" if "aggregations" in body else "aggs"
+    ours = counting(reader, body.get("post_filter"), settings.intersect)
+    return {**body, name: {**body.get(name, {}), **ours}}
 
 
 def counting(reader: WindowReader, post_filter: Any, intersect: bool) -> dict[str, Any]:

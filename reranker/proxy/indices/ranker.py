@@ -1,7 +1,7 @@
 """One policy of an index, ready to rank: its model, its constraint, and the features they need."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,7 @@ class Ranker:
         if isinstance(self.policy, ExposureLedger):  # whose own books serve only to warm up
             self.ledger = SharedLedger(self.policy.pricing)
         self.model = load_model(settings.model) if settings.model else None
-        self._scorer, self._planner = Reranker(self.model), Reranker(policy=self.policy)
+        self._reranker = Reranker(self.model, self.policy)
         self.model_features = self._model_features()
         # The log holds every configured feature, so that the next model can learn from them.
         self.features = {**(settings.features if logged else {}), **self.model_features}
@@ -92,7 +92,7 @@ class Ranker:
         elif has_field:
             utilities = np.nan_to_num(candidates.features[RELEVANCE])
         else:
-            utilities = self._scorer.utilities(candidates)[1]
+            utilities = self._reranker.utilities(candidates)[1]
         if gathered.preference is not None:
             ahead_by = gathered.preference[-1] - np.array(gathered.preference)
             largest = np.abs(np.delete(utilities, list(candidates.pinned))).max(initial=0.0)
@@ -100,10 +100,10 @@ class Ranker:
         return utilities
 
     def is_quick(self, gathered: Gathered) -> bool:
-        return not gathered.is_large and self._planner.is_quick(gathered.candidates)
+        return not gathered.is_large and self._reranker.is_quick(gathered.candidates)
 
     def order(self, gathered: Gathered, utilities: Floats, draw: str) -> Ranked:
-        plan = self._planner.plan(replace(gathered.candidates, scores=utilities), gathered.shares)
+        plan = self._reranker.plan(gathered.candidates, gathered.shares, utilities)
         order, probability = plan.draw(int(draw, 16))
         status, reason = (plan.status, plan.reason) if self.policy else ("skipped", "no_constraint")
         return Ranked(gathered, plan, order, probability, draw, status, reason)
@@ -124,7 +124,7 @@ class Ranker:
 
     def _explanation(self, ranked: Ranked) -> dict[str, Any]:
         candidates, plan = ranked.candidates, ranked.plan
-        scores, _ = self._scorer.utilities(candidates)
+        scores, _ = self._reranker.utilities(candidates)
         features = {name: values.tolist() for name, values in own_features(candidates).items()}
         return {
             "query": candidates.text,

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from indexer.errors import EvenrankError
-from reranker.audit.inputs.plans import estimator, follows_merit
+from reranker.audit.inputs.plans import estimator, follows_merit, has_policy
 from reranker.audit.inputs.runs import Run
 from reranker.audit.measures.batch import (
     without_groups,
@@ -111,6 +111,7 @@ def compare(
             for name, lists in by_list.items()
             if "status" in lists
         },
+        sample=None if pages_only or has_policy(stages) else table.sample,
         outcome=outcome,
         outcomes=outcomes,
     )

@@ -1,8 +1,11 @@
 """Audit an impression log, a batch of searches at a time."""
 
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +15,7 @@ import pandas as pd
 from indexer.errors import EvenrankError
 from reranker.audit.inputs.catalogue import GroupSource
 from reranker.audit.inputs.pages import DRAWN, ENGINE, MODEL, SERVED, Pages, blocks_of
-from reranker.audit.inputs.plans import estimator, follows_merit
+from reranker.audit.inputs.plans import estimator, follows_merit, has_policy
 from reranker.audit.inputs.searches import Log, Search, is_constrained
 from reranker.audit.measures.batch import Attribute, Batch, ClickRates, memberships, without_groups
 from reranker.audit.measures.estimates import compare_arms, estimate, rosters
@@ -22,8 +25,8 @@ from reranker.audit.measures.timeline import Timeline
 from reranker.audit.measures.worst_queries import MAX_PAIRS, Example, QueryTotals, example
 from reranker.audit.provenance import provenance
 from reranker.audit.report.outputs import Audit
-from reranker.core.measures import Ints
-from reranker.tables import group_frame
+from reranker.audit.result import MAX_SAMPLE
+from reranker.core.measures import Floats, Ints
 
 if TYPE_CHECKING:
     from reranker.audit.inputs.clicks import LogClicks
@@ -86,6 +89,7 @@ def audit_log(
     arms = {arm: of_arm for arm, of_arm in traffic.arms.items() if arm is not None}
     period = [pd.Timestamp(s, unit="s", tz="UTC") for s in (log.first_second, log.last_second)]
     has_merit = estimates.overall["disparate_treatment_ratio"].notna().any()
+    is_priced = has_policy(what_ifs) or DRAWN in stages.values()
     audit = Audit(
         **vars(estimates),
         by_query=traffic.queries.by_query().assign(stage=SERVED),
@@ -105,6 +109,7 @@ def audit_log(
         provenance=provenance([*files, *event_files], {"index": index, **vars(rules)}, period),
         statuses={SERVED: dict(log.statuses.most_common())} | traffic.statuses(),
         timeline=traffic.timeline.shares(),
+        sample=None if is_priced else partial(traffic.sample, log),
         coverage=log.coverage,
         passed_through=1 - log.ranked / log.searches,
         arms=compare_arms(arms, groups[tally.primary]) if len(arms) > 1 else None,
@@ -128,6 +133,7 @@ class _Traffic:
         self._statuses: defaultdict[str, Counter[str]] = defaultdict(Counter)
         # For each query, its most uneven page: the exposure lost, its documents, and its hits.
         self._worst_pages: dict[str, tuple[float, Ints, list[int]]] = {}
+        self._sampled: dict[tuple[int, str], tuple[Ints, Floats]] = {}  # documents and scores
 
     def add(self, searches: list[Search]) -> None:
         pages = Pages(searches, self.attributes, self._rules)
@@ -149,6 +155,7 @@ class _Traffic:
         texts = pd.array([search.record.user_query for search in searches], dtype="str")
         self.queries.add(texts, batch.counted, served)
         self._keep_worst_pages(searches, served)
+        self._keep_sample(searches)
         seconds = np.array([search.seconds for search in searches])
         self.timeline.add(batch, seconds, pages.promised(), pages.delivered())
 
@@ -160,13 +167,18 @@ class _Traffic:
             return {}
         _, documents, shown = self._worst_pages[query]
         numbers = [*documents[shown], *np.delete(documents, shown)]
-        values = [dict(log.groups[number]) for number in numbers]
-        groups = {name: [v.get(name) for v in values] for name in max(values, key=len) or ["group"]}
-        frame = without_groups(pd.DataFrame(group_frame(groups)), self._rules.unknown)
-        *_, members = memberships(frame, self.attributes, next(iter(groups))).values()
+        frame = without_groups(log.table(numbers), self._rules.unknown)
+        *_, members = memberships(frame, {}).values()
         ranks = np.where(np.arange(len(numbers)) < len(shown), np.arange(len(numbers)), np.nan)
-        ids = [log.ids[number] for number in numbers]
-        return example(ids, members, ranks, group, self._rules.k)
+        return example(frame["docno"].tolist(), members, ranks, group, self._rules.k)
+
+    def sample(self, log: Log, count: int) -> pd.DataFrame:
+        """Up to `count` of the searches that had scores and no constraint, as a table."""
+        chosen = sorted(self._sampled.items())[:count]
+        table = log.table(chain.from_iterable(documents for _, (documents, _) in chosen))
+        table["qid"] = [query_id for (_, query_id), (documents, _) in chosen for _ in documents]
+        table["score"] = np.concatenate([[], *(scores for _, (_, scores) in chosen)])
+        return without_groups(table, self._rules.unknown)
 
     def _with_what_ifs(self, pages: Pages, batch: Batch) -> Batch:
         for name, reranker in self._what_ifs.items():
@@ -190,6 +202,19 @@ class _Traffic:
         clicks = ClickRates(model.attention, model.rates[:, pairs], pages.page_sizes(), queries)
         self.merit = "the clicks"
         return replace(batch, clicks=clicks, merit=clicks.rates[0])
+
+    def _keep_sample(self, searches: list[Search]) -> None:
+        """Those whose ids hash lowest are kept, so the order of the log does not choose them."""
+        for search in searches:
+            if search.is_first_page and search.served.ranking and not is_constrained(search.served):
+                query_id, window = search.record.query_id, search.window
+                scores = np.array(
+                    window.engine_scores if search.served.shadow else window.utilities
+                )
+                key = zlib.crc32(query_id.encode()), query_id
+                self._sampled[key] = search.documents[: len(scores)], scores
+        for key in sorted(self._sampled)[MAX_SAMPLE:]:
+            del self._sampled[key]
 
     def _keep_worst_pages(self, searches: list[Search], served: Detail) -> None:
         lost = np.zeros(len(searches))

@@ -54,6 +54,10 @@ def listed(items: Sequence[str], most: int = 5) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
 
 
+def lowered(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
+
+
 def stage_phrase(stage: str) -> str:
     return STAGE_PHRASES.get(stage) or isolated(stage)
 

@@ -18,8 +18,8 @@ def table_file(tmp_path):
     write_table(TABLE, tmp_path / "table.csv")
 
 
-def test_a_bare_table_needs_no_options_and_never_loads_numba(tmp_path):
-    write_table(TABLE.drop(columns="label"), tmp_path / "table.csv")
+def test_a_bare_table_needs_no_options_and_without_a_gap_never_loads_numba(tmp_path):
+    write_table(TABLE.drop(columns="label").assign(score=1.0), tmp_path / "table.csv")
     script = (
         "import sys; from reranker.cli import main; "
         "main(['audit', 'table.csv', '--out', 'report.html']); "
@@ -27,7 +27,7 @@ def test_a_bare_table_needs_no_options_and_never_loads_numba(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr
-    assert "less exposure than “men” results" in done.stdout.decode()
+    assert "Every group gets about the same exposure" in done.stdout.decode()
 
 
 def test_a_trec_run_with_qrels_and_a_groups_file(audit, tmp_path):

@@ -69,6 +69,10 @@ def estimator(stages: "Mapping[str, Reranker | None]") -> str | None:
     return None
 
 
+def has_policy(stages: "Mapping[str, Reranker | None]") -> bool:
+    return any(reranker and reranker.policy is not None for reranker in stages.values())
+
+
 def follows_merit(reranker: "Reranker | None") -> bool:
     """Whether a reranker owes groups exposure for their relevance, and not for their number."""
     return bool(reranker and reranker.policy is not None and reranker.policy.needs_relevance)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
-from reranker.audit.measures.batch import BATCH_ROWS, BLOCKS, MAX_DEPTH, Stage, distinct
+from reranker.audit.measures.batch import BATCH_ROWS, BLOCKS, MAX_DEPTH, Stage, distinct, expand
 from reranker.audit.wording import counted
 from reranker.core.measures import Floats, Ints, gains, ideal_dcg, rank_order, top_rows
 from reranker.features import ENGINE_SCORE
@@ -18,6 +18,7 @@ from reranker.tables import (
     by_query,
     check_unique,
     feature_names,
+    group_columns,
     join_labels,
     standardize,
 )
@@ -146,6 +147,16 @@ class Run:
         hashes = pd.util.hash_array(ids, categorize=False) >> np.uint64(33)
         order[tied] = order[tied][np.argsort(ties[order[tied]] << 31 | hashes.astype(np.int64))]
         return order, ties
+
+    def sample(self, count: int) -> pd.DataFrame:
+        """Up to `count` lists with their order and labels. A hash of their names picks them."""
+        names = self.frame["qid"].take(self.offsets[:-1]).to_numpy(object)
+        lists = np.argsort(pd.util.hash_array(names, categorize=False))[:count]
+        _, rows = expand(self.offsets, lists)
+        columns = {"qid", "docno", "group", *group_columns(self.frame).values()}
+        sample = self.frame[[name for name in self.frame.columns if name in columns]].take(rows)
+        numbers = {"rank": self._ranks, "score": self._scores, "label": self.labels}
+        return sample.assign(**{name: x[rows] for name, x in numbers.items() if x is not None})
 
     def answers(self, column: str) -> Floats:
         """A column of yes and no as 1 and 0. A blank is NaN, or no if nothing else says no."""

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import pandas as pd
 from tqdm import tqdm
 
 from indexer.errors import EvenrankError, did_you_mean
@@ -19,6 +20,7 @@ from reranker.audit.wording import counted, percent, quoted
 from reranker.core.measures import Floats, Ints
 from reranker.core.policy import default_depth, position_weights
 from reranker.impressions import Impression, Served, Window, read_impressions
+from reranker.tables import group_frame
 
 MAX_STATUSES = 50  # reasons may hold free text
 MERIT_BASED = ("disparate_treatment", "disparate_impact", "individual")
@@ -124,6 +126,15 @@ class Log:
                 yield from waiting.values()
                 waiting, rows = {}, 0
         yield from waiting.values()
+
+    def table(self, documents: Iterable[int]) -> pd.DataFrame:
+        """The ids and the group columns of documents, given by their numbers."""
+        numbers = list(documents)
+        values = [dict(self.groups[number]) for number in numbers]
+        attributes = max(values, key=len, default=None) or ["group"]
+        groups = {name: [value.get(name) for value in values] for name in attributes}
+        ids = pd.array([self.ids[number] for number in numbers], dtype="str")
+        return pd.DataFrame({"docno": ids, **group_frame(groups)})
 
     def why_empty(self) -> str:
         if not self._indices:

@@ -6,8 +6,20 @@ from typing import Any
 
 from reranker.audit.measures.concentration import Concentration
 from reranker.audit.measures.estimates import MAX_UNSUPPORTED
+from reranker.audit.measures.rules import FOUR_FIFTHS
+from reranker.audit.pricing import CostEstimate
 from reranker.audit.result import Result
-from reranker.audit.wording import change, listed, number, percent, quoted, ratio_text, stage_phrase
+from reranker.audit.wording import (
+    change,
+    counted,
+    listed,
+    lowered,
+    number,
+    percent,
+    quoted,
+    ratio_text,
+    stage_phrase,
+)
 
 
 def against_real(result: Result) -> Iterator[str]:
@@ -24,7 +36,23 @@ def against_real(result: Result) -> Iterator[str]:
                 f"from {number(real['ndcg'], 3)} to {number(row['ndcg'], 3)})."
             )
     if row["relative_cost"] > 0:
-        yield f"Fairness would cost {_cost(result, row)}"
+        yield f"Fairness would cost {percent(row['relative_cost'])} of {_score(result)}."
+
+
+def closing_the_gap(result: Result, cost: CostEstimate) -> str:
+    effects = []
+    if not isnan(cost.relative_cost):
+        effects.append(f"it would cost about {percent(cost.relative_cost)} of {_score(result)}")
+    if not isnan(cost.relative_ndcg_change):
+        effects.append(f"relevance ({result.ndcg_name}) would {_moves(cost.relative_ndcg_change)}")
+    aim = "If the gap were closed"
+    if cost.ratio_reached < FOUR_FIFTHS:
+        aim = f"If reordering narrowed the gap to {percent(1 - cost.ratio_reached)}"
+    searches = counted(cost.searches, "search", "searches")
+    return (
+        f"{aim}, {', and '.join(effects)}. That is an estimate of a what-if, tried on {searches}. "
+        f"To measure it in full, add {cost.options}."
+    )
 
 
 def on_the_way(result: Result) -> Iterator[str]:
@@ -33,7 +61,7 @@ def on_the_way(result: Result) -> Iterator[str]:
         return
     if result.stages[0] != result.real:
         for sentence in _gap_change(result, result.stages[0], str(result.real), "went"):
-            yield f"Against the engine's own order, {sentence[0].lower()}{sentence[1:]}"
+            yield f"Against the engine's own order, {lowered(sentence)}"
     steps = result.stages[: result.stages.index(str(result.real)) + 1]
     if len(steps) > 2:
         ratios = result.overall["exposure_ratio"]
@@ -41,7 +69,7 @@ def on_the_way(result: Result) -> Iterator[str]:
         yield f"The exposure ratio is {listed(parts)}."
     row = result.figures(result.real)
     if row["relative_cost"] > 0:
-        yield f"Fairness cost {_cost(result, row)}"
+        yield f"Fairness cost {percent(row['relative_cost'])} of {_score(result)}."
 
 
 def between_arms(result: Result) -> Iterator[str]:
@@ -100,5 +128,5 @@ def _certainty(row: Any) -> str:
     return f" (95% interval {change(low)} to {change(high)}){unsure}."
 
 
-def _cost(result: Result, row: Any) -> str:
-    return f"{percent(row['relative_cost'])} of the score that sorting puts in {result.top}."
+def _score(result: Result) -> str:
+    return f"the score that sorting puts in {result.top}"

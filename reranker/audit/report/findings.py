@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import isnan
 from typing import Any
 
@@ -11,6 +12,7 @@ from reranker.audit.measures.concentration import MIN_DUE, Concentration, losers
 from reranker.audit.measures.estimates import DEPTHS
 from reranker.audit.measures.rules import FOUR_FIFTHS, NEARLY_EQUAL, STRAY_DOCUMENTS
 from reranker.audit.measures.timeline import overall_shares
+from reranker.audit.pricing import CostEstimate
 from reranker.audit.report import changes
 from reranker.audit.result import Result
 from reranker.audit.wording import (
@@ -18,6 +20,7 @@ from reranker.audit.wording import (
     interval,
     isolated,
     listed,
+    lowered,
     percent,
     quoted,
     ratio_text,
@@ -34,13 +37,13 @@ class Finding:
     details: list[str]
 
 
-def finding(result: Result, stage: str) -> Finding:
+def finding(result: Result, stage: str, cost: CostEstimate | None) -> Finding:
     """The verdict on `stage`. A what-if's headline says that it is one, and what it would cost."""
     view = replace(result, audited=stage)
     verdict, headline = _verdict(view)
     headline = " ".join([*_none_short(view), headline])
     if view.simulated:
-        headline = f"What-if, with {stage_phrase(stage)}: {_lowered(headline)}"
+        headline = f"What-if, with {stage_phrase(stage)}: {lowered(headline)}"
         already_said = result.doubts(result.real) if result.real else []
         doubts = [doubt for doubt in view.doubts() if doubt not in already_said]
         return Finding(verdict, headline, [*changes.against_real(view), *doubts])
@@ -56,19 +59,26 @@ def finding(result: Result, stage: str) -> Finding:
     elif low is not None and not view.crowded:
         details += [*_exposure(view, low), *_selection(view), *_depths(view)]
         details += [*_missing_labels(view), *_combinations(view, low), *_make_up(view, low)]
+    if cost is not None:
+        details.insert(0, changes.closing_the_gap(view, cost))
+    elif view.sample and not view.is_log and has_ranking_gap(view):
+        details.append(
+            "To see what closing the gap would cost, add labels, or positive scores that agree "
+            "with the ranks."
+        )
     details += [*changes.on_the_way(view), *changes.between_arms(view), *_promise(view)]
     details += [*_absent(view), *(doubts if verdict == "gap" else [])]
-    if verdict == "gap" and not (view.what_ifs or view.coverage):
-        option = "--scope traffic " if view.crowded else ""
-        details.append(
-            "To see what closing the gap would cost, run this again with "
-            f"{option}--constraint demographic_parity."
-        )
     return Finding(verdict, headline, details)
 
 
+def has_ranking_gap(result: Result) -> bool:
+    """Whether a group is behind in the real ranking, apart from any outcome."""
+    return result.real is not None and any(_ranking_gaps(replace(result, audited=result.real)))
+
+
 def _verdict(result: Result) -> tuple[str, str]:
-    if gap := next(_gaps(result), None):
+    gap = next(chain(_ranking_gaps(result), _outcome_gap(result)), None)
+    if gap:
         return "gap", gap
     low, groups = result.lowest("exposure_ratio"), result.groups()
     if low is None and result.crowded and result.groups()["received"].any():
@@ -86,7 +96,7 @@ def _verdict(result: Result) -> tuple[str, str]:
     return "no_gap", f"The largest gap in exposure is {gap}, within the four-fifths line."
 
 
-def _gaps(result: Result) -> Iterator[str]:
+def _ranking_gaps(result: Result) -> Iterator[str]:
     """Each way in which a group is behind, the plainest first."""
     for attribute in result.crowded:
         spread = Concentration.of(result.groups(None, attribute))
@@ -113,6 +123,9 @@ def _gaps(result: Result) -> Iterator[str]:
             )
             is_even = low is not None and low["exposure_ratio"] >= NEARLY_EQUAL
             yield f"Exposure is even, but {text}" if is_even and measure == "impact_ratio" else text
+
+
+def _outcome_gap(result: Result) -> Iterator[str]:
     pair = _outcome_pair(result)
     if pair and pair[0]["flagged"]:
         behind, ahead = pair
@@ -131,10 +144,6 @@ def _none_short(result: Result) -> Iterator[str]:
                 f"None of the {spread.judged:,} {_groups_of(attribute)} that turn up often enough "
                 "to judge gets under three quarters of its due."
             )
-
-
-def _lowered(sentence: str) -> str:
-    return sentence[0].lower() + sentence[1:]
 
 
 def _groups_of(attribute: str) -> str:

@@ -14,6 +14,7 @@ from reranker.audit.measures.concentration import Concentration
 from reranker.audit.measures.intervals import MIN_QUERIES
 from reranker.audit.measures.rules import STRAY_DOCUMENTS, STRAY_SHARE
 from reranker.audit.measures.tally import MAX_GROUPS_WITH_INTERVALS
+from reranker.audit.pricing import CostEstimate, estimate_cost
 from reranker.audit.report import findings, page, terminal
 from reranker.audit.report.findings import Finding
 from reranker.audit.result import Result
@@ -29,7 +30,12 @@ class Audit(Result):
     @cached_property
     def findings(self) -> dict[str, Finding]:
         """Each stage's verdict."""
-        return {stage: findings.finding(self, stage) for stage in self.stages}
+        return {stage: findings.finding(self, stage, self.cost_estimate) for stage in self.stages}
+
+    @cached_property
+    def cost_estimate(self) -> CostEstimate | None:
+        """If the real ranking has a gap that no stage prices: what closing it would cost."""
+        return estimate_cost(self) if findings.has_ranking_gap(self) else None
 
     @property
     def finding(self) -> Finding:
@@ -61,6 +67,7 @@ class Audit(Result):
             "audited": self.audited,
             **stages[self.audited],
             "finding": asdict(self.finding),
+            "cost_estimate": self.cost_estimate,
             "stages": stages,
             "outcome": self._outcome(),
             "arms": None if self.arms is None else self.arms.to_dict("index"),

@@ -61,6 +61,15 @@ def check_readable(path: Path) -> None:
         raise EvenrankError(f'{path} is a workbook. Save the sheet as "CSV UTF-8" and give that.')
 
 
+def files_in(folder: Path) -> list[Path]:
+    """The files at any depth, less hidden ones and those such as Spark's `_temporary`."""
+    return [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.is_file() and not any(name[0] in "._" for name in file.relative_to(folder).parts)
+    ]
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
     """Open for reading. Bad gzip or UTF-8 met inside the block becomes a message."""

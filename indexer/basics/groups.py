@@ -78,3 +78,11 @@ def not_categories(where: str, holds: str) -> EvenrankError:
         "named ranges under [indices.NAME.derived.ATTRIBUTE] in the settings, as in "
         "ranges = { low = { lt = 10 }, high = { gte = 10 } }, and use that attribute as the group."
     )
+
+
+def listed_twice(docno: object, source: object) -> EvenrankError:
+    """The refusal of a source that gives one document different groups in two rows."""
+    return EvenrankError(
+        f"Document {docno!r} has different groups in {source}. "
+        f'Keep one row for it; join its groups with "{SEVERAL}" if it has several.'
+    )

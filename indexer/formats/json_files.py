@@ -31,12 +31,8 @@ def _plain_value(value: Any) -> Any:
     raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")
 
 
-_encode = msgspec.json.Encoder(decimal_format="number", enc_hook=_plain_value).encode
-
-
-def to_json(value: object) -> bytes:
-    """Encode, taking dates, decimals and NumPy or pandas values too. NaN becomes null."""
-    return _encode(value)
+# It takes dates, decimals and NumPy or pandas values too. NaN becomes null.
+to_json = msgspec.json.Encoder(decimal_format="number", enc_hook=_plain_value).encode
 
 
 def read_json(path: Path, reject: Reject) -> Iterator[JsonRecord]:

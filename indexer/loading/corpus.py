@@ -11,7 +11,6 @@ from typing import Any
 from tqdm import tqdm
 
 from indexer.basics.fields import id_text, usual_id_field, value_at
-from indexer.basics.files import Reject
 from indexer.basics.groups import check_categories, group_names
 from indexer.errors import EvenrankError, did_you_mean
 from indexer.formats.json_files import to_json
@@ -36,6 +35,7 @@ class InputFiles:
         closed: Collection[str],
     ) -> None:
         self._sources, self._groups = sources, groups
+        self._names = ", ".join(name for _, name in sources)
         # Columns take the mapping's spelling, or a header in capitals would add new fields.
         self._expected = [*closed, *groups, *filter(None, [id_field])]
         self._id_was_named = id_field is not None
@@ -53,10 +53,9 @@ class InputFiles:
                     self._note_ids(batch)
                     self._note_groups(batch)
                     progress.update(len(batch))
-        names = ", ".join(name for _, name in sources)
         for group, sample in self._group_samples.items():
             try:
-                check_categories(sorted(sample), f"{names}: the group field {group!r}")
+                check_categories(sorted(sample), f"{self._names}: the group field {group!r}")
             except EvenrankError as error:
                 raise EvenrankError(f"{error} To index the field, leave out --group.") from None
 
@@ -65,15 +64,16 @@ class InputFiles:
         field = self.fields.get(path)
         if field and field.kind not in (None, "object"):
             return
-        names = ", ".join(name for _, name in self._sources)
         if field and field.kind is None:
-            raise EvenrankError(f"{names}: the {role} field {path!r} is empty in every document.")
+            raise EvenrankError(
+                f"{self._names}: the {role} field {path!r} is empty in every document."
+            )
         plain = [name for name, other in self.fields.items() if other.kind != "object"]
         hint = did_you_mean(path, plain)
         if self.size == 1 and any(name.endswith(f".{path}") for name in plain):
             hint = " It reads as one document; if it wraps a list of them, save only the list."
         raise EvenrankError(
-            f"{names}: no document has a value in the {role} field {path!r}.{hint} "
+            f"{self._names}: no document has a value in the {role} field {path!r}.{hint} "
             f"Fields: {', '.join(plain[:40])}."
         )
 
@@ -90,7 +90,7 @@ class InputFiles:
             readers.setdefault(self.id_field, str.strip)
         with closing(Ids(self.id_field)) as ids:
             for path, name in self._sources:
-                for record in self._read(path, partial(reject, name)):
+                for record in read_documents(path, partial(reject, name), self._expected):
                     groups = [value_at(record.document, group) for group in self._groups]
                     try:
                         lines = bulk_lines(ids.claim(record), _source(record, readers))
@@ -98,9 +98,6 @@ class InputFiles:
                         reject(name, record.line, str(error))
                     else:
                         yield BulkItem(lines, record.line, name, groups)
-
-    def _read(self, path: Path, reject: Reject) -> Iterator[FileRecord]:
-        return read_documents(path, reject, self._expected)
 
     def _batches(self, path: Path, name: str) -> Iterator[list[FileRecord]]:
         first_problem: dict[str, str] = {}
@@ -110,7 +107,7 @@ class InputFiles:
 
         batch: list[FileRecord] = []
         size = 0
-        for record in self._read(path, remember):
+        for record in read_documents(path, remember, self._expected):
             if size >= BATCH_BYTES or len(batch) == SURVEY_DOCUMENTS:
                 yield batch
                 batch, size = [], 0

@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -52,8 +53,8 @@ def index_files(
         The counts of documents by group, and the rejected rows.
     """
     files = [paths] if isinstance(paths, str | Path) else list(paths)
-    run = _Run(client, index, group, id_field, mapping, analyzer, append)
-    return run.load([(Path(path), str(path)) for path in files])
+    indexing = _Indexing(client, index, group, id_field, mapping, analyzer, append)
+    return indexing.load([(Path(path), str(path)) for path in files])
 
 
 def index_documents(
@@ -71,7 +72,7 @@ def index_documents(
 
     They pass through a temporary file, so a rejection's line is the document's number.
     """
-    run = _Run(client, index, group, id_field, mapping, analyzer, append)
+    indexing = _Indexing(client, index, group, id_field, mapping, analyzer, append)
     with tempfile.NamedTemporaryFile(suffix=".jsonl") as spool:
         for number, document in enumerate(documents, 1):
             try:
@@ -81,24 +82,25 @@ def index_documents(
                     f"Document {number} is not a dictionary of JSON values: {error}."
                 ) from error
         spool.flush()
-        return run.load([(Path(spool.name), "documents")])
+        return indexing.load([(Path(spool.name), "documents")])
 
 
-class _Run:
-    def __init__(
-        self,
-        client: OpenSearch,
-        index: str,
-        group: str | Sequence[str],
-        id_field: str | None,
-        definition: Mapping[str, Any] | None,
-        analyzer: str | None,
-        append: bool,
-    ) -> None:
-        self.client, self.index, self.id_field, self.append = client, index, id_field, append
-        self.groups = [group] if isinstance(group, str) else list(dict.fromkeys(group))
-        self.definition, self.analyzer = definition, analyzer
-        self.report = IndexReport(index, {group: DocumentCounts() for group in self.groups})
+@dataclass
+class _Indexing:
+    """One call of `index_files`, which describes the fields."""
+
+    client: OpenSearch
+    index: str
+    group: str | Sequence[str]
+    id_field: str | None
+    definition: Mapping[str, Any] | None
+    analyzer: str | None
+    append: bool
+
+    def __post_init__(self) -> None:
+        named = [self.group] if isinstance(self.group, str) else self.group
+        self.groups = list(dict.fromkeys(named))
+        self.report = IndexReport(self.index, {group: DocumentCounts() for group in self.groups})
 
     def load(self, sources: list[tuple[Path, str]]) -> IndexReport:
         for path, _ in sources:

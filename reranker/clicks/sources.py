@@ -99,14 +99,11 @@ def _files(path: Path, options: ReadOptions) -> list[Path]:
     if not path.is_dir():
         files.check_readable(path)
         return [path]
-    found = sorted(
+    found = [
         file
-        for file in path.rglob("*")
-        if files.suffix(file) in _LOG_SUFFIXES
-        and file.is_file()
-        and not file.name.endswith(".features.json")
-        and not any(name[0] in "._" for name in file.relative_to(path).parts)
-    )
+        for file in files.files_in(path)
+        if files.suffix(file) in _LOG_SUFFIXES and not file.name.endswith(".features.json")
+    ]
     if not found:
         raise EvenrankError(f"{path} holds no log: no file ends in {', '.join(_LOG_SUFFIXES)}.")
     # Folders such as group=low/ hold a column that their files lack, so they are read as one.

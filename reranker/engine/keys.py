@@ -36,7 +36,6 @@ MOST_CHECKED = 2_000_000  # in a larger index, only the sample is checked for re
 @dataclass(frozen=True)
 class FoundKey:
     field: str
-    copies_id: bool  # in the sample
     is_proven: bool  # unique in the whole index, not just in the sample
 
 
@@ -77,7 +76,7 @@ def _find_key(client: OpenSearch, schema: Schema, reader: WindowReader) -> Found
     others = {field: values for field, values in others.items() if _is_mute(values, attributes)}
     for field, values in [*copies.items(), *others.items()][:MOST_TRIED]:
         if _is_unique(client, schema, field, values, total):
-            return FoundKey(field, field in copies, total <= MOST_CHECKED)
+            return FoundKey(field, total <= MOST_CHECKED)
     return None
 
 
@@ -86,9 +85,8 @@ def _possible_fields(schema: Schema, reader: WindowReader) -> list[str]:
     groups = {name.removesuffix(".keyword") for name in reader.attributes}
     fields = [
         name
-        for name in sorted(schema.fields)
-        if not name.startswith("_")
-        and schema.types(name) <= KEY_TYPES
+        for name in schema.names
+        if schema.types(name) <= KEY_TYPES
         and schema.has_doc_values(name)
         and not any(f"{name}.".startswith(f"{group}.") for group in groups)
     ]
@@ -138,11 +136,8 @@ def _is_unique(
     )
     if not counts or counts["sampled"]["doc_count"] > len(sampled):
         return False
-    if (
-        not counts["every"]["doc_count"]
-        == counts["having"]["doc_count"]
-        == counts["values"]["value"]
-    ):
+    documents = counts["every"]["doc_count"]
+    if not documents == counts["having"]["doc_count"] == counts["values"]["value"]:
         return False
     # The engine looks for a repeat itself, in one share of the values at a time. Each shard has to
     # give all of its values, since the two documents may be on different shards.

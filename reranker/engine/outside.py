@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import repeat
 from pathlib import Path
@@ -27,6 +27,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from indexer.basics.files import check_readable
+from indexer.basics.groups import SEVERAL
 from indexer.errors import EvenrankError
 from reranker.config import ClusterSettings, GroupIndex, IndexSettings
 from reranker.core.candidates import GroupValue
@@ -47,6 +48,11 @@ class ReadingJob(msgspec.Struct):
     cluster: ClusterSettings
     attributes: dict[str, Derived | None]
     seed: int
+
+    @property
+    def fields(self) -> dict[str, str]:
+        """The field or column that each attribute is read from."""
+        return {name: ranges.field if ranges else name for name, ranges in self.attributes.items()}
 
 
 class Contents(msgspec.Struct):
@@ -106,24 +112,20 @@ class OutsideGroups:
         places = np.repeat(firsts - (lengths.cumsum() - lengths), lengths)
         text = letters[places + np.arange(len(places))].tobytes().decode()
         names = text.split("\n")[:-1]
-        if "|" in text:
-            return [tuple(name.split("|")) if "|" in name else name or None for name in names]
+        if SEVERAL in text:
+            return [tuple(n.split(SEVERAL)) if SEVERAL in n else n or None for n in names]
         return [name or None for name in names]
 
 
-def load_outside_groups(
-    settings: IndexSettings, cluster: ClusterSettings, attributes: Iterable[str] | None = None
-) -> OutsideGroups | None:
+def load_outside_groups(settings: IndexSettings, cluster: ClusterSettings) -> OutsideGroups | None:
     """Read the groups that `groups_from` names, as they are now. None if it names nothing.
 
-    `attributes` are those to look for; by default, those of all of the index's policies. What
-    another process of this proxy has just read is shared. Raises `EvenrankError`, and changes no
-    groups that were loaded earlier, if the source cannot be read.
+    What another process of this proxy has just read is shared. Raises `EvenrankError`, and changes
+    no groups that were loaded earlier, if the source cannot be read.
     """
     if settings.groups_from is None:
         return None
-    if attributes is None:
-        attributes = [name for policy in settings.every_policy.values() for name in policy.groups]
+    attributes = [name for policy in settings.every_policy.values() for name in policy.groups]
     wanted = {name: settings.derived.get(name) for name in sorted(attributes)}
     job = ReadingJob(settings.groups_from, cluster, wanted, _SEED)
     request = msgspec.json.encode(job, enc_hook=str)

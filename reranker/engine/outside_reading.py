@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.basics.fields import name_key
-from indexer.basics.groups import check_categories
+from indexer.basics.groups import SEVERAL, check_categories, listed_twice
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.groups import Spellings
 from reranker.core.ranges import Derived
@@ -45,7 +45,7 @@ class NameColumn:
     def finish(self) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         """Each row's value, and whether it has one. Each distinct cell is spelled only once."""
         spellings, numbers = Spellings(), {"": 0}
-        names = ("|".join(names_in(spellings[cell])) for cell in self._distinct)
+        names = (SEVERAL.join(names_in(spellings[cell])) for cell in self._distinct)
         by_cell = [numbers.setdefault(name, len(numbers)) for name in names]
         values = np.array(by_cell, np.min_scalar_type(len(numbers)))[np.asarray(self._rows)]
         self._names, self._rows = list(numbers), array("I")
@@ -62,7 +62,7 @@ class NameColumn:
         largest = 1 + np.argsort(-sizes[1:], kind="stable")[: 2 * MOST_GROUPS]
         documents: Counter[str] = Counter()
         for number in largest.tolist():
-            documents.update(dict.fromkeys(self._names[number].split("|"), int(sizes[number])))
+            documents.update(dict.fromkeys(self._names[number].split(SEVERAL), int(sizes[number])))
         return GroupCounts.of(documents, is_complete=len(largest) == len(self._names) - 1)
 
 
@@ -99,9 +99,9 @@ class ArrayWriter:
         self._started, self._version = time.monotonic_ns(), file_version(job.source)
         self._source: TableSource | IndexSource
         if isinstance(job.source, str):
-            self._source = TableSource(Path(job.source), job.attributes)
+            self._source = TableSource(Path(job.source), job)
         else:
-            self._source = IndexSource(job.source.index, job.cluster, job.attributes)
+            self._source = IndexSource(job.source.index, job)
         precisions = self._source.precisions
         self._columns = {
             name: NumberColumn(derived, precisions.get(name, "float64"))
@@ -156,7 +156,7 @@ class ArrayWriter:
             if is_filled.any():
                 values[name] = rows
                 has_group |= is_filled
-            elif name_key(self._field_of(name)) in map(name_key, source.fields):
+            elif name_key(self._job.fields[name]) in map(name_key, source.fields):
                 self._refuse_as_blank([name])
         if not values:
             self._refuse_as_blank(list(self._columns))
@@ -182,12 +182,8 @@ class ArrayWriter:
                 self._refuse_as_repeated(hashes[clashes[0]])
         return np.delete(hashes, repeats), {n: np.delete(v, repeats) for n, v in values.items()}
 
-    def _field_of(self, attribute: str) -> str:
-        derived = self._job.attributes[attribute]
-        return derived.field if derived else attribute
-
     def _refuse_as_blank(self, attributes: list[str]) -> NoReturn:
-        source, wanted = self._source, list(map(self._field_of, attributes))
+        source, wanted = self._source, [self._job.fields[name] for name in attributes]
         hint = "" if wanted[0] in source.fields else did_you_mean(wanted[0], source.fields)
         raise EvenrankError(
             f"No document has {' or '.join(map(repr, wanted))} in {source.name}.{hint} "
@@ -200,10 +196,7 @@ class ArrayWriter:
             for batch in self._source.batches()
             for place in np.flatnonzero(hash_ids(batch.ids, self._job.seed) == hashed).tolist()
         )
-        raise EvenrankError(
-            f"Document {next(ids, '')!r} has different groups in {self._source.name}. "
-            'Keep one row for it; join its groups with "|" if it has several.'
-        )
+        raise listed_twice(next(ids, ""), self._source.name)
 
 
 def decode_job(request: bytes) -> ReadingJob:

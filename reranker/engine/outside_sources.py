@@ -3,7 +3,7 @@
 This uses no pandas, which the serving image leaves out.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -18,15 +18,13 @@ from indexer.formats.delimited import read_rows, sniff
 from indexer.formats.numbers import NO_NUMBER, to_plain
 from indexer.formats.parquet import parquet_batches
 from indexer.formats.readers import read_documents
-from reranker.config import ClusterSettings
 from reranker.core.ranges import Derived
-from reranker.engine.groups import FieldGroups, RangeGroups
-from reranker.engine.hits import Hit, every_hit, read_field
+from reranker.engine.groups import RangeGroups
+from reranker.engine.hits import Hit, WindowReader, every_hit, read_field
+from reranker.engine.outside import ReadingJob
 from reranker.engine.schema import read_schema
 
 ROWS_AT_ONCE = 5000
-
-Attributes = Mapping[str, Derived | None]
 
 
 @dataclass(frozen=True)
@@ -40,12 +38,12 @@ class GroupRows:
 class TableSource:
     """A file with a row for each document: its id, and a column for each attribute."""
 
-    def __init__(self, path: Path, attributes: Attributes) -> None:
+    def __init__(self, path: Path, job: ReadingJob) -> None:
         self.name = str(path)
         self.fields: list[str] = []  # its columns, once reading has begun
         self.precisions: dict[str, str] = {}
-        self._path, self._attributes = path, attributes
-        self._wanted = {name: d.field if d else name for name, d in attributes.items()}
+        self._path, self._attributes = path, job.attributes
+        self._wanted = list(job.fields.values())
         self._decimal_mark: str | None = None
 
     def batches(self) -> Iterator[GroupRows]:
@@ -60,7 +58,7 @@ class TableSource:
     # Each of the three readers yields batches of columns: places, ids, and the attributes' cells.
 
     def _spreadsheet(self) -> Iterator[list[Sequence[Any]]]:
-        dialect = sniff(self._path, [*self._wanted.values(), *ID_NAMES])
+        dialect = sniff(self._path, [*self._wanted, *ID_NAMES])
         self._decimal_mark = dialect.decimal_mark
         chosen = self._choose(dialect.names)
         rows = read_rows(self._path, dialect, files.refuse(self._path))
@@ -107,11 +105,8 @@ class TableSource:
                 f"document's `_id`. Columns: {', '.join(self.fields)}."
             )
         spelled = {name_key(name): name for name in names} | {name: name for name in names}
-        fields = self._wanted.values()
-        return [
-            id_field,
-            *(spelled.get(name) or spelled.get(name_key(name), name) for name in fields),
-        ]
+        found = [spelled.get(name) or spelled.get(name_key(name), name) for name in self._wanted]
+        return [id_field, *found]
 
     def _check_blank_ids(
         self, places: Sequence[int], ids: list[str], columns: list[Sequence[Any]]
@@ -148,38 +143,32 @@ class TableSource:
 class IndexSource:
     """An index whose documents have the same `_id`s as those that are searched."""
 
-    def __init__(self, index: str, cluster: ClusterSettings, attributes: Attributes) -> None:
+    def __init__(self, index: str, job: ReadingJob) -> None:
         self.name = f"the index {index!r}"
-        self._client = cluster.connect()
-        self._schema = schema = read_schema(self._client, index)
-        self.fields = sorted(name for name in schema.fields if not name.startswith("_"))
-        self.precisions: dict[str, str] = {}
-        self._sources: dict[str, FieldGroups | RangeGroups] = {}
-        for name, derived in attributes.items():
-            if derived and derived.field in schema.fields:
-                self._sources[name] = ranges = RangeGroups(schema, name, derived)
-                self.precisions[name] = ranges.precision
-            elif not derived and name in schema.fields:
-                self._sources[name] = FieldGroups(schema, name)
+        self._client = job.cluster.connect()
+        self._schema = read_schema(self._client, index)
+        self.fields = self._schema.names
+        present = [name for name, field in job.fields.items() if field in self._schema.fields]
+        derived = {name: ranges for name, ranges in job.attributes.items() if ranges}
+        self._reader = WindowReader(self._schema, present, {}, derived)
+        self.precisions = {
+            name: source.precision
+            for name, source in self._reader.in_index.items()
+            if isinstance(source, RangeGroups)
+        }
 
     def batches(self) -> Iterator[GroupRows]:
-        if not self._sources:
+        if not self._reader.attributes:
             return
-        schema = self._schema
-        locations = dict.fromkeys(source.location for source in self._sources.values())
-        body = {
-            "_source": [at.path for at in locations if at.in_source] or False,
-            "docvalue_fields": [at.doc_value for at in locations if not at.in_source],
-        }
+        schema, body = self._schema, self._reader.request({}, "")
         found = every_hit(self._client, schema.index, body, ROWS_AT_ONCE, **schema.no_pipeline)
         while hits := msgspec.convert(list(islice(found, ROWS_AT_ONCE)), list[Hit]):
             cells: dict[str, Sequence[Any]] = {}
-            for name, source in self._sources.items():
+            for name, source in self._reader.in_index.items():
                 values = read_field(hits, source.location)
-                if isinstance(source, RangeGroups):
-                    cells[name] = list(source.numbers(values))
-                else:
-                    cells[name] = values
+                cells[name] = (
+                    list(source.numbers(values)) if isinstance(source, RangeGroups) else values
+                )
             yield GroupRows([hit.id for hit in hits], cells)
 
 

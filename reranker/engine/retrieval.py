@@ -148,8 +148,7 @@ class Retriever:
     ) -> pd.DataFrame:
         nothing = reader.candidates([])
         with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-            search = self._search_through_pipeline if piped else self._search
-            answers = pool.map(partial(search, reader), jobs)
+            answers = pool.map(partial(self._search, reader, piped), jobs)
             results = list(tqdm(answers, "Searching", len(jobs), leave=False, disable=None))
         sizes = [len(ids) for ids, _ in results]
         windows = [nothing, *(window for _, window in results)]
@@ -169,22 +168,17 @@ class Retriever:
         ).astype(dict.fromkeys(reader.categories, "str"))
         return Provenance(self.features, categories=reader.categories or UNSET).attach(table)
 
-    def _search(self, reader: WindowReader, job: Job) -> tuple[list[str], Candidates]:
+    def _search(self, reader: WindowReader, piped: bool, job: Job) -> tuple[list[str], Candidates]:
         _, text, search = job
         params = reader.params | self._schema.no_pipeline
-        hits = self._hits(reader.request(search, text), params, text)
-        return [hit.id for hit in hits], reader.candidates(hits)
-
-    def _search_through_pipeline(
-        self, reader: WindowReader, job: Job
-    ) -> tuple[list[str], Candidates]:
-        """As in the proxy, the index's pipeline chooses the hits. A second search reads them."""
-        _, text, search = job
-        chosen = self._hits(search, {}, text)
-        by_id = reader.request(_by_id([hit.id for hit in chosen], {"match_all": {}}), text)
-        params = reader.params | self._schema.no_pipeline
-        read = {hit.id: hit for hit in self._hits(by_id, params, text)}
-        hits = [replace(read[hit.id], score=hit.score) for hit in chosen if hit.id in read]
+        if piped:
+            # As in the proxy, the index's pipeline chooses the hits. A second search reads them.
+            chosen = self._hits(search, {}, text)
+            by_id = reader.request(_by_id([hit.id for hit in chosen], {"match_all": {}}), text)
+            read = {hit.id: hit for hit in self._hits(by_id, params, text)}
+            hits = [replace(read[hit.id], score=hit.score) for hit in chosen if hit.id in read]
+        else:
+            hits = self._hits(reader.request(search, text), params, text)
         return [hit.id for hit in hits], reader.candidates(hits)
 
     def _hits(self, body: dict[str, Any], params: dict[str, str], text: str) -> list[Hit]:

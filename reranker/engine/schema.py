@@ -44,6 +44,11 @@ class Schema:
     has_pipeline: bool = False  # a default search pipeline, which may drop, add or change hits
 
     @property
+    def names(self) -> list[str]:
+        """The documents' own fields, in order, without the engine's such as `_id`."""
+        return sorted(name for name in self.fields if not name.startswith("_"))
+
+    @property
     def no_pipeline(self) -> dict[str, str]:
         """The parameters of a search that has to see the documents as they are."""
         return {"search_pipeline": "_none"} if self.has_pipeline else {}
@@ -114,7 +119,7 @@ class Schema:
 
     def require(self, name: str, role: str) -> None:
         if self.fields and name not in self.fields:
-            known = sorted(other for other in self.fields if not other.startswith("_"))
+            known = self.names
             raise EvenrankError(
                 f"Index {self.index!r} has no field {name!r} ({role}).{did_you_mean(name, known)} "
                 f"Fields: {', '.join(known[:40])}{', ...' if len(known) > 40 else '.'}"

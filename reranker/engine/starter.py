@@ -150,9 +150,8 @@ def _scope_lines(counts: Mapping[str, GroupCounts]) -> str:
 def _usable_fields(schema: Schema, groups: Sequence[str]) -> list[str]:
     return [
         name
-        for name in sorted(schema.fields)
-        if not name.startswith("_")
-        and not (schema.is_subfield(name) or schema.is_nested(name) or IDENTIFIER.search(name))
+        for name in schema.names
+        if not (schema.is_subfield(name) or schema.is_nested(name) or IDENTIFIER.search(name))
         and not any(f"{group}.".startswith(f"{name}.") for group in groups)
     ]
 

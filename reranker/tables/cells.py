@@ -173,13 +173,9 @@ def is_spoilt_numbers(column: "pd.Series[Any]") -> bool:
         numbers = _numberlike(bare).true_count
         if len(bare) > 10 and numbers < len(bare) / 2:
             return False
-    strays = len(bare) - numbers
-    mostly = numbers > strays and (strays <= len(bare) / 10 or _few_words(bare))
+    words = bare.filter(pc.invert(_numberlike(bare)))
+    mostly = numbers > len(words) and (len(words) <= len(bare) / 10 or len(words.unique()) <= 2)
     return mostly and as_numbers(column) is None and not holds_codes(column)
-
-
-def _few_words(values: Any) -> bool:
-    return len(values.filter(pc.invert(_numberlike(values))).unique()) <= 2
 
 
 def _cell_text(value: object) -> str:

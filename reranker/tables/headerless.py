@@ -134,9 +134,9 @@ def read_svmlight(path: Path, features: Sequence[str]) -> pd.DataFrame:
 
 def _svmlight_block(lines: Lines) -> tuple[pd.DataFrame, pd.DataFrame]:
     """One block's ids and labels, and its features by number."""
-    halves = pc.split_pattern(
-        pc.binary_join_element_wise(lines.text, *_large("", "#")), "#", max_splits=1
-    )
+    nothing, mark = (pa.scalar(text, pa.large_string()) for text in ("", "#"))
+    commented = pc.binary_join_element_wise(lines.text, nothing, mark)  # each ends in "#"
+    halves = pc.split_pattern(commented, "#", max_splits=1)
     data = pc.utf8_rtrim_whitespace(pc.list_element(halves, 0))
     well_formed = pc.match_substring_regex(data, rf"^{_HEAD}(?:\s+{_PAIR})*$")
     if well_formed.false_count:
@@ -160,10 +160,6 @@ def _svmlight_block(lines: Lines) -> tuple[pd.DataFrame, pd.DataFrame]:
         lines.refuse(int(counts.argmax()) // len(numbers), "each feature may be given once")
     values.ravel()[places] = pc.list_element(pairs, 1).cast(pa.float64()).to_numpy()
     return frame, pd.DataFrame(values, index=lines.numbers, columns=numbers, copy=False)
-
-
-def _large(*texts: str) -> list[Any]:
-    return [pa.scalar(text, pa.large_string()) for text in texts]
 
 
 def _check_width(count: int, path: Path) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from indexer.basics.groups import listed_twice
 from indexer.errors import EvenrankError
 from reranker.tables.names import Naming, is_group
 from reranker.tables.reading import standard_batches
@@ -91,10 +92,7 @@ def join_groups(
         )
     repeated = used["docno"].duplicated()
     if repeated.any():
-        raise EvenrankError(
-            f"Document {used['docno'][repeated].iloc[0]!r} has different groups in {source}. "
-            'Keep one row for it; join its groups with "|" if it has several.'
-        )
+        raise listed_twice(used["docno"][repeated].iloc[0], source)
     absent = frame["docno"].nunique() - len(used)
     if absent:
         log.info("No group was found for %s documents, so they count as unknown.", f"{absent:,}")

@@ -205,13 +205,7 @@ def _parquet_frames(path: Path) -> Iterator[pd.DataFrame]:
 
 
 def _parquet_parts(folder: Path) -> list[Path]:
-    parts = [
-        part
-        for part in folder.rglob("*")
-        if files.named_format(part) == "parquet"
-        and part.is_file()
-        and not any(name[0] in "._" for name in part.relative_to(folder).parts)
-    ]
+    parts = [part for part in files.files_in(folder) if files.named_format(part) == "parquet"]
     if not parts:
         raise EvenrankError(f"{folder} is a folder with no .parquet files. Give a file's name.")
     # part.10 follows part.9.

@@ -1,7 +1,5 @@
 """Write a table in the format that its extension names."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +33,8 @@ def write_table(frame: AnyFrame, path: str | Path) -> None:
     check_writable(path)
     kind = named_format(path)
     table = _arrow_table(run_columns(frame, path) if kind == "run" else frame)
-    with _output(path) as stream:
+    compression = "gzip" if is_gzipped(path) else None
+    with atomic_path(path) as scratch, pa.output_stream(scratch, compression) as stream:
         if kind == "parquet":
             parquet.write_table(table, stream)
         elif kind == "run":
@@ -46,13 +45,6 @@ def write_table(frame: AnyFrame, path: str | Path) -> None:
                 stream.write(b"".join([to_json(row) + b"\n" for row in batch.to_pylist()]))
         else:
             _write_delimited(table, stream, "\t" if kind == "tsv" else ",")
-
-
-@contextmanager
-def _output(path: Path) -> Iterator[Any]:
-    compression = "gzip" if is_gzipped(path) else None
-    with atomic_path(path) as scratch, pa.output_stream(scratch, compression) as stream:
-        yield stream
 
 
 def _arrow_table(frame: pd.DataFrame) -> Any:
@@ -66,19 +58,16 @@ def _arrow_table(frame: pd.DataFrame) -> Any:
 
 
 def _write_delimited(table: Any, stream: Any, separator: str) -> None:
-    def write(rows: Any, texts: list[Any]) -> None:
+    header = pa.record_batch({name: [name] for name in table.column_names})
+    for batch in [header, *table.to_batches(BATCH_ROWS)]:
+        columns = [_as_cells(column) for column in batch.columns]
+        texts = [column for column in columns if pa.types.is_large_string(column.type)]
         # Arrow quotes all text or none, so quotes appear only in the batches that need some.
         # Spreadsheets also split at tabs and semicolons, after which a formula could start.
         quoted = any(has_byte(text, separator + '"\r\n\t;') for text in texts)
         style = "needed" if quoted else "none"
         options = csv.WriteOptions(include_header=False, delimiter=separator, quoting_style=style)
-        csv.write_csv(rows, stream, options)
-
-    header = pa.record_batch({name: [name] for name in table.column_names})
-    for batch in [header, *table.to_batches(BATCH_ROWS)]:
-        columns = [_as_cells(column) for column in batch.columns]
-        texts = [column for column in columns if pa.types.is_large_string(column.type)]
-        write(pa.record_batch(columns, batch.schema.names), texts)
+        csv.write_csv(pa.record_batch(columns, batch.schema.names), stream, options)
 
 
 def _as_cells(column: Any) -> Any:

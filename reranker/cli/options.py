@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -94,11 +95,10 @@ def read_input(
     """
     from reranker.tables import join_groups, read_table
 
-    columns = columns_for_table(path, arguments)
+    read = partial(read_table, path, columns=columns_for_table(path, arguments), features=features)
     if not (arguments.groups_from or arguments.groups_from_index):
-        return _read_with_groups(path, arguments, columns, require, features)
-    ungrouped = [name for name in require if name != "group"]
-    table = read_table(path, columns=columns, require=ungrouped, features=features)
+        return read(require=require, groups=arguments.group, derived=_derived(arguments))
+    table = read(require=[name for name in require if name != "group"])
     if arguments.groups_from:
         return join_groups(table, read_groups(arguments), name=str(arguments.groups_from))
     from reranker.engine.retrieval import Retriever
@@ -109,13 +109,10 @@ def read_input(
 
 def read_groups(arguments: argparse.Namespace) -> "pd.DataFrame":
     """The file that --groups-from names, as `docno` and the group columns."""
-    from reranker.tables.joins import documents_groups
+    from reranker.tables import joins
 
-    source = arguments.groups_from
-    columns = _columns_for(source, arguments, _GROUPED)
-    if _derived(arguments):
-        return documents_groups(_read_with_groups(source, arguments, columns, _GROUPED))
-    return documents_groups(source, arguments.group, columns)
+    columns = _columns_for(arguments.groups_from, arguments, _GROUPED)
+    return joins.read_groups(arguments.groups_from, arguments.group, columns, _derived(arguments))
 
 
 def read_qrels(arguments: argparse.Namespace) -> "pd.DataFrame | None":
@@ -126,28 +123,6 @@ def read_qrels(arguments: argparse.Namespace) -> "pd.DataFrame | None":
         return None
     columns = _columns_for(arguments.qrels, arguments, _JUDGED)
     return read_table(arguments.qrels, columns=columns, require=("qid", "docno", "label"))
-
-
-def _read_with_groups(
-    path: str | Path,
-    arguments: argparse.Namespace,
-    columns: dict[str, str],
-    require: Sequence[str],
-    features: Sequence[str] = (),
-) -> "pd.DataFrame":
-    """Read a table whose own columns hold its groups, or the numbers that they are ranges of."""
-    from reranker.tables import read_table, standardize
-    from reranker.tables.grouping import with_ranges
-
-    groups, derived = arguments.group, _derived(arguments)
-    if not derived:
-        return read_table(path, columns=columns, require=require, groups=groups, features=features)
-    features = [*features, *(attribute.field for attribute in derived.values())]
-    ungrouped = [name for name in require if name != "group"]
-    table = read_table(path, columns=columns, require=ungrouped, features=features)
-    table = with_ranges(table, derived, str(path))
-    features = [name for name in features if name not in groups]
-    return standardize(table, require=require, groups=groups, features=features, source=str(path))
 
 
 def _derived(arguments: argparse.Namespace) -> dict[str, "Derived"]:

@@ -22,7 +22,6 @@ from reranker.clicks.tally import ClickTally, ReadOptions
 from reranker.config import ClusterSettings
 from reranker.impressions import read_lines
 from reranker.tables import AnyFrame, as_pandas, is_frame, read_batches, standardize
-from reranker.tables.grouping import with_ranges
 from reranker.tables.names import SPELLINGS, is_group
 
 Lines = Iterator[tuple[int, bytes]]
@@ -70,20 +69,17 @@ def read_part(part: Part, tally: ClickTally, intake: Intake, options: ReadOption
 
 
 def _flat_batches(part: Part, source: str, options: ReadOptions) -> Iterator[pd.DataFrame]:
-    naming: dict[str, Any] = {"require": REQUIRED, "columns": options.columns}
-    naming["groups"] = () if options.derived else options.groups
-    naming["features"] = ["rating"]  # a log has no judgments, so this is the document's own
-    if isinstance(part, pd.DataFrame):
-        table = standardize(part, source=source, **naming)
-        starts = range(0, len(table), _ROWS_AT_ONCE)
-        batches: Iterator[pd.DataFrame] = (table.iloc[at : at + _ROWS_AT_ONCE] for at in starts)
-    else:
-        batches = read_batches(source, **naming)
-    if not options.derived:
-        return batches
-    ranged = (with_ranges(batch, options.derived, source) for batch in batches)
-    naming |= {"columns": {}, "groups": options.groups}
-    return (standardize(batch, source=source, **naming) for batch in ranged)
+    naming: dict[str, Any] = {
+        "require": REQUIRED,
+        "columns": options.columns,
+        "groups": options.groups,
+        "derived": options.derived,
+        "features": ["rating"],  # a log has no judgments, so this is the document's own
+    }
+    if not isinstance(part, pd.DataFrame):
+        return read_batches(source, **naming)
+    table = standardize(part, source=source, **naming)
+    return (table.iloc[at : at + _ROWS_AT_ONCE] for at in range(0, len(table), _ROWS_AT_ONCE))
 
 
 def ubi_lines(part: Part, options: ReadOptions) -> Lines | None:

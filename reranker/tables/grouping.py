@@ -13,7 +13,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from indexer.basics.groups import SEVERAL, check_categories
-from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
 from reranker.core.groups import JOINER, Spellings
 from reranker.core.ranges import Derived
@@ -72,21 +71,11 @@ def group_frame(groups: Mapping[str, Sequence[GroupValue]]) -> dict[str, Any]:
     return combined if len(columns) == 1 else combined | columns
 
 
-def with_ranges(frame: pd.DataFrame, derived: Mapping[str, Derived], source: str) -> pd.DataFrame:
-    """Add a column for each attribute whose groups are ranges of a number or a date."""
-    columns = {}
-    for name, attribute in derived.items():
-        if ATTRIBUTE + name in frame or (name in frame and attribute.field not in frame):
-            continue  # the table holds the ranges' names already
-        if attribute.field not in frame:
-            raise EvenrankError(
-                f"{source} has no column {attribute.field!r}, from which the settings derive "
-                f"{name!r}. Add it, or take the groups from --groups-from-index."
-            )
-        codes, cells = _factorize(frame[attribute.field])
-        names = attribute.groups_of(attribute.numbers(cells))
-        columns[name] = np.array([*names, None], dtype=object)[codes]
-    return frame.assign(**columns)
+def range_names(column: "pd.Series[Any]", attribute: Derived) -> "pd.Series[Any]":
+    """For each number or date, the name of the range that it is in."""
+    codes, cells = _factorize(column)
+    names = attribute.groups_of(attribute.numbers(cells))
+    return pd.Series(pd.array([*names, None], dtype="str").take(codes), index=column.index)
 
 
 def intersection(attributes: Sequence[Any]) -> Any:

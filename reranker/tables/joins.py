@@ -10,11 +10,14 @@ from numpy.typing import NDArray
 
 from indexer.basics.groups import listed_twice
 from indexer.errors import EvenrankError
+from reranker.core.ranges import Derived
 from reranker.tables.names import Naming, is_group
 from reranker.tables.reading import standard_batches
 from reranker.tables.standard import AnyFrame, as_pandas, standardize
 
 log = logging.getLogger(__name__)
+
+_GROUPED = ("docno", "group")
 
 
 def by_query(frame: pd.DataFrame) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -43,21 +46,15 @@ def check_unique(frame: AnyFrame, source: str = "The table") -> None:
     )
 
 
-def documents_groups(
-    source: str | Path | AnyFrame,
+def read_groups(
+    path: Path,
     groups: Sequence[str] = (),
     columns: Mapping[str, str] | None = None,
+    derived: Mapping[str, Derived] | None = None,
 ) -> pd.DataFrame:
-    """Only `docno` and the groups of a file or a DataFrame."""
-    require = ("docno", "group")
-    if isinstance(source, str | Path):
-        naming = Naming(columns or {}, require, groups, only_required=True)
-        batches = standard_batches(Path(source), naming)
-    else:
-        batches = iter([standardize(source, columns=columns, require=require, groups=groups)])
-    return pd.concat(
-        batch[["docno", *filter(is_group, batch.columns)]].drop_duplicates() for batch in batches
-    )
+    """Only `docno` and the groups of a file. Its other columns are not checked."""
+    naming = Naming(columns or {}, _GROUPED, groups, derived=derived or {}, only_required=True)
+    return pd.concat(batch.drop_duplicates() for batch in standard_batches(path, naming))
 
 
 def join_groups(
@@ -81,7 +78,11 @@ def join_groups(
         A new table. A document that the source lacks has an unknown group.
     """
     frame = as_pandas(frame)
-    known = documents_groups(source, groups, columns)
+    if isinstance(source, str | Path):
+        known = read_groups(Path(source), groups, columns)
+    else:
+        known = standardize(source, columns=columns, require=_GROUPED, groups=groups)
+    known = known[["docno", *filter(is_group, known.columns)]]
     source = name or (source if isinstance(source, str | Path) else "the table of groups")
     used = known[known["docno"].isin(frame["docno"].unique())].dropna(thresh=2).drop_duplicates()
     if used.empty and len(frame):

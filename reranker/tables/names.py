@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from indexer.basics.fields import is_row_number, name_key
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.core.ranges import Derived
 from reranker.features import ENGINE_SCORE
 
 # Letter case, spaces, "_" and "-" do not matter. An earlier spelling wins over a later one.
@@ -54,12 +55,33 @@ class Naming:
     require: Sequence[str] = ()
     groups: Sequence[str] = ()
     features: Sequence[str] = ()
+    derived: Mapping[str, Derived] = field(default_factory=dict)
     only_required: bool = False  # leave out the other columns, unchecked
 
     def expected(self) -> list[str]:
         """Names by which to recognise the header."""
         usual = [name for names in SPELLINGS.values() for name in names]
-        return [*usual, *self.columns.values(), *self.require, *self.groups, *self.features]
+        asked = [*self.columns.values(), *self.require, *self.groups, *self.features]
+        return [*usual, *asked, *self.range_fields]
+
+    @property
+    def range_fields(self) -> list[str]:
+        return [attribute.field for attribute in self.derived.values()]
+
+    def range_columns(self, names: Sequence[str], source: str) -> dict[str, str]:
+        """For each derived attribute that the table lacks, the column to divide into its ranges."""
+        found = {}
+        for name, attribute in self.derived.items():
+            column = _find([self.columns.get(attribute.field, attribute.field)], _keys(names))
+            if ATTRIBUTE + name in names or (column is None and name in names):
+                continue  # the table holds the ranges' names already
+            if column is None:
+                raise EvenrankError(
+                    f"{source} has no column {attribute.field!r}, from which the settings derive "
+                    f"{name!r}. Add it, or take the groups from --groups-from-index."
+                )
+            found[name] = column
+        return found
 
     def resolve(
         self, names: Sequence[str], source: str, holds_words: Callable[[str], bool]
@@ -105,13 +127,15 @@ class Naming:
         self, names: Sequence[str], named: Mapping[str, str], holds_words: Callable[[str], bool]
     ) -> dict[str, str]:
         """The parts that the other columns have by their spelling."""
-        wanted: dict[str, Sequence[str]] = {name: (name,) for name in self.features}
+        wanted: dict[str, Sequence[str]] = {
+            name: (name,) for name in (*self.features, *self.range_fields)
+        }
         wanted |= SPELLINGS | {name: (name,) for name in self.require if name not in SPELLINGS}
         if ENGINE_SCORE in names:  # retrieval wrote this table, so its `rating` is a feature
             wanted["label"] = ("label",)
         if any(map(is_group, named)):
             del wanted["group"]
-        free = {name: name_key(name) for name in names if name not in named.values()}
+        free = _keys(name for name in names if name not in named.values())
         recognised = {}
         for ours, spellings in wanted.items():
             found = None if ours in named else _find(spellings, free)
@@ -148,7 +172,7 @@ def columns_that_fit(
     The table has the columns `names`, and is read for `parts`. It must have the column, and not
     need it for another part: `qid=id` is not meant for a table whose `id` is the document's.
     """
-    keys = {name: name_key(name) for name in names}
+    keys = _keys(names)
     present = {ours: _find([theirs], keys) for ours, theirs in columns.items() if ours in parts}
     usual = {part: _find(SPELLINGS[part], keys) for part in parts if not present.get(part)}
     needed = {name for part, name in usual.items() if part != "query"}  # it may serve as qid too
@@ -156,14 +180,18 @@ def columns_that_fit(
 
 
 def _asked_for(theirs: str, names: Sequence[str], source: str) -> str:
-    found = _find([theirs], {name: name_key(name) for name in names})
+    found = _find([theirs], _keys(names))
     if found is None:
         raise EvenrankError(_missing(theirs, names, source))
     return found
 
 
+def _keys(names: Iterable[str]) -> dict[str, str]:
+    return {name: name_key(name) for name in names}
+
+
 def _find(spellings: Iterable[str], keys: Mapping[str, str]) -> str | None:
-    """The column with the earliest of these spellings. `keys` has each column's `name_key`."""
+    """The column with the earliest of these spellings."""
     for spelling in spellings:
         if spelling in keys:
             return spelling

@@ -21,6 +21,7 @@ from indexer.errors import EvenrankError
 from indexer.formats.delimited import sniff
 from indexer.formats.json_files import read_json
 from indexer.formats.parquet import parquet_batches
+from reranker.core.ranges import Derived
 from reranker.tables import cells, headerless, spreadsheet
 from reranker.tables.names import Naming, may_be_feature
 from reranker.tables.spreadsheet import BATCH_ROWS
@@ -34,6 +35,7 @@ def read_table(
     require: Sequence[str] = ("qid", "docno"),
     groups: Sequence[str] = (),
     features: Sequence[str] = (),
+    derived: Mapping[str, Derived] | None = None,
 ) -> pd.DataFrame:
     """Read a file, or a folder of Parquet parts, as a table with the standard columns.
 
@@ -44,14 +46,16 @@ def read_table(
         groups: The file's group columns, if not `group`.
         features: Columns that play no other part, such as a model's features: `rating` is then
             not taken for the label.
+        derived: The ranges of those of `groups` that are made from a number or a date, as in
+            the settings.
 
     Returns:
         One row per query and document. Ids and groups are text, and `label` and `score` floats.
     """
-    batches = read_batches(path, columns=columns, require=require, groups=groups, features=features)
+    naming = Naming(columns or {}, require, groups, features, derived or {})
     gathered: dict[str, _Column] = defaultdict(_Column)
     rows = 0
-    for batch in batches:
+    for batch in standard_batches(Path(path), naming):
         for name, piece in batch.items():
             gathered[str(name)].add(piece, start=rows)
         rows += len(batch)
@@ -67,9 +71,11 @@ def read_batches(
     require: Sequence[str] = ("qid", "docno"),
     groups: Sequence[str] = (),
     features: Sequence[str] = (),
+    derived: Mapping[str, Derived] | None = None,
 ) -> Iterator[pd.DataFrame]:
     """`read_table` in pieces, at least one. TREC and SVMlight files come as a single piece."""
-    return standard_batches(Path(path), Naming(columns or {}, require, groups, features))
+    naming = Naming(columns or {}, require, groups, features, derived or {})
+    return standard_batches(Path(path), naming)
 
 
 def column_names(path: str | Path, expected: Iterable[str] = ()) -> list[str]:

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from indexer.basics.fields import value_at
 from indexer.errors import EvenrankError
+from reranker.core.ranges import Derived
 from reranker.tables import cells, names
-from reranker.tables.grouping import GroupEncoder, intersection
+from reranker.tables.grouping import GroupEncoder, intersection, range_names
 from reranker.tables.names import Naming
 
 # PyTerrier keeps a row's features as one array, in this column.
@@ -54,6 +55,7 @@ def standardize(
     require: Sequence[str] = ("qid", "docno"),
     groups: Sequence[str] = (),
     features: Sequence[str] = (),
+    derived: Mapping[str, Derived] | None = None,
     source: str = "the table",
 ) -> pd.DataFrame:
     """Do for a pandas or polars DataFrame what `read_table` does for a file.
@@ -62,7 +64,7 @@ def standardize(
     a new pandas DataFrame, with the same rows and index.
     """
     frame = as_pandas(frame, source)
-    naming = Naming(columns or {}, require, groups, features)
+    naming = Naming(columns or {}, require, groups, features, derived or {})
     table = Standardizer(naming, source, lambda row: f"row {row}").convert(frame)
     if len(table) > LARGE_ROWS:
         pa.default_memory_pool().release_unused()
@@ -106,6 +108,7 @@ class Standardizer:
 
     def convert(self, frame: pd.DataFrame, *, drop_empty: bool = False) -> pd.DataFrame:
         raw = self._raw_columns(frame)
+        raw |= self._ranges(raw)
         kept = self._naming.resolve(
             list(raw), self._source, lambda name: cells.holds_words(raw[name])
         )
@@ -131,15 +134,25 @@ class Standardizer:
         raw = {str(name).strip(): column for name, column in frame.items()}
         if len(raw) < frame.shape[1]:
             raise EvenrankError(f"{self._source} has two columns of one name. Rename one of them.")
-        for path in (*self._naming.groups, *self._naming.columns.values()):
+        naming = self._naming
+        for path in (*naming.groups, *naming.range_fields, *naming.columns.values()):
             head = path.partition(".")[0]
             if path not in raw and head in raw and raw[head].dtype == object:
                 values = [value_at({head: cell}, path) for cell in raw[head]]
                 if any(value is not None for value in values):
                     raw[path] = pd.Series(values, index=frame.index, dtype=object)
-        if PACKED_FEATURES in raw and not self._naming.only_required:
+        if PACKED_FEATURES in raw and not naming.only_required:
             raw = self._unpacked(raw)
         return raw
+
+    def _ranges(self, raw: dict[str, "pd.Series[Any]"]) -> dict[str, "pd.Series[Any]"]:
+        """A column for each derived attribute, which holds the names of its ranges."""
+        columns = {}
+        for name, theirs in self._naming.range_columns(list(raw), self._source).items():
+            attribute = self._naming.derived[name]
+            values = raw[theirs] if attribute.of_dates else self._numbers(name, raw[theirs], theirs)
+            columns[name] = range_names(values, attribute)
+        return columns
 
     def _unpacked(self, raw: dict[str, "pd.Series[Any]"]) -> dict[str, "pd.Series[Any]"]:
         """Replace PyTerrier's arrays of features by the columns f0, f1 and so on."""

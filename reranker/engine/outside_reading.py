@@ -6,9 +6,8 @@ import math
 import sys
 import time
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -36,34 +35,43 @@ class NameColumn:
 
     def __init__(self) -> None:
         self._rows = array("I")
-        self._distinct: defaultdict[Any, int] = defaultdict(count().__next__)
-        self._names: list[str] = []
+        self._spellings = Spellings()
+        self._numbers: dict[Any, int] = {"": 0}  # of each name, and of each cell that spells one
+        # A line for each number. As bytes, they take a fraction of the memory of a list.
+        self._lines, self._starts = bytearray(b"\n"), array("q", [0, 1])
 
     def add(self, cells: Sequence[Any]) -> None:
-        self._rows.extend(map(self._distinct.__getitem__, cells))
+        known = self._numbers.get
+        self._rows.extend([known(cell) or self._number(cell) for cell in cells])
 
     def finish(self) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """Each row's value, and whether it has one. Each distinct cell is spelled only once."""
-        spellings, numbers = Spellings(), {"": 0}
-        names = (SEVERAL.join(names_in(spellings[cell])) for cell in self._distinct)
-        by_cell = [numbers.setdefault(name, len(numbers)) for name in names]
-        values = np.array(by_cell, np.min_scalar_type(len(numbers)))[np.asarray(self._rows)]
-        self._names, self._rows = list(numbers), array("I")
-        self._distinct.clear()
+        """Each row's value, and whether it has one."""
+        self._numbers.clear()
+        smallest_type = np.min_scalar_type(len(self._starts))
+        values, self._rows = np.asarray(self._rows).astype(smallest_type, copy=False), array("I")
         return values, values != 0
 
     def other_arrays(self) -> dict[str, NDArray[Any]]:
-        lengths = np.fromiter((len(name.encode()) + 1 for name in self._names), np.int64)
-        text = np.frombuffer("\n".join([*self._names, ""]).encode(), np.uint8)
-        return {"starts": np.r_[0, lengths.cumsum()], "names": text}
+        return {"starts": np.asarray(self._starts), "names": np.asarray(self._lines)}
 
     def counts(self, values: NDArray[Any]) -> GroupCounts:
-        sizes = np.bincount(values, minlength=len(self._names))
+        sizes = np.bincount(values, minlength=len(self._starts) - 1)
         largest = 1 + np.argsort(-sizes[1:], kind="stable")[: 2 * MOST_GROUPS]
         documents: Counter[str] = Counter()
         for number in largest.tolist():
-            documents.update(dict.fromkeys(self._names[number].split(SEVERAL), int(sizes[number])))
-        return GroupCounts.of(documents, is_complete=len(largest) == len(self._names) - 1)
+            line = self._lines[self._starts[number] : self._starts[number + 1] - 1].decode()
+            documents.update(dict.fromkeys(line.split(SEVERAL), int(sizes[number])))
+        return GroupCounts.of(documents, is_complete=len(largest) == len(sizes) - 1)
+
+    def _number(self, cell: Any) -> int:
+        if cell not in self._numbers:
+            name = SEVERAL.join(names_in(self._spellings[cell]))
+            if name not in self._numbers:
+                self._numbers[name] = len(self._starts) - 1
+                self._lines += f"{name}\n".encode()
+                self._starts.append(len(self._lines))
+            self._numbers[cell] = self._numbers[name]
+        return self._numbers[cell]
 
 
 class NumberColumn:

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
 
 if TYPE_CHECKING:
@@ -95,7 +96,9 @@ def read_input(
     """
     from reranker.tables import join_groups, read_table
 
-    read = partial(read_table, path, columns=columns_for_table(path, arguments), features=features)
+    columns = columns_for_table(path, arguments)
+    columns |= _copy_of_the_labels(path, arguments, [*require, *features, *columns.values()])
+    read = partial(read_table, path, columns=columns, features=features)
     if not (arguments.groups_from or arguments.groups_from_index):
         return read(require=require, groups=arguments.group, derived=_derived(arguments))
     table = read(require=[name for name in require if name != "group"])
@@ -104,6 +107,7 @@ def read_input(
     from reranker.engine.retrieval import Retriever
 
     retriever = Retriever.from_settings(settings(arguments), arguments.groups_from_index)
+    retriever.groups = arguments.group or retriever.groups
     return join_groups(table, retriever.groups_of(table["docno"]))
 
 
@@ -123,6 +127,19 @@ def read_qrels(arguments: argparse.Namespace) -> "pd.DataFrame | None":
         return None
     columns = _columns_for(arguments.qrels, arguments, _JUDGED)
     return read_table(arguments.qrels, columns=columns, require=("qid", "docno", "label"))
+
+
+def _copy_of_the_labels(
+    path: str | Path, arguments: argparse.Namespace, in_use: Sequence[str]
+) -> dict[str, str]:
+    """Set aside a column named like the labels of --qrels, since a model must not learn from it."""
+    from reranker.tables.names import DISPLACED
+
+    if not getattr(arguments, "qrels", None):
+        return {}
+    name = _columns_for(path, arguments, [*_RANKED, "label"]).get("label")
+    taken = map(name_key, [*in_use, *arguments.group])
+    return {} if name is None or name_key(name) in taken else {DISPLACED + name: name}
 
 
 def _derived(arguments: argparse.Namespace) -> dict[str, "Derived"]:

@@ -5,7 +5,7 @@ import pytest
 
 from indexer.errors import EvenrankError
 from reranker.cli import options
-from reranker.tables import join_groups, join_labels, standardize
+from reranker.tables import feature_names, join_groups, join_labels, standardize
 
 RUN = standardize(
     pd.DataFrame({"qid": [1, 1, 2], "query": list("xxy"), "docno": ["07", "7", "07"]})
@@ -128,3 +128,20 @@ def test_a_group_may_be_ranges_that_the_settings_define(evenrank, tmp_path, sour
     assert evenrank("rerank", "shops.csv", "--out", "out.csv", *given).code == 0
     groups = pd.read_csv(tmp_path / "out.csv")["group"].fillna("?").tolist()
     assert groups == ["small & old", "large & new", "large & new", "?"]
+
+
+def test_a_copy_of_the_judgments_column_is_no_feature(tmp_path):
+    run = "qid,docno,Stars,bm25\n1,a,0,9.5\n1,b,2,3.5\n"
+    table = read_both(tmp_path, run, "qid,docno,stars\n1,b,2\n1,a,0\n", "label=stars")
+    assert (feature_names(table), table["label"].tolist()) == (["bm25"], [0, 2])
+
+
+def test_the_group_option_chooses_among_an_indexs_attributes(evenrank, tmp_path):
+    (tmp_path / "evenrank.toml").write_text(
+        '[indices.shop]\ngroup = ["owner", "region"]\ngroups_from = "owners.csv"\n'
+    )
+    (tmp_path / "owners.csv").write_text("id,owner,region\na,women,north\nb,men,south\n")
+    (tmp_path / "run.csv").write_text(SCORED)
+    given = ["--groups-from-index", "shop", "--group", "region", "--constraint", "none"]
+    assert evenrank("rerank", "run.csv", "--out", "out.csv", *given).code == 0
+    assert pd.read_csv(tmp_path / "out.csv")["group"].tolist() == ["north", "south"]

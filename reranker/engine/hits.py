@@ -3,8 +3,6 @@
 Training and serving both go through `WindowReader`, so their features agree.
 """
 
-import logging
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,13 +12,12 @@ from numpy.typing import NDArray
 from opensearchpy import NotFoundError, OpenSearch, helpers
 
 from indexer.basics.fields import values_at
-from indexer.basics.groups import check_categories
 from indexer.connection import explained
 from indexer.errors import EvenrankError
 from reranker.config import IndexSettings
 from reranker.core.candidates import Candidates
 from reranker.core.ranges import Derived
-from reranker.engine.groups import Clause, FieldGroups, GroupCounts, RangeGroups, names_in
+from reranker.engine.groups import Clause, FieldGroups, RangeGroups
 from reranker.engine.outside import OutsideGroups
 from reranker.engine.schema import Location, Schema
 from reranker.features import (
@@ -32,10 +29,6 @@ from reranker.features import (
     parse_feature,
     searched_fields,
 )
-
-log = logging.getLogger(__name__)
-
-SAMPLE_SIZE = 500  # documents read, to count groups that only `_source` holds
 
 _NOTHING: Any = {}
 
@@ -73,7 +66,7 @@ class WindowReader:
         outside: OutsideGroups | None = None,
     ) -> None:
         self.attributes = list(groups)
-        self._schema = schema
+        self.schema = schema
         self.in_index: dict[str, FieldGroups | RangeGroups] = {}  # by attribute
         for name in groups:
             if outside and name in outside.attributes:
@@ -83,7 +76,7 @@ class WindowReader:
             else:
                 self.in_index[name] = FieldGroups(schema, name)
         self.groups = {name: source.location for name, source in self.in_index.items()}
-        self._outside = outside if len(self.in_index) < len(self.attributes) else None
+        self.outside = outside if len(self.in_index) < len(self.attributes) else None
 
         self.categories: list[str] = []  # the features whose values are names
         self._values: dict[str, tuple[Location, str]] = {}
@@ -124,7 +117,7 @@ class WindowReader:
     @property
     def needs_ids(self) -> bool:
         """Whether groups come by document id, so that each hit's `id` has to be its `_id`."""
-        return self._outside is not None
+        return self.outside is not None
 
     def request(self, search: Mapping[str, Any], text: str) -> dict[str, Any]:
         """The body to send, along with `self.params`. It finds the same hits as `search`."""
@@ -155,7 +148,7 @@ class WindowReader:
             for name in self._clauses:
                 key = _query_name(name)
                 features[name] = np.array([m.get(key, 0.0) for m in matches], dtype=np.float64)
-        groups = self._outside.look_up([hit.id for hit in hits]) if self._outside else {}
+        groups = self.outside.look_up([hit.id for hit in hits]) if self.outside else {}
         for name, source in self.in_index.items():
             groups[name] = source.groups_of(read_field(hits, source.location))
         return Candidates(
@@ -172,68 +165,8 @@ class WindowReader:
         source = self.in_index.get(attribute)
         return source.members_of(group) if source else None
 
-    def count_groups(self, client: OpenSearch) -> dict[str, GroupCounts]:
-        """Each attribute's groups in the whole index. Raises if they cannot serve as groups."""
-        counts = {}
-        for name in self.attributes:
-            with explained(client, f"list the groups of {name!r}"):
-                if self._outside and name not in self.in_index:
-                    counts[name] = self._outside.counts[name]
-                    self._warn_if_unlisted(client, self._outside, name)
-                elif self.groups[name].in_source:
-                    counts[name] = self._count_in_sample(client, name)
-                else:
-                    counts[name] = self._count_in_engine(client, name)
-            if isinstance(self.in_index.get(name), FieldGroups):
-                where = f"In index {self._schema.index!r}, the group {name!r}"
-                check_categories(counts[name].documents, where)
-                _warn_if_withheld(counts[name], where)
-        return counts
-
-    def _warn_if_unlisted(self, client: OpenSearch, outside: OutsideGroups, attribute: str) -> None:
-        found = self._schema.search(client, {"size": SAMPLE_SIZE, "_source": False})
-        ids = [hit["_id"] for hit in found["hits"]["hits"]]
-        if ids and not any(outside.look_up(ids)[attribute]):
-            log.warning(
-                "`groups_from` gives no %r for any of %d documents of %r, such as %r. "
-                "It has to list them by `_id`.",
-                *(attribute, len(ids), self._schema.index, ids[0]),
-            )
-
-    def _count_in_engine(self, client: OpenSearch, attribute: str) -> GroupCounts:
-        source = self.in_index[attribute]
-        body = {"size": 0, "aggs": {"groups": source.aggregation()}}
-        response = self._schema.search(client, body)
-        result = response.get("aggregations", {}).get("groups", {})
-        counts = Counter(dict.fromkeys(source.names, 0))
-        for name, bucket in source.buckets(result) if result else ():
-            counts[name] += bucket["doc_count"]
-        is_complete = not (result.get("sum_other_doc_count") or shard_failure(response))
-        return GroupCounts.of(counts, is_complete)
-
-    def _count_in_sample(self, client: OpenSearch, attribute: str) -> GroupCounts:
-        source = self.in_index[attribute]
-        path = source.location.path
-        having = {"exists": {"field": path}}
-        query = {"bool": {"should": [having, {"match_all": {}}]}}  # `exists` misses nested fields
-        body = {"query": query, "_source": [path], "size": SAMPLE_SIZE}
-        found = self._schema.search(client, body)["hits"]["hits"]
-        values = read_field(msgspec.convert(found, list[Hit]), source.location)
-        # A field can be searchable and yet not in `_source`: excluded, copied to, or an alias.
-        if (
-            not any(values)
-            and client.count(index=self._schema.index, body={"query": having})["count"]
-        ):
-            raise EvenrankError(
-                f"The group {attribute!r} has no doc values and is not in `_source`, so it "
-                "cannot be read. Map it as a keyword."
-            )
-        counts = Counter(dict.fromkeys(source.names, 0))
-        counts.update(name for value in source.groups_of(values) for name in names_in(value))
-        return GroupCounts.of(counts, is_complete=len(found) < SAMPLE_SIZE)
-
     def _add_feature(self, name: str, feature: FieldFeature | QueryFeature) -> None:
-        schema, role = self._schema, f"used by the feature {name!r}"
+        schema, role = self.schema, f"used by the feature {name!r}"
         if isinstance(feature, QueryFeature):
             # The engine scores a field that it lacks as 0, without a word.
             for searched in searched_fields(feature.clause):
@@ -254,22 +187,10 @@ class WindowReader:
 
     def _feature(self, name: str, values: list[Any], transform: str) -> NDArray[Any]:
         # Where the mapping could not be read, the values have to show what they are.
-        is_text = not self._schema.fields and any(isinstance(value, str) for value in values)
+        is_text = not self.schema.fields and any(isinstance(value, str) for value in values)
         if is_text or name in self.categories:
             return np.array([None if value is None else str(value) for value in values], object)
         return transformed(np.array(values, dtype=np.float64), transform)
-
-
-def _warn_if_withheld(counts: GroupCounts, where: str) -> None:
-    """A security plugin gives no error for a field that it masks or hides."""
-    if counts.look_masked:
-        log.warning(
-            "%s holds only hashes. If the field is masked for these credentials, `protected` and "
-            "`shares` cannot name its groups: lift the mask, or use `groups_from`.",
-            where,
-        )
-    elif not counts.documents:
-        log.warning("%s has no value in any document, or is hidden from these credentials.", where)
 
 
 def transformed(values: NDArray[np.float64], transform: str) -> NDArray[np.float64]:

@@ -39,21 +39,22 @@ class FoundKey:
     is_proven: bool  # unique in the whole index, not just in the sample
 
 
-def find_key(client: OpenSearch, schema: Schema, reader: WindowReader) -> FoundKey | None:
+def find_key(client: OpenSearch, reader: WindowReader) -> FoundKey | None:
     """The best field that has one value of its own in every document, if there is any.
 
     A copy of `_id` comes first, since it also serves the log and `groups_from`. No other field is
     chosen if it tells anything of the groups that `reader` reads.
     """
     try:
-        return _find_key(client, schema, reader)
+        return _find_key(client, reader)
     except TransportError as error:  # the settings work without a key
         log.warning("The search for a `key` failed (%s), so the settings have none.", error.error)
         return None
 
 
-def _find_key(client: OpenSearch, schema: Schema, reader: WindowReader) -> FoundKey | None:
-    fields = _possible_fields(schema, reader)
+def _find_key(client: OpenSearch, reader: WindowReader) -> FoundKey | None:
+    schema = reader.schema
+    fields = _possible_fields(schema, reader.attributes)
     if not fields:
         return None
     drawn = {"function_score": {"random_score": {"seed": 1, "field": "_seq_no"}}}
@@ -80,9 +81,9 @@ def _find_key(client: OpenSearch, schema: Schema, reader: WindowReader) -> Found
     return None
 
 
-def _possible_fields(schema: Schema, reader: WindowReader) -> list[str]:
+def _possible_fields(schema: Schema, attributes: Sequence[str]) -> list[str]:
     """Keywords and whole numbers that are no form of a group. Those named like ids come first."""
-    groups = {name.removesuffix(".keyword") for name in reader.attributes}
+    groups = {name.removesuffix(".keyword") for name in attributes}
     fields = [
         name
         for name in schema.names

@@ -19,6 +19,7 @@ from indexer.errors import EvenrankError
 from reranker.config import Settings
 from reranker.core.candidates import Candidates
 from reranker.core.ranges import Derived
+from reranker.engine.counts import count_groups
 from reranker.engine.hits import Hit, WindowReader, shard_failure
 from reranker.engine.outside import OutsideGroups, load_outside_groups
 from reranker.engine.schema import Schema, engine_version, read_schema
@@ -140,7 +141,7 @@ class Retriever:
 
     def _reader_of(self, features: Mapping[str, Definition]) -> WindowReader:
         reader = WindowReader(self._schema, self.groups, features, self._derived, self._outside)
-        reader.count_groups(self.client)  # it refuses values that cannot be groups
+        count_groups(self.client, reader)  # it refuses values that cannot be groups
         return reader
 
     def _table(

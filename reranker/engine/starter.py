@@ -11,6 +11,7 @@ from opensearchpy import OpenSearch
 
 from indexer.connection import explained
 from reranker.config import COLUMNS, DEFAULT_FILE, ClusterSettings, IndexSettings
+from reranker.engine.counts import count_groups
 from reranker.engine.groups import GroupCounts
 from reranker.engine.hits import WindowReader
 from reranker.engine.keys import IDENTIFIER, SAMPLE_SIZE, FoundKey, find_key
@@ -97,9 +98,9 @@ def starter_settings(
         relative = os.path.relpath(groups_from.resolve(), destination.resolve().parent)
         group_lines += f"\ngroups_from = {_quoted(relative)}"
     reader = WindowReader(schema, groups, {}, outside=outside)
-    counts = reader.count_groups(client)
+    counts = count_groups(client, reader)
     with explained(client, f"summarise the fields of {index!r}"):
-        key = None if schema.id_field else find_key(client, schema, reader)
+        key = None if schema.id_field else find_key(client, reader)
         identifiers = [schema.id_field, key and key.field]
         usable = [name for name in _usable_fields(schema, groups) if name not in identifiers]
         texts = [name for name in usable if schema.types(name) <= {"text", "match_only_text"}]

@@ -9,6 +9,7 @@ import pytest
 from indexer.errors import EvenrankError
 from reranker import Retriever
 from reranker.config import parse_settings
+from reranker.engine.counts import count_groups
 from reranker.engine.hits import Hit, WindowReader
 from reranker.engine.schema import read_schema
 from reranker.proxy.search import matches
@@ -73,7 +74,7 @@ def members(client, index, reader, attribute, group):
 
 def check_against_the_engine(client, index, field, ranges):
     reader = reader_for(client, index, group="d", derived={"d": {"field": field, "ranges": ranges}})
-    counts = reader.count_groups(client)["d"]
+    counts = count_groups(client, reader)["d"]
     for name, bounds in ranges.items():
         # The engine compares a half float, as rounded, with a bound that is not.
         exact = "double" if field == "half_float" else field
@@ -128,9 +129,9 @@ def test_matches_are_counted_by_range(client, index, intersect):
 )
 def test_a_groups_filter_finds_every_spelling(client, index, attribute, asked, group):
     reader = reader_for(client, index, group=attribute)
-    reader.count_groups(client)
+    count_groups(client, reader)
     found = found_by(client, index, reader.members_of(attribute, asked))
-    spelled = {name.casefold(): name for name in reader.count_groups(client)[attribute].documents}
+    spelled = {name.casefold(): name for name in count_groups(client, reader)[attribute].documents}
     assert found == members(client, index, reader, attribute, spelled.get(group.casefold(), group))
     assert bool(found) == (asked != "x")
 

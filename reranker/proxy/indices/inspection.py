@@ -15,6 +15,7 @@ from opensearchpy import NotFoundError, OpenSearch, TransportError
 from indexer.connection import explained
 from indexer.errors import EvenrankError
 from reranker.core.groups import check_protected
+from reranker.engine.counts import count_groups
 from reranker.engine.groups import GroupCounts, names_in
 from reranker.engine.hits import Hit, WindowReader, shard_failure
 from reranker.engine.schema import Schema, engine_version, read_schema
@@ -127,7 +128,7 @@ def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) 
             response = ask(reader.request(search, "test"), reader.params)
         if failure := shard_failure(response):
             raise EvenrankError(f"Cannot {doing}: {failure}")
-        counts = reader.count_groups(client)
+        counts = count_groups(client, reader)
         _check_groups(ranker, reader, counts, _hits(response))
         layout.blank_attributes |= {name for name, c in counts.items() if not c.documents}
         layout.hashed_attributes |= {name for name, c in counts.items() if c.look_masked}

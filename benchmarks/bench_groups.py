@@ -14,7 +14,7 @@ from benchmarks.harness import EVENRANK, Row, command, engine, seconds
 from indexer.connection import connect
 from reranker.config import Settings, load_settings, parse_settings
 from reranker.engine.hits import Hit, WindowReader
-from reranker.engine.outside import load_outside_groups
+from reranker.engine.outside import _folder, load_outside_groups
 from reranker.engine.schema import Schema
 
 IDS, SELLERS, WORKERS, WINDOW = 10_000_000, 500_000, 4, 100
@@ -97,6 +97,9 @@ def outside_groups(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
     lines = seconds(lambda: sum(1 for _ in owners.open()), 1)
     what = f"`groups_from`, {IDS:,} ids, {SELLERS:,} sellers"
     yield Row(f"{what}: reading", "Python", loading, "counting its lines", lines, peak_mb=peak)
+    old_groups = sum(file.stat().st_size for file in _folder().rglob("*.npy")) / 2**20
+    during = f"{what}: memory while a reload reads, with the old groups"
+    yield Row(during, "Python", peak + old_groups, "the limit", 500, at_most=1, unit="MB")
 
     plain = window_seconds(reader_for(by_field), rng, 3000)
     for name, other in ((what, reader), ("`derived` ranges", reader_for(by_range))):

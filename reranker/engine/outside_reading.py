@@ -55,7 +55,8 @@ class NameColumn:
         return {"starts": np.asarray(self._starts), "names": np.asarray(self._lines)}
 
     def counts(self, values: NDArray[Any]) -> GroupCounts:
-        sizes = np.bincount(values, minlength=len(self._starts) - 1)
+        sizes = np.zeros(len(self._starts) - 1, np.int64)
+        np.add.at(sizes, values, 1)  # `bincount` would copy the values to a wider type
         largest = 1 + np.argsort(-sizes[1:], kind="stable")[: 2 * MOST_GROUPS]
         documents: Counter[str] = Counter()
         for number in largest.tolist():
@@ -126,7 +127,7 @@ class ArrayWriter:
         fullest = int(np.diff(buckets, append=len(hashes)).max())
         np.save(folder / "hashes.npy", hashes)
         np.save(folder / "buckets.npy", np.minimum(buckets, len(hashes) - fullest))
-        del hashes
+        del hashes, lowest_hashes, buckets
 
         counts = {}
         for number, (attribute, rows) in enumerate(values.items()):
@@ -175,7 +176,7 @@ class ArrayWriter:
         self, hashes: NDArray[np.uint64], values: dict[str, NDArray[Any]]
     ) -> tuple[NDArray[np.uint64], dict[str, NDArray[Any]]]:
         """Sort the rows by hash. An id may come twice only with the same values."""
-        order = np.argsort(hashes)
+        order = _sorting_order(hashes)
         hashes.sort()
         for name in values:
             values[name] = values[name][order]
@@ -205,6 +206,16 @@ class ArrayWriter:
             for place in np.flatnonzero(hash_ids(batch.ids, self._job.seed) == hashed).tolist()
         )
         raise listed_twice(next(ids, ""), self._source.name)
+
+
+def _sorting_order(hashes: NDArray[np.uint64]) -> NDArray[np.uint32]:
+    """What `np.argsort` gives, in half the memory: a sixteenth of the hashes at a time."""
+    order, done = np.empty(len(hashes), np.uint32), 0
+    for lowest in range(0, 2**64, 2**60):
+        rows = np.flatnonzero((hashes >= lowest) & (hashes <= lowest + 2**60 - 1))
+        order[done : done + len(rows)] = rows[np.argsort(hashes[rows])]
+        done += len(rows)
+    return order
 
 
 def decode_job(request: bytes) -> ReadingJob:

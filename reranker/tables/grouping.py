@@ -75,7 +75,7 @@ def range_names(column: "pd.Series[Any]", attribute: Derived) -> "pd.Series[Any]
     """For each number or date, the name of the range that it is in."""
     codes, cells = _factorize(column)
     names = attribute.groups_of(attribute.numbers(cells))
-    return pd.Series(pd.array([*names, None], dtype="str").take(codes), index=column.index)
+    return pd.Series(np.array([*names, None], object)[codes], index=column.index, dtype="str")
 
 
 def intersection(attributes: Sequence[Any]) -> Any:

@@ -76,10 +76,14 @@ def test_every_column_that_is_left_out_is_named_with_its_reason(caplog):
     assert "not named" in named.left_out["skill"]
 
 
-def test_a_column_that_gives_the_label_away_is_noticed_whatever_its_name():
+@pytest.mark.parametrize("share_set", [1.0, 0.2])
+def test_a_column_that_gives_the_label_away_is_noticed_whatever_its_name(share_set):
     table = biased_table()
     table["label"] = (table["label"] > 2).astype(float)
-    table["x1"] = table["label"] * np.random.default_rng(0).exponential(size=len(table))
+    rng = np.random.default_rng(0)
+    table["x1"] = table["label"] * rng.exponential(size=len(table))
+    table["x1"] *= rng.random(len(table)) < share_set
+    table["rare"] = rng.random(len(table)) < 0.002
     report = DELTR().fit(table).report_
     assert list(report.suspect) == ["x1"]
     assert "Check the feature 'x1': it may be known only after the search" in str(report)

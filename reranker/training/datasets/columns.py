@@ -223,4 +223,8 @@ def _gives_label_away(column: "pd.Series[Any]", labels: "pd.Series[Any]") -> boo
         with np.errstate(all="ignore"):
             if abs(np.corrcoef(values, grades)[0, 1]) > 0.98:
                 return True
-    return bool(is_set[did_well].mean() > 0.5 and is_set[~did_well].mean() < 0.01)
+    among_good, among_poor = is_set[did_well].mean(), is_set[~did_well].mean()
+    # A rare outcome, such as a purchase, is set on few good rows, but on no others at all.
+    expected_among_poor = among_good * np.count_nonzero(~did_well)
+    is_rare_outcome = among_poor == 0 and expected_among_poor >= _ENOUGH_TO_TELL
+    return bool(is_rare_outcome or (among_good > 0.5 and among_poor < 0.01))

@@ -105,8 +105,16 @@ class Reranker:
         return super().__new__(_as_stage(transformer) if is_stage else cls)
 
     def __init__(self, model: Model | None = None, policy: Policy | None = None) -> None:
+        if not isinstance(model, Model | None):
+            raise EvenrankError(
+                f"model must be a Model, not a {type(model).__name__}. Give an estimator's "
+                "`model_`, or `load_model(path)`. For a policy alone, write Reranker(policy=...)."
+            )
+        if isinstance(policy, str):
+            raise EvenrankError(f"policy must be an object, such as FairExposure({policy!r}).")
         self.model = model
         self.policy = policy
+        self._protected_found: tuple[Any, ...] = ()
 
     def __repr__(self) -> str:
         return f"Reranker({self.model!r}, {self.policy!r})"
@@ -260,8 +268,10 @@ class Reranker:
                 f"Columns: {', '.join(table.columns)}."
             )
         protected = getattr(self.policy, "protected_names", ())
-        if protected:
+        # Once found, the names are spelt right. A later table, perhaps one search, may lack them.
+        if protected and protected != self._protected_found:
             check_protected(protected, distinct_groups(table), "row of the table")
+            self._protected_found = protected
 
     def _given_scores(self, table: "pd.DataFrame", rows: Indices, offsets: Indices) -> Floats:
         """The table's own scores, or failing those, points for its ranks."""

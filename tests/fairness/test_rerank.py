@@ -180,6 +180,31 @@ def test_a_misspelt_protected_group_is_refused_in_python_too(run, policy):
         Reranker(policy=policy(protected=["Femal"])).transform(run)
 
 
+def test_a_later_search_may_lack_the_protected_group(run):
+    reranker = Reranker(policy=FairExposure(protected=["female"]))
+    reranker.transform(run)
+    men = run[:12][run["group"][:12] == "male"]
+    assert reranker.transform(men)["engine_score"].tolist() == sorted(men["score"], reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([FairExposure()], r"Reranker\(policy="),
+        (["model.json"], "load_model"),
+        ([None, "individual"], r"FairExposure\('individual'\)"),
+    ],
+)
+def test_a_reranker_says_what_its_arguments_should_be(arguments, message):
+    with pytest.raises(EvenrankError, match=message):
+        Reranker(*arguments)
+
+
+def test_none_pins_nothing():
+    plan = FairExposure().solve([4, 3, 2, 1], list("aabb"), pinned=None)
+    assert plan.exposure[:2].sum() == pytest.approx(plan.exposure[2:].sum())
+
+
 @pytest.mark.parametrize("scope", ["query", "traffic"])
 def test_no_query_loses_more_than_max_cost(evenrank, run, scope):
     done = evenrank(*RERANK, "--scope", scope, "--max-cost", 0.01)

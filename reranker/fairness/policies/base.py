@@ -51,7 +51,7 @@ class QueryPolicy:
         groups: Groups = None,
         shares: GivenShares | None = None,
         *,
-        pinned: Sequence[int] = (),
+        pinned: Sequence[int] | None = (),
         tiers: Sequence[int] | None = None,
     ) -> RankingDistribution:
         """Plan one window of n documents.
@@ -73,7 +73,7 @@ class QueryPolicy:
         columns = read_groups(groups, n) if self.needs_groups or groups is not None else {}
         attention, seen = self._attention[n]
         tier_numbers = read_tiers(tiers, n)
-        if not len(pinned):
+        if pinned is None or not len(pinned):
             plan = self._plan(values, columns, shares, attention, seen, tier_numbers)
             plan.tiers = tier_numbers
             return plan

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from indexer.errors import EvenrankError
-from reranker.audit.inputs.plans import estimator, follows_merit, has_policy
-from reranker.audit.inputs.runs import Run
+from reranker.audit.inputs.plans import estimator, follows_merit, has_policy, reorders
+from reranker.audit.inputs.runs import RunTable
 from reranker.audit.measures.batch import (
     without_groups,
 )
@@ -54,13 +54,13 @@ def compare(
     """
     rules = Rules(**options)
     stages = {
-        name: reranker if reranker.model or reranker.policy is not None else None
+        name: reranker if reorders(reranker) else None
         for name, reranker in (rerankers or {}).items()
     }
     features = [name for r in stages.values() if r and r.model for name in r.model.feature_names]
     require = ["qid", "docno", "group", *([outcome] if outcome else [])]
     frame = standardize(run, require=require, features=features, source=source)
-    table = Run(without_groups(frame, rules.unknown), qrels, rules.k, source)
+    table = RunTable(without_groups(frame, rules.unknown), qrels, rules.k, source)
     if table.is_ordered and None not in stages.values():
         stages = {"retrieval" if stages else "ranking": None} | stages
     elif not (table.is_ordered or (stages and all(stages.values()))):
@@ -87,7 +87,8 @@ def compare(
     if outcome:
         decisions = table.answers(outcome)
         outcomes = outcome_rates(decisions, table.documents, meter.members, groups)
-        if undecided := np.isnan(decisions).sum():
+        undecided = np.isnan(decisions).sum()
+        if undecided:
             notes.append(f"{counted(undecided, 'row')} with a blank outcome counted as undecided.")
     audit = Audit(
         **vars(estimates),
@@ -122,10 +123,9 @@ def compare(
     return audit
 
 
-def _holds_pages_only(table: Run, tally: Tally, stage: str) -> bool:
+def _holds_pages_only(table: RunTable, tally: Tally, stage: str) -> bool:
     """Whether the table seems to lack the candidates that were not shown."""
     if tally.k is None:
         return bool(np.diff(table.offsets).max() <= DEFAULT_DEPTH)
-    counts, selected = (tally.get(name, stage, tally.primary) for name in ("count", "selected"))
-    assert counts is not None and selected is not None
+    counts, selected = (tally.sum(name, stage, tally.primary) for name in ("count", "selected"))
     return bool(selected.sum() >= NEARLY_ALL * counts.sum())

@@ -14,9 +14,9 @@ import pandas as pd
 
 from indexer.errors import EvenrankError
 from reranker.audit.inputs.catalogue import GroupSource
-from reranker.audit.inputs.pages import DRAWN, ENGINE, MODEL, SERVED, Pages, blocks_of
-from reranker.audit.inputs.plans import estimator, follows_merit, has_policy
-from reranker.audit.inputs.searches import Log, Search, is_constrained
+from reranker.audit.inputs.pages import DRAWN, ENGINE, MODEL, SERVED, LoggedPages, blocks_of
+from reranker.audit.inputs.plans import estimator, follows_merit, has_policy, reorders
+from reranker.audit.inputs.searches import Log, LoggedSearch, is_constrained
 from reranker.audit.measures.batch import Attribute, Batch, ClickRates, memberships, without_groups
 from reranker.audit.measures.estimates import compare_arms, estimate, rosters
 from reranker.audit.measures.rules import Rules
@@ -59,8 +59,9 @@ def audit_log(
         The audit. Its memory grows with the distinct documents and queries, not with traffic.
     """
     rules, files, event_files = Rules(**options), _listed(paths), _listed(events)
-    what_ifs = {name: r for name, r in (rerankers or {}).items() if r.model or r.policy is not None}
-    if taken := what_ifs.keys() & {ENGINE, MODEL, DRAWN, SERVED}:
+    what_ifs = {name: r for name, r in (rerankers or {}).items() if reorders(r)}
+    taken = what_ifs.keys() & {ENGINE, MODEL, DRAWN, SERVED}
+    if taken:
         raise EvenrankError(f"A log has its own stage {min(taken)!r}. Rename that reranker.")
     log = Log(files, index, rules.k)
     clicks = None
@@ -135,8 +136,8 @@ class _Traffic:
         self._worst_pages: dict[str, tuple[float, Ints, list[int]]] = {}
         self._sampled: dict[tuple[int, str], tuple[Ints, Floats]] = {}  # documents and scores
 
-    def add(self, searches: list[Search]) -> None:
-        pages = Pages(searches, self.attributes, self._rules)
+    def add(self, searches: list[LoggedSearch]) -> None:
+        pages = LoggedPages(searches, self.attributes, self._rules)
         batch = self._with_clicks(pages, self._with_what_ifs(pages, pages.batch()))
         self.due_follows_merit |= batch.claims is not None
         ranks = max(int(pages.sizes.max()), int(batch.stages[SERVED].ranks.max()) + 1)
@@ -180,7 +181,7 @@ class _Traffic:
         table["score"] = np.concatenate([[], *(scores for _, (_, scores) in chosen)])
         return without_groups(table, self._rules.unknown)
 
-    def _with_what_ifs(self, pages: Pages, batch: Batch) -> Batch:
+    def _with_what_ifs(self, pages: LoggedPages, batch: Batch) -> Batch:
         for name, reranker in self._what_ifs.items():
             what_if = pages.what_if(reranker)
             batch.stages[name] = what_if.stage
@@ -193,7 +194,7 @@ class _Traffic:
                     batch = replace(batch, claims=np.nan_to_num(what_if.utilities))
         return batch
 
-    def _with_clicks(self, pages: Pages, batch: Batch) -> Batch:
+    def _with_clicks(self, pages: LoggedPages, batch: Batch) -> Batch:
         if self._clicks is None:
             return batch
         model, searches = self._clicks.model, pages.searches
@@ -203,7 +204,7 @@ class _Traffic:
         self.merit = "the clicks"
         return replace(batch, clicks=clicks, merit=clicks.rates[0])
 
-    def _keep_sample(self, searches: list[Search]) -> None:
+    def _keep_sample(self, searches: list[LoggedSearch]) -> None:
         """Those whose ids hash lowest are kept, so the order of the log does not choose them."""
         for search in searches:
             if search.is_first_page and search.served.ranking and not is_constrained(search.served):
@@ -216,23 +217,25 @@ class _Traffic:
         for key in sorted(self._sampled)[MAX_SAMPLE:]:
             del self._sampled[key]
 
-    def _keep_worst_pages(self, searches: list[Search], served: Detail) -> None:
+    def _keep_worst_pages(self, searches: list[LoggedSearch], served: Detail) -> None:
         lost = np.zeros(len(searches))
         np.maximum.at(lost, served.cells.lists, served.at_parity - served.exposure)
         pages = self._worst_pages
         for search, its_loss in zip(searches, lost.tolist(), strict=True):
             query = search.record.user_query
-            is_worse = its_loss > pages[query][0] if query in pages else len(pages) < MAX_PAIRS
-            if is_worse and search.is_first_page:
+            is_new = query not in pages and len(pages) < MAX_PAIRS
+            is_worse = query in pages and its_loss > pages[query][0]
+            if search.is_first_page and (is_new or is_worse):
                 pages[query] = its_loss, search.documents, search.shown
 
 
 def _stages(log: Log, what_ifs: list[str]) -> dict[str, str]:
     """The stages worth showing: the name of each, and its name in the tally."""
-    logged = {"model": MODEL} if log.with_model else {}
+    logged = {}  # these take a short name, unless a what-if has it
+    if log.with_model:
+        logged[MODEL if "model" in what_ifs else "model"] = MODEL
     if log.in_shadow and log.constrained:
-        logged["fair"] = DRAWN
-    logged = {stage if name in what_ifs else name: stage for name, stage in logged.items()}
+        logged[DRAWN if "fair" in what_ifs else "fair"] = DRAWN
     if log.reordered:
         logged = {ENGINE: ENGINE, **logged, SERVED: SERVED}
     else:  # what was served is the engine's order

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from indexer.errors import EvenrankError
-from reranker.audit.inputs.runs import Run
+from reranker.audit.inputs.runs import RunTable
 from reranker.audit.measures.estimates import estimate, rosters
 from reranker.audit.measures.rules import FOUR_FIFTHS, Rules
 from reranker.audit.result import MAX_SAMPLE, Result
@@ -65,7 +65,7 @@ def _remedy(result: Result) -> tuple[PolicyDescription, str, str]:
         return policy, "exposure_ratio", f"--scope traffic --tolerance {LEDGER_TOLERANCE}"
     policy.intersect = len(result.attributes) > 1
     options = "--constraint demographic_parity" + (" --intersect" if policy.intersect else "")
-    groups = result.by_group[result.by_group["stage"] == result.real]
+    groups = result.stage_rows(result.real)
     exposure_is_even = groups[["exposure_ratio", "within_query_ratio"]].min().min() >= FOUR_FIFTHS
     if result.k and exposure_is_even:  # the gap is in who reaches the top
         policy.attention = [1.0] * result.k
@@ -86,7 +86,7 @@ def _tried(table: pd.DataFrame, policy: PolicyDescription, rules: Rules) -> list
 
     stages = {"real": None, "fair": Reranker(policy=build_policy(policy))}
     rules = replace(rules, min_count=0)  # that number is for all the searches
-    meter = TableMeter(Run(table, None, rules.k, "the sample"), stages, rules)
+    meter = TableMeter(RunTable(table, None, rules.k, "the sample"), stages, rules)
     tally, *_ = meter.measure()
     groups = rosters(tally, meter.attributes, rules, pages_only=False)
     overall = estimate(tally, groups, {name: name for name in stages}, "real", rules).overall

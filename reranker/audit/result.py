@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from math import isnan
 from typing import Any
 
@@ -10,7 +11,7 @@ import pandas as pd
 
 from indexer.basics.groups import group_key
 from indexer.errors import EvenrankError
-from reranker.audit.measures.concentration import MANY_GROUPS
+from reranker.audit.measures.concentration import MANY_GROUPS, Concentration
 from reranker.audit.measures.estimates import NEARLY_ALL, RANGED, RATIOS, Estimates
 from reranker.audit.measures.rules import FOUR_FIFTHS, NEARLY_EQUAL, STRAY_DOCUMENTS, Rules
 from reranker.audit.measures.worst_queries import Example
@@ -77,8 +78,12 @@ class Result(Estimates):
     @cached_property
     def crowded(self) -> list[str]:
         """The attributes, such as a seller, with too many groups to go through one by one."""
-        single = self.attributes[:-1] or self.attributes
+        single = self.attributes[:-1] or self.attributes  # of several, the last is the intersection
         return [name for name in single if len(self.groups(None, name)) > MANY_GROUPS]
+
+    def spread(self, attribute: str, stage: str | None = None) -> Concentration:
+        """How one attribute's exposure is spread over its groups."""
+        return Concentration.of(self.groups(stage, attribute))
 
     @property
     def top(self) -> str:
@@ -119,6 +124,10 @@ class Result(Estimates):
         """The rows of `by_group` for one stage and attribute, indexed by group."""
         return self.part(self.by_group, stage, attribute).set_index("group")
 
+    def stage_rows(self, stage: str | None = None) -> pd.DataFrame:
+        """The rows of `by_group` for one stage, of every attribute."""
+        return self.by_group[self.by_group["stage"] == (stage or self.audited)]
+
     def part(
         self, frame: pd.DataFrame, stage: str | None = None, attribute: str | None = None
     ) -> pd.DataFrame:
@@ -129,15 +138,16 @@ class Result(Estimates):
 
     def lowest(self, measure: str, stage: str | None = None) -> "pd.Series[Any] | None":
         """The row of `by_group`, of any attribute, with the lowest value; None if undefined."""
-        values = self.by_group[measure][self.by_group["stage"] == (stage or self.audited)].dropna()
-        return self.by_group.iloc[int(values.index[int(values.argmin())])] if len(values) else None
+        rows = self.stage_rows(stage).dropna(subset=measure)
+        return rows.iloc[int(rows[measure].argmin())] if len(rows) else None
 
     def worst_queries(self, stage: str | None = None, count: int = 10) -> pd.DataFrame:
         """The queries in which a stage (by default the audited one) cost a group the most."""
         rows, ratios = self.by_query, self.groups(stage)["within_query_ratio"]
         chosen = rows["stage"] == (stage or self.audited)
         # Every group loses somewhere by chance. Those that lose overall are the ones to look at.
-        if len(behind := ratios.index[ratios < NEARLY_EQUAL]):
+        behind = ratios.index[ratios < NEARLY_EQUAL]
+        if len(behind):
             chosen &= rows["group"].isin(behind)
         lost = rows["exposure_lost"].where(chosen)
         return rows.loc[lost[lost > 1e-6].nlargest(count).index].drop(columns="stage")
@@ -170,7 +180,7 @@ class Result(Estimates):
         measure, stage = self.gated_measure(measure), stage or self.audited
         name = measure.replace("_", " ")
         named = {group_key(group): group for group in only or ()}
-        checks = [(name, self.by_group[self.by_group["stage"] == stage])]
+        checks = [(name, self.stage_rows(stage))]
         if self.outcomes is not None and measure == "impact_ratio" and stage == self.real:
             checks.append((f"{name} for {quoted(self.outcome)}", self.outcomes))
         failures = []
@@ -183,12 +193,12 @@ class Result(Estimates):
             ratios += [(group, float("nan")) for key, group in named.items() if key not in found]
             if not ratios:
                 failures.append(f"There is no group to compare, so the {what} is undefined.")
-            failures += [
-                f"The {what} of {quoted(group)} is "
-                + ("undefined." if isnan(x) else f"{ratio_text(x, under)}, under {under:g}.")
-                for group, x in ratios
-                if not x >= under
-            ]
+            for group, value in ratios:
+                subject = f"The {what} of {quoted(group)}"
+                if isnan(value):
+                    failures.append(f"{subject} is undefined.")
+                elif value < under:
+                    failures.append(f"{subject} is {ratio_text(value, under)}, under {under:g}.")
         return [*failures, *self.doubts(stage, [measure], under, named.values())]
 
     def doubts(
@@ -213,25 +223,25 @@ class Result(Estimates):
                 f"This ratio leaves out the {percent(self.passed_through)} of searches that the "
                 "proxy passed through, which have no relevance. Use --fail-on exposure_ratio."
             )
-        rows = self.by_group[self.by_group["stage"] == stage]
-        if keys := set(map(group_key, only)):
+        rows = self.stage_rows(stage)
+        keys = set(map(group_key, only))
+        if keys:
             rows = rows[rows["group"].map(group_key).isin(keys)]
         elif not self.rules.min_count:
-            doubts += list(self._too_many_set_aside(stage, under))[:1]
+            doubts += islice(self._too_many_set_aside(stage, under), 1)
         if not self.rules.ignore_unknown:
-            doubts += list(self._missing_labels(rows, measures, under))[:1]
+            doubts += islice(self._missing_labels(rows, measures, under), 1)
         return doubts
 
     def _too_many_set_aside(self, stage: str, under: float) -> Iterator[str]:
         """Each small group proves nothing, but together they can."""
         for attribute in self.attributes:
             groups = self.groups(stage, attribute)
+            groups["total"] = groups["exposure"] * groups["count"]  # `exposure` is for each result
             small = groups[~groups["compared"]].sum(numeric_only=True)
-            line = under * groups.loc[groups["compared"], "exposure"].max()
-            is_behind = small["documents"] >= STRAY_DOCUMENTS and (
-                (groups["exposure"] * groups["count"])[~groups["compared"]].sum()
-                < line * small["count"]
-            )
+            highest = groups.loc[groups["compared"], "exposure"].max()
+            are_many = small["documents"] >= STRAY_DOCUMENTS
+            is_behind = are_many and small["total"] < under * highest * small["count"]
             if is_behind or max(small["share"], small["exposure_share"]) > MAX_LEFT_OUT:
                 yield (
                     f"Groups too small to compare hold {percent(small['share'])} of the results "

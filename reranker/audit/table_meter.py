@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from reranker.audit.inputs.plans import estimator, follows_merit, planned
-from reranker.audit.inputs.runs import Part, Run
+from reranker.audit.inputs.runs import Part, RunTable
 from reranker.audit.measures.batch import (
     Attribute,
     Batch,
@@ -35,7 +35,7 @@ Stages = Mapping[str, "Reranker | None"]  # None is the run's own order
 class TableMeter:
     """Holds what all the parts of a table share: its groups, plans and click model."""
 
-    def __init__(self, table: Run, stages: Stages, rules: Rules) -> None:
+    def __init__(self, table: RunTable, stages: Stages, rules: Rules) -> None:
         self._table, self._stages, self._rules = table, stages, rules
         self.attributes: dict[str, Attribute] = {}
         self.members = memberships(table.frame, self.attributes)

@@ -26,13 +26,16 @@ def number(value: float, digits: int = 2) -> str:
 
 def ratio_text(value: float, line: float = FOUR_FIFTHS) -> str:
     """Two digits, unless rounding would lift a value that misses the line onto it."""
-    return f"{floor(value * 1e4) / 1e4:g}" if value < line <= round(value, 2) else number(value)
+    if value < line <= round(value, 2):
+        return f"{floor(value * 1e4) / 1e4:g}"
+    return number(value)
 
 
 def percent(value: float) -> str:
     if isnan(value):
         return UNDEFINED
-    return f"{value:.1%}" if 0 < abs(value) < 0.1 or 0.995 <= value < 0.9995 else f"{value:.0%}"
+    is_small, is_nearly_all = 0 < abs(value) < 0.1, 0.995 <= value < 0.9995
+    return f"{value:.1%}" if is_small or is_nearly_all else f"{value:.0%}"
 
 
 def interval(low: float, high: float, digits: int = 2) -> str:
@@ -51,7 +54,8 @@ def listed(items: Sequence[str], most: int = 5) -> str:
     """Some items as words: "a, b and c", or "a, b and 7 more" when they are many."""
     if len(items) > most:
         items = [*items[:most], f"{len(items) - most:,} more"]
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def lowered(sentence: str) -> str:

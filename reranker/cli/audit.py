@@ -21,6 +21,8 @@ GATE_FAILED = 3  # apart from 1 and 2, which mean that the audit could not run
 GATES = ("impact", "exposure", "within_query", "disparate_treatment", "disparate_impact")
 FAILURES_PRINTED = 20
 
+Rerankers = dict[str, "Reranker"]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -84,7 +86,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int | None:
     _check(arguments)
-    audit = _audit(arguments)
+    if not arguments.constraint and (arguments.scope != "query" or arguments.max_cost is not None):
+        arguments.constraint = "demographic_parity"  # these two mean nothing without one
+    rerankers = _rerankers(arguments)
+    audit = _audit(arguments, rerankers)
     if arguments.out or arguments.json:
         _add_provenance(audit, arguments)
     for path, write in ((arguments.out, audit.to_html), (arguments.json, audit.to_json)):
@@ -92,7 +97,10 @@ def run(arguments: argparse.Namespace) -> int | None:
             write(path)
             log.info("Wrote %s", path)
     print(audit)
-    passed = [_gate_ratios(audit, arguments), _gate_coverage(audit, arguments.min_coverage)]
+    # Under a constraint, a model by itself is only a step on the way.
+    constrained = [name for name, reranker in rerankers.items() if reranker.policy is not None]
+    gated = constrained or list(rerankers) or [audit.audited]
+    passed = [_gate_ratios(audit, gated, arguments), _gate_coverage(audit, arguments.min_coverage)]
     return None if all(passed) else GATE_FAILED
 
 
@@ -103,8 +111,6 @@ def _check(arguments: argparse.Namespace) -> None:
         raise EvenrankError("--min-coverage takes a share from 0 to 1, such as 0.9.")
     if isinstance(arguments.depth, int) and arguments.depth < 1:
         raise EvenrankError(f"-k must be a whole number from 1, not {arguments.depth}.")
-    if not arguments.constraint and (arguments.scope != "query" or arguments.max_cost is not None):
-        arguments.constraint = "demographic_parity"  # these two mean nothing without one
     if arguments.url:  # this refuses a password in it, which the report would quote
         options.settings(arguments, required=False)
     options.check_apart([arguments.out, arguments.json], [*arguments.inputs, *_others(arguments)])
@@ -112,10 +118,10 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def _others(arguments: argparse.Namespace) -> list[Path]:
     """The files that options name."""
-    attention = arguments.attention
-    is_file = isinstance(attention, str) and attention.lower().endswith(".json")
     files = [arguments.qrels, arguments.groups_from, *arguments.model, arguments.config]
-    return list(filter(None, [*files, Path(attention) if is_file else None]))
+    if str(arguments.attention).lower().endswith(".json"):
+        files.append(Path(arguments.attention))
+    return [file for file in files if file]
 
 
 def _add_provenance(audit: "Audit", arguments: argparse.Namespace) -> None:
@@ -131,8 +137,7 @@ def _add_provenance(audit: "Audit", arguments: argparse.Namespace) -> None:
     audit.provenance["options"] = given | {"depth": audit.k or "all"}
 
 
-def _gate_ratios(audit: "Audit", arguments: argparse.Namespace) -> bool:
-    """Check the real ranking or, if there are what-ifs, each one that could be served."""
+def _gate_ratios(audit: "Audit", gated: list[str], arguments: argparse.Namespace) -> bool:
     under = arguments.fail_under
     if under is None:
         return True
@@ -140,10 +145,6 @@ def _gate_ratios(audit: "Audit", arguments: argparse.Namespace) -> bool:
     print()
     if measure != arguments.fail_on:
         print(f"About every result is in {audit.top}, so the gate uses the exposure ratio.")
-    gated = [audit.audited]
-    if len(arguments.model) > 1:
-        step = 2 if _is_constrained(arguments) else 1  # each model is followed by its fair stage
-        gated = audit.stages[::-step][: len(arguments.model)][::-1]
     passed = True
     for stage in gated:
         label = "" if stage == audit.real else f" (what-if, {stage})"
@@ -171,7 +172,7 @@ def _gate_coverage(audit: "Audit", least: float | None) -> bool:
     return passed
 
 
-def _audit(arguments: argparse.Namespace) -> "Audit":
+def _audit(arguments: argparse.Namespace, rerankers: Rerankers) -> "Audit":
     from reranker.audit.inputs import files
 
     policy = options.policy(arguments)
@@ -186,7 +187,7 @@ def _audit(arguments: argparse.Namespace) -> "Audit":
     }
     logs, events = files.logs_and_events(arguments.inputs)
     if logs:
-        return _audit_log(logs, events, arguments, rules)
+        return _audit_log(logs, events, rerankers, arguments, rules)
     if arguments.min_coverage is not None:
         raise EvenrankError("--min-coverage applies only to the proxy's log. Leave it out.")
     if len(arguments.inputs) > 1:
@@ -194,16 +195,22 @@ def _audit(arguments: argparse.Namespace) -> "Audit":
             f"Give one table, not {len(arguments.inputs)}. "
             "Judgments go after --qrels, and groups after --groups-from."
         )
-    return _audit_table(arguments.inputs[0], arguments, rules)
+    return _audit_table(arguments.inputs[0], rerankers, arguments, rules)
 
 
 def _audit_log(
-    logs: list[Path], events: list[Path], arguments: argparse.Namespace, rules: dict[str, Any]
+    logs: list[Path],
+    events: list[Path],
+    rerankers: Rerankers,
+    arguments: argparse.Namespace,
+    rules: dict[str, Any],
 ) -> "Audit":
     from reranker.audit import audit_log
 
-    for name in ("qrels", "outcome", *(() if arguments.groups_from else ("group",))):
-        if getattr(arguments, name):
+    group = None if arguments.groups_from else arguments.group  # then it names that file's column
+    refused = {"qrels": arguments.qrels, "outcome": arguments.outcome, "group": group}
+    for name, value in refused.items():
+        if value:
             raise EvenrankError(
                 f"--{name} does not apply to a log, which is audited as it was recorded. "
                 "Leave it out."
@@ -219,17 +226,17 @@ def _audit_log(
         has_source = index in settings.indices and settings.indices[index].groups_from
         if not (has_source or arguments.groups_from_index):
             return None
-        return Retriever.from_settings(settings, arguments.groups_from_index or index).groups_of(
-            ids
-        )
+        retriever = Retriever.from_settings(settings, arguments.groups_from_index or index)
+        return retriever.groups_of(ids)
 
-    rerankers = _rerankers(arguments)
     return audit_log(
         logs, rerankers, events=events, index=arguments.index, groups_of=groups_of, **rules
     )
 
 
-def _audit_table(path: Path, arguments: argparse.Namespace, rules: dict[str, Any]) -> "Audit":
+def _audit_table(
+    path: Path, rerankers: Rerankers, arguments: argparse.Namespace, rules: dict[str, Any]
+) -> "Audit":
     from indexer.basics.fields import name_key
     from indexer.basics.files import named_format
     from reranker.audit import compare
@@ -237,7 +244,6 @@ def _audit_table(path: Path, arguments: argparse.Namespace, rules: dict[str, Any
     from reranker.core.order import check_table_order
     from reranker.tables import by_query
 
-    rerankers = _rerankers(arguments)
     models = [reranker.model for reranker in rerankers.values() if reranker.model]
     qrels = options.read_qrels(arguments)
     named = options.columns_for_table(path, arguments)
@@ -247,9 +253,8 @@ def _audit_table(path: Path, arguments: argparse.Namespace, rules: dict[str, Any
             qrels = topics
         table = _retrieve(topics, models, arguments)
     else:
-        if named_format(path) == "run" and not (
-            arguments.groups_from or arguments.groups_from_index
-        ):
+        has_group_source = arguments.groups_from or arguments.groups_from_index
+        if named_format(path) == "run" and not has_group_source:
             raise EvenrankError(
                 f"{path} is a TREC run, which names no groups. Give them with --groups-from FILE "
                 "or --groups-from-index NAME."
@@ -267,13 +272,10 @@ def _audit_table(path: Path, arguments: argparse.Namespace, rules: dict[str, Any
     return compare(table, qrels, rerankers, source=path.name, outcome=arguments.outcome, **rules)
 
 
-def _is_constrained(arguments: argparse.Namespace) -> bool:
-    return arguments.constraint not in (None, "none")
-
-
-def _rerankers(arguments: argparse.Namespace) -> dict[str, "Reranker"]:
+def _rerankers(arguments: argparse.Namespace) -> Rerankers:
     """Each model, followed by that model under the constraint."""
-    if not (arguments.model or _is_constrained(arguments)):
+    is_constrained = arguments.constraint not in (None, "none")
+    if not (arguments.model or is_constrained):
         return {}
     from reranker.models import load_model
     from reranker.pipeline import Reranker, build_policy
@@ -282,7 +284,7 @@ def _rerankers(arguments: argparse.Namespace) -> dict[str, "Reranker"]:
         # Each stage needs a policy of its own, since a ledger remembers what it has ranked.
         return Reranker(model, build_policy(options.policy(arguments)))
 
-    paths = arguments.model = list(dict.fromkeys(arguments.model))
+    paths = list(dict.fromkeys(arguments.model))
     if not paths:
         return {"fair": constrained(None)}
     are_distinct = len({path.name for path in paths}) == len(paths)
@@ -293,7 +295,7 @@ def _rerankers(arguments: argparse.Namespace) -> dict[str, "Reranker"]:
             name = path.name if are_distinct else str(path)
             fair = f"{name} + fair"
         stages[name] = Reranker(load_model(path))
-        if _is_constrained(arguments):
+        if is_constrained:
             stages[fair] = constrained(stages[name].model)
     return stages
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from indexer.basics.groups import group_key
 from indexer.errors import EvenrankError
-from reranker.audit.inputs.runs import Run
+from reranker.audit.inputs.runs import RunTable
 from reranker.audit.measures.batch import sums
 from reranker.clicks import fit_position_bias
 from reranker.core.measures import Floats, Ints, discounts, ratio
@@ -62,7 +62,7 @@ class ClickModel:
 class TableClicks:
     """The click model of a flat log, with each row's pair and each list's page size."""
 
-    def __init__(self, run: Run, clicked: Floats, stated: Attention) -> None:
+    def __init__(self, run: RunTable, clicked: Floats, stated: Attention) -> None:
         self.pairs = run.pairs()
         shown = run.own_order(run.whole, MAX_POSITION)
         cells, cell_of = np.unique(

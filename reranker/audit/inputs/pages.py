@@ -11,7 +11,7 @@ import pandas as pd
 
 from indexer.errors import EvenrankError
 from reranker.audit.inputs.plans import Planned, planned
-from reranker.audit.inputs.searches import Search, is_constrained
+from reranker.audit.inputs.searches import LoggedSearch, is_constrained
 from reranker.audit.measures.batch import (
     BLOCKS,
     Attribute,
@@ -36,11 +36,11 @@ if TYPE_CHECKING:
 ENGINE, MODEL, DRAWN, SERVED = "retrieval", "logged model", "logged fair", "served"
 
 
-class Pages:
+class LoggedPages:
     """Some searches as flat arrays, with a row for each document of each window."""
 
     def __init__(
-        self, searches: list[Search], attributes: dict[str, Attribute], rules: Rules
+        self, searches: list[LoggedSearch], attributes: dict[str, Attribute], rules: Rules
     ) -> None:
         self.searches, self._k = searches, rules.k
         windows = [search.window for search in searches]
@@ -199,7 +199,9 @@ def _distinct_groups(windows: list[Window]) -> tuple[dict[str, list[GroupValue]]
     return {name: values[one_row].tolist() for name, values in by_row.items()}, sets
 
 
-def _candidates(search: Search, groups: Mapping[str, Any], reranker: "Reranker") -> Candidates:
+def _candidates(
+    search: LoggedSearch, groups: Mapping[str, Any], reranker: "Reranker"
+) -> Candidates:
     """A constraint by itself is tried on the utilities that were served."""
     window = search.window
     features = {

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from reranker.audit.measures.batch import Membership, Stage, ranks_needed
+from reranker.audit.measures.batch import GroupMembers, Stage, ranks_needed
 from reranker.core.measures import Floats, Ints, top_rows
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Planned:
 
 def planned(
     plans: "Iterable[tuple[Ints, RankingDistribution]]",
-    attributes: Collection[Membership],
+    attributes: Collection[GroupMembers],
     k: int | None,
 ) -> Planned:
     """`plans` has, for each list of a batch, its rows and the plan that orders them."""
@@ -67,6 +67,10 @@ def estimator(stages: "Mapping[str, Reranker | None]") -> str | None:
         if reranker and (reranker.model or follows_merit(reranker)):
             return name
     return None
+
+
+def reorders(reranker: "Reranker") -> bool:
+    return bool(reranker.model) or reranker.policy is not None
 
 
 def has_policy(stages: "Mapping[str, Reranker | None]") -> bool:

@@ -38,7 +38,7 @@ class Part:
     offsets: Ints
 
 
-class Run:
+class RunTable:
     """`frame` has each list's rows together, under one `qid`; `heads` has a row for each list."""
 
     def __init__(
@@ -60,8 +60,8 @@ class Run:
         self.frame = table
         # Sorted, so that the order of the rows does not decide the intervals.
         self.queries: Ints = pd.factorize(self.heads["qid"], sort=True)[0]
-        self.blocks = np.random.default_rng(0).permutation(self.queries.max() + 1) % BLOCKS
-        self.blocks = self.blocks[self.queries]
+        block_of_query = np.random.default_rng(0).permutation(self.queries.max() + 1) % BLOCKS
+        self.blocks = block_of_query[self.queries]
         self.documents: Ints = pd.factorize(table["docno"])[0]
         self._read_order()
 
@@ -124,8 +124,11 @@ class Run:
 
     def sorted_rows(self, part: Part) -> tuple[Ints, Ints | None]:
         """Each list's rows best first and, if any tie, a number for each row's tie."""
-        keys = [] if self._scores is None else [self._scores[part.rows]]
-        keys += [] if self._ranks is None else [-self._ranks[part.rows]]
+        keys = []  # the last one decides first
+        if self._scores is not None:
+            keys.append(self._scores[part.rows])
+        if self._ranks is not None:
+            keys.append(-self._ranks[part.rows])
         order = np.arange(part.offsets[-1])
         for key in keys:
             order = order[rank_order(key[order], part.offsets)]
@@ -144,8 +147,9 @@ class Run:
         # NDKL and the examples need one order. A hash of the ids owes nothing to the table's.
         tied = np.flatnonzero(np.bincount(ties)[ties[order]] > 1)
         ids = self.frame["docno"].iloc[part.rows].take(order[tied]).to_numpy(object)
-        hashes = pd.util.hash_array(ids, categorize=False) >> np.uint64(33)
-        order[tied] = order[tied][np.argsort(ties[order[tied]] << 31 | hashes.astype(np.int64))]
+        hashes = pd.util.hash_array(ids, categorize=False) >> np.uint64(33)  # 31 bits are left
+        tie_then_hash = ties[order[tied]] << 31 | hashes.astype(np.int64)
+        order[tied] = order[tied][np.argsort(tie_then_hash)]
         return order, ties
 
     def sample(self, count: int) -> pd.DataFrame:
@@ -168,7 +172,8 @@ class Run:
                     f"{self._source}, column {column!r} holds {word[:40]!r}. "
                     "Write 1 or 0, yes or no, or true or false."
                 )
-        blank = np.nan if 0 in map(ANSWERS.get, words) else 0.0
+        some_say_no = any(ANSWERS.get(word) == 0 for word in words)
+        blank = np.nan if some_say_no else 0.0
         return np.array([*(ANSWERS.get(word, blank) for word in words), blank])[codes]
 
     def period(self) -> tuple[pd.Timestamp, pd.Timestamp] | None:
@@ -193,11 +198,11 @@ class Run:
                 if self._scores is None:  # a constraint then has only this to go by
                     self.frame = table.assign(rank=self._ranks)
         self.is_ordered = self._ranks is not None or self._scores is not None
-        if self._ranks is not None:
-            if blank := np.isnan(self._ranks).sum():
-                self.notes.append(f"{counted(blank, 'row')} with no rank counted as never shown.")
-        elif self._scores is not None and (blank := np.isnan(self._scores).sum()):
-            self.notes.append(f"{counted(blank, 'row')} with no score went last.")
+        order, fate = self._ranks, "with no rank counted as never shown"
+        if order is None:
+            order, fate = self._scores, "with no score went last"
+        if order is not None and np.isnan(order).any():
+            self.notes.append(f"{counted(np.isnan(order).sum(), 'row')} {fate}.")
         # Ranks count from 0, or from 1.
         self._first_rank = 0 if self._ranks is None else min(np.nanmin(self._ranks), 1)
         if self._first_rank < 0:
@@ -233,7 +238,8 @@ class Run:
         # It is joined as the label of one stand-in document, to match queries as labels do.
         judged = qrels.filter(["qid", "query"]).take(order[offsets[:-1]])
         ours = join_labels(self.heads.assign(docno="-"), judged.assign(docno="-", label=ideal))
-        if (missing := len(judged) - ours.dropna(subset="label")["qid"].nunique()) > 0:
+        missing = len(judged) - ours.dropna(subset="label")["qid"].nunique()
+        if missing > 0:
             self.notes.append(
                 f"Left out: {counted(missing, 'judged query', 'judged queries')} with no results."
             )

@@ -28,7 +28,7 @@ MAX_GUESSED = 0.1  # of the searches, for a pass
 
 
 @dataclass(slots=True)
-class Search:
+class LoggedSearch:
     """One page that a visitor got."""
 
     record: Impression
@@ -99,8 +99,7 @@ class Log:
     @property
     def pages_only(self) -> bool:
         """Whether too many pages have no known candidates for the log to stand by itself."""
-        borrowed = self._borrowed()
-        return borrowed["other query"] + borrowed["nowhere"] > MAX_GUESSED * self.searches
+        return self._guessed() > MAX_GUESSED * self.searches
 
     def records(self) -> Iterator[Impression]:
         """The chosen index's records."""
@@ -113,9 +112,11 @@ class Log:
                 served.window, served.engines_window = served.window or served.engines_window, None
                 yield record
 
-    def batches(self, source: GroupSource | None, keep_features: bool) -> Iterator[list[Search]]:
+    def batches(
+        self, source: GroupSource | None, keep_features: bool
+    ) -> Iterator[list[LoggedSearch]]:
         """Searches with the same attributes and arm, about `BATCH_ROWS` documents at a time."""
-        waiting: dict[tuple[str | None, ...], list[Search]] = {}
+        waiting: dict[tuple[str | None, ...], list[LoggedSearch]] = {}
         rows = 0
         for search in self._searches(source):
             if not keep_features:
@@ -155,8 +156,7 @@ class Log:
     def doubts(self, shares_stated: bool) -> Iterator[str]:
         """Why this log cannot show that a ranking is fair."""
         if self.pages_only and not shares_stated:
-            borrowed = self._borrowed()
-            share = percent((borrowed["other query"] + borrowed["nowhere"]) / self.searches)
+            share = percent(self._guessed() / self.searches)
             yield (
                 f"For {share} of the searches, the log does not say who else matched the query. "
                 "Give each group's share of the candidates with --share."
@@ -205,12 +205,17 @@ class Log:
     def _borrowed(self) -> Counter[str]:
         return sum((catalogue.borrowed for catalogue in self._catalogues.values()), Counter())
 
+    def _guessed(self) -> int:
+        """How many pages have candidates that no record states for their query."""
+        borrowed = self._borrowed()
+        return borrowed.total() - borrowed["same query"]
+
     def _omissions(self) -> str:
         parts = [f"{counted(n, 'search', 'searches')} {why}" for why, n in self._left_out.items()]
         torn = [f"{counted(self._torn.total(), 'line')} cut short"] if self._torn else []
         return "; ".join(parts + torn)
 
-    def _searches(self, source: GroupSource | None) -> Iterator[Search]:
+    def _searches(self, source: GroupSource | None) -> Iterator[LoggedSearch]:
         """A hit outside its own window may be in a later record's, so its page waits on disk."""
         with tempfile.TemporaryFile() as waiting:
             for record in filter(self._is_measured, self.records()):
@@ -218,7 +223,8 @@ class Log:
                 if window and window.ids and window.groups:
                     self._check(record, window)
                     documents = catalogue.add(record.user_query, window)
-                    if shown := _positions(record, window):
+                    shown = _positions(record, window)
+                    if shown:
                         yield self._search(record, window, documents, shown)
                         continue
                 else:
@@ -259,9 +265,9 @@ class Log:
 
     def _search(
         self, record: Impression, window: Window, documents: Ints, shown: list[int]
-    ) -> Search:
+    ) -> LoggedSearch:
         served = record.evenrank
-        search = Search(record, served, window, documents, shown, self._seconds(record))
+        search = LoggedSearch(record, served, window, documents, shown, self._seconds(record))
         self.first_second = min(self.first_second, search.seconds)
         self.last_second = max(self.last_second, search.seconds)
         if search.is_first_page:

@@ -22,7 +22,7 @@ BLOCKS = 500  # lists are dealt into this many blocks, and the bootstrap resampl
 
 
 @dataclass(frozen=True)
-class Membership:
+class GroupMembers:
     """Which rows belong to which groups of one attribute.
 
     A *kind* is one distinct set of groups. Kind i has `groups[offsets[i]:offsets[i + 1]]`, and
@@ -51,7 +51,7 @@ class Membership:
         positions, entries = expand(self.offsets, kinds)
         return positions, self.groups[entries]
 
-    def take(self, rows: Ints | slice) -> "Membership":
+    def take(self, rows: Ints | slice) -> "GroupMembers":
         return replace(self, kinds=self.kinds[rows])
 
     def label(self, row: int) -> str | None:
@@ -69,7 +69,7 @@ class Attribute:
         self._groups: list[int] = []
         self._offsets = [0, 0]
 
-    def members(self, cells: "pd.Series[Any]") -> Membership:
+    def members(self, cells: "pd.Series[Any]") -> GroupMembers:
         codes, distinct = pd.factorize(cells)
         kinds = np.array([*map(self._kind, distinct.tolist()), 0])  # a missing cell's code is -1
         if len(self.numbers) > MAX_GROUPS:
@@ -79,7 +79,7 @@ class Attribute:
             )
         names = pd.array(list(self.numbers), dtype="str")
         groups = np.array(self._groups, dtype=np.int64)
-        return Membership(kinds[codes], groups, np.array(self._offsets), names)
+        return GroupMembers(kinds[codes], groups, np.array(self._offsets), names)
 
     def _kind(self, cell: str) -> int:
         value = self._spellings[cell]
@@ -93,7 +93,7 @@ class Attribute:
 
 def memberships(
     frame: pd.DataFrame, attributes: dict[str, Attribute], lone: str = "group"
-) -> dict[str, Membership]:
+) -> dict[str, GroupMembers]:
     """Each attribute of a table and, last, their intersection if there are several."""
     columns = dict(group_columns(frame))
     if len(columns) > 1:
@@ -127,7 +127,7 @@ def without_groups(frame: pd.DataFrame, labels: Collection[str]) -> pd.DataFrame
 
 def ranks_needed(k: int | None) -> int | None:
     """How deep a stage's rankings must go for an audit of depth k."""
-    return k and max(k, RANKS_KEPT)
+    return None if k is None else max(k, RANKS_KEPT)
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,7 @@ class Batch:
     offsets: Ints
     blocks: Ints  # each list's unit of resampling
     documents: Ints  # by row, numbered across all batches
-    attributes: Mapping[str, Membership]
+    attributes: Mapping[str, GroupMembers]
     stages: dict[str, Stage] = field(default_factory=dict)
     labels: Floats | None = None  # NaN is unjudged
     ideal: Floats | None = None  # each list's ideal DCG, given with the labels
@@ -211,7 +211,9 @@ class Batch:
     @cached_property
     def counted(self) -> Floats:
         """By list: 1 if its rows count as candidates, else 0."""
-        return np.ones(len(self.blocks)) * (self.is_first_page is None or self.is_first_page)
+        if self.is_first_page is None:
+            return np.ones(len(self.blocks))
+        return np.asarray(self.is_first_page, np.float64)
 
     def per_list(self, values: Floats) -> Floats:
         return np.add.reduceat(values, self.offsets[:-1])

@@ -68,7 +68,7 @@ class Roster:
 
     def sampled(self, tally: Tally, stage: str) -> dict[str, Floats]:
         """Each sampled sum that a ratio is made of, and each sampled ratio."""
-        lists = _required(tally.get("lists"))[1]
+        lists = tally.sum("lists")[1]
         needed = {"within_own", "within_rest", "contested"}.union(*RATES.values())
         # The products are small: BLAS's threads only slow them, many times over on a busy machine.
         with threadpool_limits(1, "blas"):
@@ -127,7 +127,7 @@ def estimate(
         for attribute, roster in groups.items():
             keys = {"stage": title, "attribute": attribute}
             unknown = {
-                name: _required(tally.get(f"unknown_{name}", stage, attribute))
+                name: tally.sum(f"unknown_{name}", stage, attribute)
                 for name in ("count", "selected", "exposure")
             }
             columns = _groups(tally, roster, stage, unknown, rules)
@@ -149,7 +149,7 @@ def estimate(
 
 def compare_arms(arms: Mapping[str, Tally], roster: Roster) -> pd.DataFrame:
     """A row for each arm of an experiment: what its visitors saw and clicked."""
-    searches = {arm: _required(tally.get("lists"))[0].sum() for arm, tally in arms.items()}
+    searches = {arm: tally.sum("lists")[0].sum() for arm, tally in arms.items()}
     baseline = max(arms, key=lambda arm: (arm == "none", arm == "default", searches[arm]))
     figures = {}
     for arm, tally in arms.items():
@@ -171,11 +171,6 @@ def compare_arms(arms: Mapping[str, Tally], roster: Roster) -> pd.DataFrame:
         for name, values in (own | changes).items():
             rows[arm] |= {key: float(value) for key, value in with_interval(name, values).items()}
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("arm")
-
-
-def _required(sums: Floats | None) -> Floats:
-    assert sums is not None  # every batch adds to this sum
-    return sums
 
 
 def _of_worst_group(sampled: Floats) -> Floats:
@@ -220,7 +215,7 @@ def _groups(
     # With stated shares, `base` is what those shares make of the results; otherwise it is `count`.
     count, base = roster.sums(tally, "count").sum(axis=1), sampled["count"][0]
     exposure, clicks = sampled["exposure"][0], sampled["merit_clicks"][0]
-    known_count, known_exposure = _required(tally.get("known", stage, roster.attribute))
+    known_count, known_exposure = tally.sum("known", stage, roster.attribute)
     due = roster.sums(tally, "due", stage).sum(axis=1)
     first_place = rules.weights(1)[0]
     columns = {
@@ -271,8 +266,8 @@ def _lowest(groups: dict[str, Any]) -> dict[str, float]:
 
 
 def _ranks(tally: Tally, roster: Roster, stage: str, k: int | None) -> dict[str, Any]:
-    known = _required(tally.get("known_by_rank", stage, roster.attribute))[:k]
-    by_rank = _required(tally.get("by_rank", stage, roster.attribute))
+    known = tally.sum("known_by_rank", stage, roster.attribute)[:k]
+    by_rank = tally.sum("by_rank", stage, roster.attribute)
     ranks = np.flatnonzero(known)
     return {
         "group": pd.array(roster.names[: len(by_rank)], dtype="str").repeat(len(ranks)),

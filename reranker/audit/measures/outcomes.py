@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from reranker.audit.measures.batch import MAX_GROUPS, Membership, distinct, sums
+from reranker.audit.measures.batch import MAX_GROUPS, GroupMembers, distinct, sums
 from reranker.audit.measures.estimates import Roster
 from reranker.audit.measures.intervals import ratio_range
 from reranker.audit.measures.rules import FOUR_FIFTHS
@@ -15,7 +15,7 @@ from reranker.core.measures import Floats, Ints, ratio
 def outcome_rates(
     decisions: Floats,
     documents: Ints,
-    attributes: Mapping[str, Membership],
+    attributes: Mapping[str, GroupMembers],
     rosters: Mapping[str, Roster],
 ) -> pd.DataFrame:
     """A row for each attribute and group. `decisions` has 1, 0 or NaN (undecided) for each row.
@@ -30,7 +30,7 @@ def outcome_rates(
     return pd.concat(parts, ignore_index=True)
 
 
-def _rates(is_yes: Floats, documents: Ints, members: Membership, roster: Roster) -> pd.DataFrame:
+def _rates(is_yes: Floats, documents: Ints, members: GroupMembers, roster: Roster) -> pd.DataFrame:
     size = len(roster.names)
     rows, groups = members.of()
     pairs = documents[rows] * MAX_GROUPS + groups

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reranker.audit.measures.batch import Batch, ClickRates, Membership, Stage, sums
+from reranker.audit.measures.batch import Batch, ClickRates, GroupMembers, Stage, sums
 from reranker.core.measures import Floats, Ints, discounts, gains, rank_order, ratio, top_rows
 
 
@@ -64,7 +64,7 @@ def target_exposure(batch: Batch, labels: Floats, attention: Floats) -> Floats:
     return target
 
 
-def ndkl(batch: Batch, stage: Stage, members: Membership, window_shares: Floats) -> Floats:
+def ndkl(batch: Batch, stage: Stage, members: GroupMembers, window_shares: Floats) -> Floats:
     """How far each prefix's mix of groups is from the query's own, averaged with nDCG's discount.
 
     `window_shares` holds, for each row, its kind's share of the query's rows of known group.

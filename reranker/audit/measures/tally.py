@@ -11,7 +11,7 @@ from reranker.audit.measures.batch import (
     MAX_GROUPS,
     RANKS_KEPT,
     Batch,
-    Membership,
+    GroupMembers,
     Stage,
     distinct,
     expand,
@@ -28,7 +28,7 @@ EVERY = ""  # in place of a stage or an attribute, for a sum that is the same fo
 class Cells:
     """The pairs of a list and a group that occur in a batch, for one attribute."""
 
-    def __init__(self, batch: Batch, members: Membership) -> None:
+    def __init__(self, batch: Batch, members: GroupMembers) -> None:
         self.members = members
         self.rows, groups = members.of()
         width = max(len(members.names), 1)
@@ -95,6 +95,12 @@ class Tally:
 
     def get(self, name: str, stage: str = EVERY, attribute: str = EVERY) -> Floats | None:
         return self._sums.get((name, stage, attribute), self._sums.get((name, EVERY, attribute)))
+
+    def sum(self, name: str, stage: str = EVERY, attribute: str = EVERY) -> Floats:
+        """`get`, for a sum that every batch adds to."""
+        found = self.get(name, stage, attribute)
+        assert found is not None
+        return found
 
     def documents(self, attribute: str, groups: int) -> tuple[Floats, int]:
         """How many distinct documents each group has, and how many have any group."""
@@ -228,7 +234,7 @@ class Tally:
         self._add("known", stage, attribute, np.array([known_count, known_exposure.sum()]))
         return got, available
 
-    def _add_ranks(self, name: str, attribute: str, stage: Stage, members: Membership) -> None:
+    def _add_ranks(self, name: str, attribute: str, stage: Stage, members: GroupMembers) -> None:
         rows, ranks, chances = stage.rows, stage.ranks, stage.chances
         if stage.ties is not None:
             # Each place of a tie goes to all its rows equally. One row stands for each kind.

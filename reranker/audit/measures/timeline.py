@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from reranker.audit.measures.batch import Batch, Membership, sums
+from reranker.audit.measures.batch import Batch, GroupMembers, sums
 from reranker.core.measures import Floats, Ints
 
 # In seconds, from a minute to about a year. Each divides the next, so periods merge exactly.
@@ -31,16 +31,13 @@ class Timeline:
                 self._sums.pop(attribute, None)
                 continue
             fresh = self._by_period(batch, members, seconds, promised, delivered)
-            both = pd.concat([self._sums.get(attribute), fresh])
-            both["start"] -= both["start"] % self._width
-            self._sums[attribute] = both.groupby(["start", "group"], as_index=False).sum()
+            self._sums[attribute] = self._merged(pd.concat([self._sums.get(attribute), fresh]))
 
     def shares(self) -> pd.DataFrame | None:
         """A row for each attribute, period and group, with shares of the known exposure."""
         parts = []
         for attribute, frame in self._sums.items():
-            frame = frame.assign(start=frame["start"] - frame["start"] % self._width)
-            frame = frame.groupby(["start", "group"], as_index=False).sum()
+            frame = self._merged(frame)
             known = frame[frame["group"] == KNOWN].set_index("start")
             rows = frame[frame["group"] != KNOWN].reset_index(drop=True)
             totals = known.loc[rows["start"]].reset_index(drop=True)
@@ -56,8 +53,18 @@ class Timeline:
             parts.append(pd.DataFrame(columns))
         return pd.concat(parts, ignore_index=True) if parts else None
 
+    def _merged(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """One row for each group and period, at the present width."""
+        frame = frame.assign(start=frame["start"] - frame["start"] % self._width)
+        return frame.groupby(["start", "group"], as_index=False).sum()
+
     def _by_period(
-        self, batch: Batch, members: Membership, seconds: Ints, promised: Floats, delivered: Floats
+        self,
+        batch: Batch,
+        members: GroupMembers,
+        seconds: Ints,
+        promised: Floats,
+        delivered: Floats,
     ) -> pd.DataFrame:
         starts, periods = np.unique(seconds - seconds % self._width, return_inverse=True)
         names = [*members.names, KNOWN]

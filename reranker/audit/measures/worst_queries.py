@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from reranker.audit.measures.batch import Membership, sums
+from reranker.audit.measures.batch import GroupMembers, sums
 from reranker.audit.measures.tally import Detail
 from reranker.core.measures import Floats, Ints, ratio
 
@@ -70,7 +70,7 @@ class QueryTotals:
 
 
 def example(
-    ids: Sequence[str], members: Membership, ranks: Floats, group: str, k: int | None
+    ids: Sequence[str], members: GroupMembers, ranks: Floats, group: str, k: int | None
 ) -> Example:
     """One list's first results, and the best placed members of `group` that were not among them.
 
@@ -98,7 +98,8 @@ def _most_lost(
     lists: Ints, count: int, at_parity: Floats, got: Floats, available: Floats
 ) -> tuple[Ints, dict[str, Floats]]:
     """Of pairs of a list and a group: each list's worst pair (-1 if none), and its figures."""
-    lost, most, chosen = at_parity - got, np.full(count, -np.inf), np.full(count, -1)
+    lost = at_parity - got
+    most, chosen = np.full(count, -np.inf), np.full(count, -1)
     np.maximum.at(most, lists, lost)
     candidates = np.flatnonzero(lost == most[lists])
     chosen[lists[candidates]] = candidates

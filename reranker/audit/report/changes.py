@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from math import isnan
 from typing import Any
 
-from reranker.audit.measures.concentration import Concentration
 from reranker.audit.measures.estimates import MAX_UNSUPPORTED
 from reranker.audit.measures.rules import FOUR_FIFTHS
 from reranker.audit.pricing import CostEstimate
@@ -88,7 +87,7 @@ def between_arms(result: Result) -> Iterator[str]:
 
 def _gap_change(result: Result, before: str, after: str, verb: str) -> Iterator[str]:
     for attribute in result.crowded:
-        was, now = (Concentration.of(result.groups(s, attribute)) for s in (before, after))
+        was, now = (result.spread(attribute, stage) for stage in (before, after))
         if was.judged:
             yield (
                 f"The number of groups under three quarters of their due {verb} from "

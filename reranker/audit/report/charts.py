@@ -145,7 +145,8 @@ def timeline_chart(result: Result) -> dict[str, Any] | None:
     rows = rows.assign(x=(100 * ((rows["start"] + width / 2 - start) / (end - start))).round(2))
     panels, overall = [], overall_shares(rows).set_index("group")
     for name in charted_groups(result, result.attribute):
-        if len(points := rows[rows["group"] == name]):
+        points = rows[rows["group"] == name]
+        if len(points):
             highest = points[["promised", "delivered"]].to_numpy().max()
             panels.append(
                 {

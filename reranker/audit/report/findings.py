@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from reranker.audit.measures.concentration import MIN_DUE, Concentration, losers
+from reranker.audit.measures.concentration import MIN_DUE, losers
 from reranker.audit.measures.estimates import DEPTHS
 from reranker.audit.measures.rules import FOUR_FIFTHS, NEARLY_EQUAL, STRAY_DOCUMENTS
 from reranker.audit.measures.timeline import overall_shares
@@ -50,6 +50,11 @@ def finding(result: Result, stage: str, cost: CostEstimate | None) -> Finding:
     if view.coverage is not None:
         share = f"{percent(view.coverage)} of searches" if view.coverage else "No search"
         headline += f" {share} got a fair page."
+    return Finding(verdict, headline, _details(view, verdict, cost))
+
+
+def _details(view: Result, verdict: str, cost: CostEstimate | None) -> list[str]:
+    """The sentences under the real ranking's headline."""
     low = view.lowest("exposure_ratio")
     # Doubts explain why there is no pass, so beside a gap they can wait until the end.
     doubts = view.doubts()
@@ -68,7 +73,7 @@ def finding(result: Result, stage: str, cost: CostEstimate | None) -> Finding:
         )
     details += [*changes.on_the_way(view), *changes.between_arms(view), *_promise(view)]
     details += [*_absent(view), *(doubts if verdict == "gap" else [])]
-    return Finding(verdict, headline, details)
+    return details
 
 
 def has_ranking_gap(result: Result) -> bool:
@@ -99,7 +104,7 @@ def _verdict(result: Result) -> tuple[str, str]:
 def _ranking_gaps(result: Result) -> Iterator[str]:
     """Each way in which a group is behind, the plainest first."""
     for attribute in result.crowded:
-        spread = Concentration.of(result.groups(None, attribute))
+        spread = result.spread(attribute)
         if spread.short:
             yield (
                 f"{spread.short:,} of the {spread.judged:,} {_groups_of(attribute)} that turn up "
@@ -138,7 +143,7 @@ def _outcome_gap(result: Result) -> Iterator[str]:
 
 def _none_short(result: Result) -> Iterator[str]:
     for attribute in result.crowded:
-        spread = Concentration.of(result.groups(None, attribute))
+        spread = result.spread(attribute)
         if spread.judged and not spread.short:
             yield (
                 f"None of the {spread.judged:,} {_groups_of(attribute)} that turn up often enough "
@@ -157,8 +162,7 @@ def _highest(result: Result, low: Row, measure: str) -> Row:
 
 def _many_groups(result: Result) -> Iterator[str]:
     for attribute in result.crowded:
-        groups = result.groups(None, attribute)
-        spread = Concentration.of(groups)
+        spread = result.spread(attribute)
         if isnan(spread.gini):
             continue
         basis = "relevance" if result.due_follows_merit else "results"
@@ -173,9 +177,10 @@ def _many_groups(result: Result) -> Iterator[str]:
             f"{result.top}. A group is judged once its due equals {MIN_DUE} showings in first "
             f"place, and {spread.judged:,} have reached that."
         )
-        worst = losers(groups, 3)
+        worst = losers(result.groups(None, attribute), 3)
         parts = (worst["received"] / worst["due"]).items()
-        if names := [f"{quoted(name)} ({percent(part)} of its due)" for name, part in parts]:
+        names = [f"{quoted(name)} ({percent(part)} of its due)" for name, part in parts]
+        if names:
             yield f"Those who lose most: {listed(names)}."
 
 
@@ -190,7 +195,8 @@ def _outcome_pair(result: Result) -> tuple[Row, Row] | None:
 
 
 def _outcome(result: Result) -> Iterator[str]:
-    if pair := _outcome_pair(result):
+    pair = _outcome_pair(result)
+    if pair:
         behind, ahead = (
             f"{row['people_chosen']:,} of {row['people']:,} people in {quoted(row['group'])} "
             f"({percent(row['selection_rate'])})"
@@ -283,7 +289,7 @@ def _missing_labels(result: Result) -> Iterator[str]:
 
 
 def _combinations(result: Result, low: Row) -> Iterator[str]:
-    rows = result.by_group[result.by_group["stage"] == result.audited]
+    rows = result.stage_rows()
     alone = rows.loc[rows["attribute"] != result.attribute, "exposure_ratio"].min()
     if low["exposure_ratio"] < FOUR_FIFTHS <= alone:
         yield (
@@ -328,7 +334,8 @@ def _promise(result: Result) -> Iterator[str]:
 
 def _absent(result: Result) -> Iterator[str]:
     groups = result.groups()
-    if names := [quoted(name) for name in groups.index[groups["count"] == 0]]:
+    names = [quoted(name) for name in groups.index[groups["count"] == 0]]
+    if names:
         yield (
             f"Never retrieved: {listed(names)}. Such a group has no ratio, and reordering cannot "
             "help it."

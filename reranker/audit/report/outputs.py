@@ -10,7 +10,6 @@ import msgspec
 import pandas as pd
 
 from indexer.basics.atomic import write_text
-from reranker.audit.measures.concentration import Concentration
 from reranker.audit.measures.intervals import MIN_QUERIES
 from reranker.audit.measures.rules import STRAY_DOCUMENTS, STRAY_SHARE
 from reranker.audit.measures.tally import MAX_GROUPS_WITH_INTERVALS
@@ -86,7 +85,7 @@ class Audit(Result):
             attribute: {
                 "groups": self.groups(stage, attribute).to_dict("index"),
                 "unknown": self.part(self.unknown, stage, attribute).to_dict("records")[0],
-                "concentration": Concentration.of(self.groups(stage, attribute)),
+                "concentration": self.spread(attribute, stage),
             }
             for attribute in self.attributes
         }
@@ -113,7 +112,7 @@ class Audit(Result):
         return {"column": self.outcome, **attributes[self.attribute], **several}
 
     def _notes(self) -> Iterator[str]:
-        groups = self.by_group[self.by_group["stage"] == self.audited]
+        groups = self.stage_rows()
         if len(self.groups()) > MAX_GROUPS_WITH_INTERVALS:
             yield f"Past {MAX_GROUPS_WITH_INTERVALS} groups, their ratios have no intervals."
         elif groups["exposure_low"].isna().all():

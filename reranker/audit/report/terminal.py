@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from reranker.audit.measures.concentration import losers
 from reranker.audit.measures.estimates import DEPTHS
@@ -53,15 +54,22 @@ def _group_table(result: Result, stage: str, attribute: str) -> str:
                 ratio_text(row["exposure_ratio"]),
                 percent(row["selection_rate"]),
                 ratio_text(row["impact_ratio"]),
-                "below 0.80" if row["flagged"] else "" if row["compared"] else "not compared",
+                _remark(row),
             ]
             for name, row in lowest.to_dict("index").items()
         ]
     if len(groups) > len(rows):
         rows.append([f"({len(groups) - len(rows):,} more)", *[""] * len(header)])
-    if unknown := result.part(result.unknown, stage, attribute)["count"].item():
+    unknown = result.part(result.unknown, stage, attribute)["count"].item()
+    if unknown:
         rows.append(["(unknown)", f"{unknown:,}", *[""] * (len(header) - 1)])
     return _aligned([[attribute, *header], *rows])
+
+
+def _remark(group: Mapping[Any, Any]) -> str:
+    if not group["compared"]:
+        return "not compared"
+    return "below 0.80" if group["flagged"] else ""
 
 
 def _stage_table(result: Result) -> str:

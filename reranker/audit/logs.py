@@ -1,6 +1,5 @@
 """Audit an impression log, a batch of searches at a time."""
 
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -13,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from indexer.errors import EvenrankError
-from reranker.audit.inputs.catalogue import GroupSource
+from reranker.audit.inputs.catalogue import GroupSource, lot
 from reranker.audit.inputs.pages import DRAWN, ENGINE, MODEL, SERVED, LoggedPages, blocks_of
 from reranker.audit.inputs.plans import estimator, follows_merit, has_policy, reorders
 from reranker.audit.inputs.searches import Log, LoggedSearch, is_constrained
@@ -205,14 +204,11 @@ class _Traffic:
         return replace(batch, clicks=clicks, merit=clicks.rates[0])
 
     def _keep_sample(self, searches: list[LoggedSearch]) -> None:
-        """Those whose ids hash lowest are kept, so the order of the log does not choose them."""
         for search in searches:
-            if search.is_first_page and search.served.ranking and not is_constrained(search.served):
-                query_id, window = search.record.query_id, search.window
-                scores = np.array(
-                    window.engine_scores if search.served.shadow else window.utilities
-                )
-                key = zlib.crc32(query_id.encode()), query_id
+            served, window = search.served, search.window
+            if search.is_first_page and served.ranking and not is_constrained(served):
+                scores = np.array(window.engine_scores if served.shadow else window.utilities)
+                key = lot(search.record), search.record.query_id
                 self._sampled[key] = search.documents[: len(scores)], scores
         for key in sorted(self._sampled)[MAX_SAMPLE:]:
             del self._sampled[key]

@@ -316,3 +316,16 @@ def test_a_log_that_grows_past_the_groups_with_intervals_keeps_its_sums(tmp_path
     monkeypatch.setattr("reranker.audit.inputs.searches.BATCH_ROWS", 100)
     columns = ["count", "documents", "due", "received"]
     assert_allclose(audit_log(path).groups()[columns], compare(table).groups()[columns])
+
+
+def test_borrowed_candidates_owe_nothing_to_the_order_of_the_log(tmp_path):
+    fair = list(impressions(TABLE, repeats=2))
+    # Ten queries never have a window. The others have two, of different lengths.
+    short = impressions(TABLE[TABLE["rank"] <= 15])
+    records = [*fair[:30], *(replace(one, query_id=f"t{one.query_id}") for one in short)][:60]
+    records += [engines_page(one, with_window=False) for one in fair[40:]]
+    forward, backward = (
+        audit_log(write_log(tmp_path / "log", order)).overall.loc["served"]
+        for order in (records, records[::-1])
+    )
+    assert_allclose(forward, backward)

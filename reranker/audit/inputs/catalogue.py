@@ -1,5 +1,6 @@
 """The documents that a log has named, for counting them and for pages that have no window."""
 
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -19,6 +20,11 @@ Groups = tuple[tuple[str, GroupValue], ...]  # a document's value of each attrib
 GroupSource = Callable[[str, list[str]], pd.DataFrame | None]
 
 
+def lot(record: Impression) -> int:
+    """A number to choose among searches by, so that the order of the log does not choose."""
+    return zlib.crc32(record.query_id.encode())
+
+
 class Catalogue:
     """Numbers one index's documents, and remembers their groups and each query's window."""
 
@@ -27,14 +33,13 @@ class Catalogue:
         self._ids, self._groups = ids, groups
         self._numbers: dict[str, int] = {}
         self._shared: dict[Groups, Groups] = {}  # so that equal values are stored once
-        self._windows: dict[str, Ints] = {}
+        self._windows: dict[str, tuple[int, Ints]] = {}  # with the `lot` of the search that had it
         self._all_windows: list[Ints] = []
         self._attributes: tuple[str, ...] = ()
-        self._turn = 0
         self.wanted: set[str] = set()  # hits that were outside any window when they were read
         self.borrowed: Counter[str] = Counter()  # pages, by where their candidates came from
 
-    def add(self, query: str, window: Window) -> Ints:
+    def add(self, record: Impression, window: Window) -> Ints:
         """The number of each document of a logged window."""
         try:
             numbers = list(map(self._numbers.__getitem__, window.ids))
@@ -45,14 +50,16 @@ class Catalogue:
                 for docno, values in rows
             ]
         documents = np.array(numbers)
-        if len(self._windows) < MAX_WINDOWS_KEPT:
-            self._windows.setdefault(query, documents)
+        kept = self._windows.get(record.user_query)
+        is_new = kept is None and len(self._windows) < MAX_WINDOWS_KEPT
+        if is_new or (kept is not None and lot(record) < kept[0]):
+            self._windows[record.user_query] = lot(record), documents
         self._attributes = self._attributes or tuple(window.groups)
         return documents
 
     def look_up(self, index: str, source: GroupSource | None) -> None:
         """After the last window: ask `source` for the groups of hits that were in none."""
-        self._all_windows = list(self._windows.values())
+        self._all_windows = [self._windows[query][1] for query in sorted(self._windows)]
         missing = sorted(self.wanted - self._numbers.keys())
         table = source(index, missing) if source and missing else None
         if table is not None:
@@ -79,17 +86,19 @@ class Catalogue:
         return window, np.array([self._number(docno) for docno in window.ids])
 
     def _with_borrowed_candidates(self, record: Impression) -> list[int]:
-        """The page, then the rest of a window for the same query, or else for each other in turn.
+        """The page, then the rest of a window for the same query, or else for some other.
 
         A hit that the window lacks replaces a document of its own group, which keeps the mix.
         """
         hits = [self._number(docno) for docno in record.query_response_hit_ids]
-        window, origin = self._windows.get(record.user_query), "same query"
-        if window is None and self._all_windows:
-            window, origin = self._all_windows[self._turn % len(self._all_windows)], "other query"
-            self._turn += 1
-        self.borrowed["nowhere" if window is None else origin] += 1
-        candidates, shown = [] if window is None else window.tolist(), set(hits)
+        origin, candidates = "nowhere", []
+        if record.user_query in self._windows:
+            origin, candidates = "same query", self._windows[record.user_query][1].tolist()
+        elif self._all_windows:
+            window = self._all_windows[lot(record) % len(self._all_windows)]
+            origin, candidates = "other query", window.tolist()
+        self.borrowed[origin] += 1
+        shown = set(hits)
         others: defaultdict[Groups, list[int]] = defaultdict(list)
         for number in candidates:
             if number not in shown:

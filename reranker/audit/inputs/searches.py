@@ -222,7 +222,7 @@ class Log:
                 catalogue, window = self._catalogues[record.evenrank.index], record.evenrank.window
                 if window and window.ids and window.groups:
                     self._check(record, window)
-                    documents = catalogue.add(record.user_query, window)
+                    documents = catalogue.add(record, window)
                     shown = _positions(record, window)
                     if shown:
                         yield self._search(record, window, documents, shown)

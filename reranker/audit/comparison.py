@@ -83,6 +83,11 @@ def compare(
     notes = [*table.notes, *([meter.clicks.model.note] if meter.clicks else [])]
     if table.has_gaps:
         notes.append("Some ranks are missing from the table. They were left empty.")
+    if not pages_only and _seems_cut(table, rules.k):
+        notes.append(
+            f"The lists end at {np.diff(table.offsets).max()} results. If the searches had more "
+            "candidates, export those too: a gap in who gets this far does not show here."
+        )
     outcomes = None
     if outcome:
         decisions = table.answers(outcome)
@@ -121,6 +126,12 @@ def compare(
             losses = by_list[real]["exposure_lost"][by_list[real]["qid"] == worst.qid]
             audit.examples[str(worst.qid)] = meter.example(losses.idxmax(), str(worst.group))
     return audit
+
+
+def _seems_cut(table: RunTable, k: int | None) -> bool:
+    """Whether most lists stop at one length a little past k, as pages of 20 or 24 do."""
+    sizes = np.diff(table.offsets)
+    return bool(k and len(sizes) > 1 and np.median(sizes) == sizes.max() <= 2.5 * k)
 
 
 def _holds_pages_only(table: RunTable, tally: Tally, stage: str) -> bool:

@@ -155,6 +155,8 @@ def _gate_ratios(audit: "Audit", gated: list[str], arguments: argparse.Namespace
             print(f"FAILED{label}: and {len(failures) - FAILURES_PRINTED:,} more.")
         if not failures:
             print(f"PASSED{label}: no {measure.replace('_', ' ')} is under {under:g}.")
+            if audit.findings[stage].verdict == "gap":
+                print(f"The gate reads only that ratio. {audit.findings[stage].headline}")
         passed &= not failures
     if audit.simulated and audit.real:
         failures = audit.failures(under, measure, arguments.protected, audit.real)

@@ -329,3 +329,12 @@ def test_borrowed_candidates_owe_nothing_to_the_order_of_the_log(tmp_path):
         for order in (records, records[::-1])
     )
     assert_allclose(forward, backward)
+
+
+def test_a_gate_that_passes_beside_a_gap_says_so_and_short_lists_are_pointed_out(audit_of):
+    done = audit_of(TABLE[TABLE["rank"] <= 12], "--fail-under", 0.8)
+    finding = done.figures["finding"]
+    assert (done.code, finding["verdict"]) == (0, "gap")
+    assert done.out.rstrip().endswith(finding["headline"])
+    assert "The lists end at 12 results" in " ".join(done.figures["notes"])
+    assert "The lists end" not in " ".join(audit_of(TABLE).figures["notes"])

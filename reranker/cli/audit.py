@@ -128,8 +128,9 @@ def _add_provenance(audit: "Audit", arguments: argparse.Namespace) -> None:
     from reranker.audit.provenance import describe_files
     from reranker.config import DEFAULT_FILE
 
-    # A log's audit has described its own files.
-    files = _others(arguments) if audit.is_log else [*arguments.inputs, *_others(arguments)]
+    if not audit.is_log:  # a log's audit has described its own files
+        audit.provenance["inputs"] += describe_files(arguments.inputs, audit.provenance["period"])
+    files = _others(arguments)
     if (arguments.index or arguments.groups_from_index) and not arguments.config:
         files.append(DEFAULT_FILE)
     audit.provenance["inputs"] += describe_files(files)

@@ -1,6 +1,7 @@
 """Check a table of results, cut it into parts, and read its order, judgments and decisions."""
 
 from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -51,18 +52,20 @@ class RunTable:
         self.has_gaps = False
         self.has_searches = "search_id" in table  # then one query may have many lists
         keys = table.filter(["qid", "query", "docno"])
-        table = one_qid_for_each_list(table)
-        order, self.offsets = by_query(table)
+        with ThreadPoolExecutor(1) as pool:  # hashing the ids is an audit's slowest step
+            numbered = pool.submit(pd.factorize, table["docno"])
+            table = one_qid_for_each_list(table)
+            order, self.offsets = by_query(table)
+        self.documents: Ints = numbered.result()[0]
         self.heads = keys.drop(columns="docno").take(order[self.offsets[:-1]])
         self.heads = self.heads.reset_index(drop=True)
         if (np.diff(order) != 1).any():
-            table, keys = table.take(order), keys.take(order)
+            table, keys, self.documents = table.take(order), keys.take(order), self.documents[order]
         self.frame = table
         # Sorted, so that the order of the rows does not decide the intervals.
         self.queries: Ints = pd.factorize(self.heads["qid"], sort=True)[0]
         block_of_query = np.random.default_rng(0).permutation(self.queries.max() + 1) % BLOCKS
         self.blocks = block_of_query[self.queries]
-        self.documents: Ints = pd.factorize(table["docno"])[0]
         self._read_order()
 
         self.labels, self._ideal = _numbers(table, "label"), None

@@ -15,6 +15,7 @@ from reranker.core.measures import Floats, Ints, top_rows
 from reranker.tables import group_columns
 
 MAX_GROUPS = 1_000_000
+GROUP_BITS = MAX_GROUPS.bit_length()
 MAX_DEPTH = 1_000_000  # a wild rank must not size an array
 BATCH_ROWS = 2**17  # few enough that the arrays stay in the processor's cache
 RANKS_KEPT = 20  # these ranks are reported one by one, whatever the audit's depth
@@ -234,7 +235,22 @@ def expand(offsets: Ints, owners: Ints) -> tuple[Ints, Ints]:
     return positions, offsets[owners[positions]] + nth
 
 
+def pair_numbers(documents: Ints, groups: Ints) -> Ints:
+    """One number for each pair of a document and a group."""
+    return documents << GROUP_BITS | groups
+
+
+def count_documents(pairs: Ints, groups: int) -> tuple[Floats, int]:
+    """From such numbers: how many distinct documents each group has, and how many there are."""
+    pairs = distinct(pairs)
+    documents, of_group = pairs >> GROUP_BITS, pairs & (2**GROUP_BITS - 1)
+    changes = np.count_nonzero(documents[1:] != documents[:-1])
+    return sums(of_group, None, groups), int(changes) + bool(len(documents))
+
+
 def distinct(keys: Ints) -> Ints:
     """The different keys, sorted. This is several times faster than `np.unique`, which hashes."""
     keys = np.sort(keys)
-    return keys.compress(np.diff(keys, prepend=-1) != 0)
+    is_new = np.ones(len(keys), bool)
+    is_new[1:] = keys[1:] != keys[:-1]
+    return keys if is_new.all() else keys.compress(is_new)

@@ -5,7 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from reranker.audit.measures.batch import MAX_GROUPS, GroupMembers, distinct, sums
+from reranker.audit.measures.batch import (
+    GroupMembers,
+    count_documents,
+    pair_numbers,
+    sums,
+)
 from reranker.audit.measures.estimates import Roster
 from reranker.audit.measures.intervals import ratio_range
 from reranker.audit.measures.rules import FOUR_FIFTHS
@@ -33,9 +38,9 @@ def outcome_rates(
 def _rates(is_yes: Floats, documents: Ints, members: GroupMembers, roster: Roster) -> pd.DataFrame:
     size = len(roster.names)
     rows, groups = members.of()
-    pairs = documents[rows] * MAX_GROUPS + groups
-    people = sums(distinct(pairs) % MAX_GROUPS, None, size)
-    chosen = sums(distinct(pairs[is_yes[rows] > 0]) % MAX_GROUPS, None, size)
+    pairs = pair_numbers(documents[rows], groups)
+    people, _ = count_documents(pairs, size)
+    chosen, _ = count_documents(pairs[is_yes[rows] > 0], size)
     rates = ratio(chosen, people)
     impact = roster.ratios(rates[None])[0].round(12)
 

@@ -8,13 +8,14 @@ import pandas as pd
 from reranker.audit.measures import per_query
 from reranker.audit.measures.batch import (
     BLOCKS,
-    MAX_GROUPS,
     RANKS_KEPT,
     Batch,
     GroupMembers,
     Stage,
+    count_documents,
     distinct,
     expand,
+    pair_numbers,
     sums,
 )
 from reranker.core.groups import JOINER
@@ -104,10 +105,7 @@ class Tally:
 
     def documents(self, attribute: str, groups: int) -> tuple[Floats, int]:
         """How many distinct documents each group has, and how many have any group."""
-        documents, of_group = np.divmod(
-            distinct(np.concatenate(self._members[attribute])), MAX_GROUPS
-        )
-        return sums(of_group, None, groups), int(np.count_nonzero(np.diff(documents, prepend=-1)))
+        return count_documents(np.concatenate(self._members[attribute]), groups)
 
     def merge(self, other: "Tally") -> None:
         self.rows += other.rows
@@ -194,8 +192,7 @@ class Tally:
             by_cell["merit"] = cells.total(np.nan_to_num(batch.merit)) * counted
         for name, values in by_cell.items():
             self._add(name, EVERY, attribute, cells.by_group_and_block(values))
-        pairs = batch.documents[cells.rows] * MAX_GROUPS + cells.row_groups
-        self._add_members(attribute, distinct(pairs))
+        self._add_members(attribute, pair_numbers(batch.documents[cells.rows], cells.row_groups))
 
     def _add_groups(
         self,

@@ -51,6 +51,17 @@ def tables(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
         yield Row(f"Read, audit and report {what}", "command", ours, *peer, target, peak_mb=peak)
 
 
+def without_a_gap(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
+    """The other tables have a gap, so their audits also load the solver to price it."""
+    path, table = folder / "even.csv", generated(rng, 1_000_000, 100, 2)
+    table["group"] = rng.permutation(table["group"])
+    table.assign(docno="doc-" + table["docno"]).to_csv(path, index=False)
+    ours, peak = best_command(EVENRANK, "audit", path, "--out", folder / "report.html")
+    peer = ("pandas.read_csv", best_command(sys.executable, "-c", READ_CSV, path)[0])
+    what = "Read, audit and report 1,000,000 rows with no gap to price"
+    yield Row(what, "command", ours, *peer, at_most=3, peak_mb=peak)
+
+
 def sellers(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
     """Thousands of groups may take twice the time of two, and their report 1 MB."""
     report, python, commands = folder / "report.html", [], []
@@ -96,6 +107,7 @@ def logs(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
 
 def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
     yield from tables(rng, folder)
+    yield from without_a_gap(rng, folder)
     yield from sellers(rng, folder)
     yield from clicks(rng)
     yield from policy(rng)

@@ -105,7 +105,7 @@ def compare(
         queries=int(table.queries.max()) + 1,
         searches=len(table.heads),
         rows=tally.rows,
-        documents=int(table.documents.max()) + 1,
+        documents=table.document_count,
         source=source,
         merit=meter.merit,
         due_follows_merit=follows_merit(stages.get(estimator(stages) or "")),

@@ -92,7 +92,6 @@ class TableMeter:
         self, part: Part
     ) -> tuple[Part, Tally, dict[str, pd.DataFrame], dict[str, Detail]]:
         table, k, sizes = self._table, self._rules.k, np.diff(part.offsets)
-        table.check_unique(part)
         members = {name: whole.take(part.rows) for name, whole in self.members.items()}
         stages: dict[str, Stage] = {}
         statuses, merit, claims, clicks = {}, None, None, None
@@ -118,6 +117,7 @@ class TableMeter:
         if labels is not None and ideal is not None:
             merit = np.where((ideal > 0).repeat(sizes), gains(labels), np.nan)
 
+        table.check_unique(part)
         documents = table.documents[part.rows]
         batch = Batch(
             part.offsets, blocks, documents, members, stages, labels, ideal, merit, claims, clicks

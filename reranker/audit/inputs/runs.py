@@ -52,16 +52,17 @@ class RunTable:
         self.has_gaps = False
         self.has_searches = "search_id" in table  # then one query may have many lists
         keys = table.filter(["qid", "query", "docno"])
-        with ThreadPoolExecutor(1) as pool:  # hashing the ids is an audit's slowest step
-            numbered = pool.submit(pd.factorize, table["docno"])
-            table = one_qid_for_each_list(table)
-            order, self.offsets = by_query(table)
-        self.documents: Ints = numbered.result()[0]
+        table = one_qid_for_each_list(table)
+        order, self.offsets = by_query(table)
         self.heads = keys.drop(columns="docno").take(order[self.offsets[:-1]])
         self.heads = self.heads.reset_index(drop=True)
         if (np.diff(order) != 1).any():
-            table, keys, self.documents = table.take(order), keys.take(order), self.documents[order]
+            table, keys = table.take(order), keys.take(order)
         self.frame = table
+        # Hashing the ids is an audit's slowest step, so the steps that follow do not wait for it.
+        pool = ThreadPoolExecutor(1)
+        self._numbered = pool.submit(pd.factorize, table["docno"])
+        pool.shutdown(wait=False)
         # Sorted, so that the order of the rows does not decide the intervals.
         self.queries: Ints = pd.factorize(self.heads["qid"], sort=True)[0]
         block_of_query = np.random.default_rng(0).permutation(self.queries.max() + 1) % BLOCKS
@@ -74,6 +75,15 @@ class RunTable:
             qrels = standardize(qrels, require=("qid", "docno", "label"), source="the judgments")
             self.labels = join_labels(keys, qrels)["label"].to_numpy(np.float64)
             self._ideal = self._ideal_among(qrels)
+
+    @property
+    def documents(self) -> Ints:
+        """A number for each row's document."""
+        return self._numbered.result()[0]
+
+    @property
+    def document_count(self) -> int:
+        return len(self._numbered.result()[1])
 
     @property
     def whole(self) -> Part:
@@ -89,6 +99,8 @@ class RunTable:
             yield self.part(first, last)
 
     def check_unique(self, part: Part) -> None:
+        if self.document_count == len(self.frame):
+            return
         pairs = top_rows(part.offsets, None)[1] * len(self.frame) + self.documents[part.rows]
         if len(distinct(pairs)) < len(pairs):
             check_unique(self.frame.iloc[part.rows], self._source)

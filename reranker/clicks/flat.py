@@ -11,7 +11,7 @@ from reranker.clicks.outcomes import ENOUGH, Showings, objection_to_name
 from reranker.clicks.spill import BUCKETS, Spill, temporary_spill
 from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions
 from reranker.tables import group_columns
-from reranker.tables.names import may_be_feature
+from reranker.tables.names import DISPLACED, may_be_feature
 
 REQUIRED = ("qid", "docno", "position")
 
@@ -63,6 +63,9 @@ def _features(batch: pd.DataFrame, tally: ClickTally, options: ReadOptions) -> l
     """The columns that play no other part, less those that their names rule out."""
     for name in batch.columns.intersection(["label", "rank"]):
         tally.left_out[name] = "the clicks and their positions take its place"
+    for attribute in options.derived.values():
+        if DISPLACED + attribute.field in batch:
+            tally.left_out[attribute.field] = "the groups are ranges of it"
     features = []
     for name in filter(may_be_feature, map(str, batch.columns)):
         if name == "position" or name.casefold() in options.actions or name in tally.left_out:

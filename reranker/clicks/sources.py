@@ -69,12 +69,13 @@ def read_part(part: Part, tally: ClickTally, intake: Intake, options: ReadOption
 
 
 def _flat_batches(part: Part, source: str, options: ReadOptions) -> Iterator[pd.DataFrame]:
+    kept_fields = [one.field for one in options.derived.values() if one.field in options.keep]
     naming: dict[str, Any] = {
         "require": REQUIRED,
         "columns": options.columns,
         "groups": options.groups,
         "derived": options.derived,
-        "features": ["rating"],  # a log has no judgments, so this is the document's own
+        "features": ["rating", *kept_fields],  # with no judgments, a rating is the document's own
     }
     if not isinstance(part, pd.DataFrame):
         return read_batches(source, **naming)

@@ -23,7 +23,7 @@ SPELLINGS = {
 }
 NUMBER_COLUMNS = ("label", "score", "rank", "logged_rank")
 ATTRIBUTE = "group."
-# Put before the name of a column whose part was given to another.
+# Put before the name of a column that is kept, but must play no part and be no feature.
 DISPLACED = "original."
 
 _ID_KEYS = {name_key(name) for ours in ("qid", "docno", "search_id") for name in SPELLINGS[ours]}
@@ -72,7 +72,8 @@ class Naming:
         """For each derived attribute that the table lacks, the column to divide into its ranges."""
         found = {}
         for name, attribute in self.derived.items():
-            column = _find([self.columns.get(attribute.field, attribute.field)], _keys(names))
+            theirs = self.columns.get(attribute.field, attribute.field)
+            column = _find([theirs, DISPLACED + theirs], _keys(names))
             if ATTRIBUTE + name in names or (column is None and name in names):
                 continue  # the table holds the ranges' names already
             if column is None:
@@ -89,6 +90,7 @@ class Naming:
         """Map standard name -> the table's name, for every column to keep, in the table's order."""
         chosen = self._named(names, source)
         regrouped = any(map(is_group, chosen))
+        chosen |= self._set_aside(names, chosen, source)
         chosen |= self._recognised(names, chosen, holds_words)
 
         kept: dict[str, str] = {}
@@ -123,13 +125,22 @@ class Naming:
                 chosen.setdefault(attribute, attribute)
         return chosen
 
+    def _set_aside(
+        self, names: Sequence[str], named: Mapping[str, str], source: str
+    ) -> dict[str, str]:
+        """A model that read the number behind a range could mark its group down through it."""
+        in_use = set(map(name_key, [*self.features, *self.require, *named.values()]))
+        return {
+            DISPLACED + column: column
+            for column in self.range_columns(names, source).values()
+            if may_be_feature(column) and name_key(column) not in in_use
+        }
+
     def _recognised(
         self, names: Sequence[str], named: Mapping[str, str], holds_words: Callable[[str], bool]
     ) -> dict[str, str]:
         """The parts that the other columns have by their spelling."""
-        wanted: dict[str, Sequence[str]] = {
-            name: (name,) for name in (*self.features, *self.range_fields)
-        }
+        wanted: dict[str, Sequence[str]] = {name: (name,) for name in self.features}
         wanted |= SPELLINGS | {name: (name,) for name in self.require if name not in SPELLINGS}
         if ENGINE_SCORE in names:  # retrieval wrote this table, so its `rating` is a feature
             wanted["label"] = ("label",)

@@ -5,6 +5,7 @@ import pytest
 
 from indexer.errors import EvenrankError
 from reranker.cli import options
+from reranker.core.ranges import Derived, Range
 from reranker.tables import feature_names, join_groups, join_labels, standardize
 
 RUN = standardize(
@@ -145,3 +146,16 @@ def test_the_group_option_chooses_among_an_indexs_attributes(evenrank, tmp_path)
     given = ["--groups-from-index", "shop", "--group", "region", "--constraint", "none"]
     assert evenrank("rerank", "run.csv", "--out", "out.csv", *given).code == 0
     assert pd.read_csv(tmp_path / "out.csv")["group"].tolist() == ["north", "south"]
+
+
+def test_the_number_behind_a_range_is_a_feature_only_when_named(read):
+    derived = {"band": Derived("rating", {"low": Range(lt=3), "high": Range(gte=3)})}
+    text = "qid;docno;Rating;bm25\n1;a;2,5;1\n1;b;4;2\n1;c;n/a;3\n"
+    table = read(text, groups=["band"], derived=derived)
+    assert table["group"].fillna("?").tolist() == ["low", "high", "?"]
+    assert feature_names(table) == ["bm25"]
+    assert "label" not in table
+    again = standardize(table.drop(columns="group"), groups=["band"], derived=derived)
+    assert again["group"].equals(table["group"])
+    named = read(text, groups=["band"], derived=derived, features=["rating"])
+    assert feature_names(named) == ["rating", "bm25"]

@@ -14,7 +14,7 @@ from indexer.basics.groups import group_key
 from reranker.clicks.join import SHOWN, LoggedEvent, LoggedPage
 from reranker.clicks.spill import BUCKETS, Spill
 from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions
-from reranker.clicks.ubi import LoggedSearch, LoggedWindow, UbiRecord, decode_record
+from reranker.clicks.ubi import LoggedWindow, ServedSearch, UbiRecord, decode_record
 from reranker.core.candidates import GroupValue
 from reranker.features import ENGINE_SCORE
 from reranker.impressions import TORN, UNREADABLE, check_format, decode_impression, is_torn
@@ -174,7 +174,7 @@ class Intake:
         if len(documents.pairs) > _ROWS_AT_ONCE:
             documents.hand_over(self._tally)
 
-    def _reason_to_leave_out(self, served: LoggedSearch | None, offset: int, hits: int) -> str:
+    def _reason_to_leave_out(self, served: ServedSearch | None, offset: int, hits: int) -> str:
         if served and self._index not in (None, served.index):
             return f"searches on another index, {served.index!r}"
         # A sort by price says little about relevance, and a cursor hides the true positions.

@@ -23,7 +23,7 @@ class LoggedWindow(Struct, gc=False):
     features: dict[str, Raw] = {}
 
 
-class LoggedSearch(Struct, gc=False):
+class ServedSearch(Struct, gc=False):
     """The part of `impressions.Served` that the join needs."""
 
     format: int
@@ -79,7 +79,7 @@ class UbiRecord(Struct, gc=False):
     query_response_objects_ids: list[Id | None] | None = None  # OpenSearch's documentation
     object_id_field: str | None = None
     query: Any = None  # the search request, which the plugin adds
-    evenrank: LoggedSearch | None = None
+    evenrank: ServedSearch | None = None
     source: "UbiRecord | None" = msgspec.field(name="_source", default=None)  # an exported hit
     index: Any = None  # with `create`: the action lines of a _bulk file
     create: Any = None

@@ -30,7 +30,8 @@ _CLAUSES_WITH_SYNTAX = ("query_string", "simple_query_string", "wildcard", "rege
 _OUTCOME = re.compile(
     r"\b(hover|dwell|mouse ?over|propensit|clicked|purchased|converted)"
     r"|\b(ipw|ips weight|scroll depth|time on page|time to click|click (time|timestamp|order))\b"
-    r"|^((is|was|has|did) )?(click|purchase|conversion|add to cart|apply|applied|viewed)$"
+    r"|^((is|was|has|did) )?"
+    r"(click|purchase|conversion|add(ed)? to (cart|basket)|apply|applied|viewed)$"
     r"|^((logged|shown|display|result|click) )?(position|pos)$"
 )
 _OF_THE_PAST = re.compile(r"avg|average|mean|median|past|prior|prev|previous|hist\w*|rate|\d+d")

@@ -152,9 +152,8 @@ class Reranker:
     def plans(self, frame: "AnyFrame") -> Iterator[tuple[Indices, RankingDistribution]]:
         """For each search, (rows, plan): the plan's document i is `frame.iloc[rows[i]]`."""
         windows = self.windows(frame)
-        spans = pairwise(windows.offsets.tolist())
-        for (start, end), plan in zip(spans, self._plans(windows), strict=True):
-            yield windows.rows[start:end], plan
+        for span, plan in self._plans(windows):
+            yield windows.rows[span], plan
 
     def transform(self, frame: "AnyFrame", random_state: RandomState = None) -> "pd.DataFrame":
         """Draw one ranking for each search of a table.
@@ -233,30 +232,29 @@ class Reranker:
                 return Draws(orders, attention, Counter(statuses), over_max_cost)
 
         draws = Draws(np.zeros(len(windows.rows), np.int64), np.zeros(0), Counter())
-        spans = pairwise(windows.offsets.tolist())
-        for (start, end), seed, plan in zip(
-            spans, seeds.tolist(), self._plans(windows), strict=True
-        ):
-            draws.orders[start:end] = plan.draw(seed)[0]
+        for (span, plan), seed in zip(self._plans(windows), seeds.tolist(), strict=True):
+            draws.orders[span] = plan.draw(seed)[0]
             draws.attention = max(draws.attention, plan.attention, key=len)
             draws.statuses[plan.status] += 1
             draws.over_max_cost += plan.reason == "max_cost"
-            for name in plan.missing_groups:
-                draws.missing_groups[name] += 1
+            if plan.missing_groups:
+                draws.missing_groups.update(plan.missing_groups)
         return draws
 
-    def _plans(self, windows: Windows) -> Iterator[RankingDistribution]:
+    def _plans(self, windows: Windows) -> Iterator[tuple[slice, RankingDistribution]]:
+        """Where each search lies in `windows.rows`, and its plan."""
         policy = self.policy or _SORT
         ids = windows.table["docno"].take(windows.rows).tolist() if self._needs_ids else None
         options: dict[str, Any] = {}
         for search, (utilities, groups) in enumerate(windows):
+            span = slice(windows.offsets[search], windows.offsets[search + 1])
             if ids is not None:
-                options["ids"] = ids[windows.offsets[search] : windows.offsets[search + 1]]
+                options["ids"] = ids[span]
             try:
                 plan = policy.solve(utilities, groups, **options)
             except EvenrankError as error:
                 raise EvenrankError(f"Query {windows.names[search]!r}: {error}") from error
-            yield plan
+            yield span, plan
 
     def _check_groups(self, table: "pd.DataFrame") -> None:
         """Refuse a table on which the constraint would quietly do nothing."""

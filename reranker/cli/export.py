@@ -54,7 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
         provenance = msgspec.structs.replace(model.provenance, definitions=definitions)
         model = msgspec.structs.replace(model, provenance=provenance)
     fields = _group_fields(model, [arguments.group] if arguments.group else index.groups)
-    exported = (to_rescore if arguments.to == "rescore" else to_ltr_plugin)(model, fields, window)
+    export = to_rescore if arguments.to == "rescore" else to_ltr_plugin
+    exported = export(model, fields, window)
     if settings:
         _check_fields(model, list(fields.values()), settings, settings.index_name(arguments.index))
     if arguments.query is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from indexer.basics.groups import group_key, group_names
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.core.candidates import GroupValue
 
 # Between the parts of an intersection's name. Tables, policies and audits match on it.
 JOINER = " & "
@@ -20,9 +21,9 @@ class Spellings:
 
     def __init__(self) -> None:
         self._first: dict[str | None, str] = {}
-        self._values: dict[str, str | tuple[str, ...] | None] = {}
+        self._values: dict[str, GroupValue] = {}
 
-    def __getitem__(self, raw: Any) -> str | tuple[str, ...] | None:
+    def __getitem__(self, raw: Any) -> GroupValue:
         if type(raw) is list and len(raw) == 1:  # as the engine returns a single value
             raw = raw[0]
         if type(raw) is not str:
@@ -35,9 +36,11 @@ class Spellings:
                 self._values[raw] = value
             return value
 
-    def _fold(self, raw: object) -> str | tuple[str, ...] | None:
+    def _fold(self, raw: object) -> GroupValue:
         names = tuple(dict.fromkeys(map(self._spelling, group_names(raw))))
-        return names if len(names) > 1 else names[0] if names else None
+        if len(names) == 1:
+            return names[0]
+        return names or None
 
     def _spelling(self, name: str) -> str:
         key = group_key(name)

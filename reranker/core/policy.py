@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.core.measures import Floats
 
-Floats = NDArray[np.float64]
 Attention = str | ArrayLike | Mapping[str, Sequence[float]] | None
 Depth = int | Literal["auto"] | None  # None counts every rank
 

@@ -1,6 +1,6 @@
 """Checks on the arguments that every policy takes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from indexer.basics.groups import group_key
-from indexer.errors import EvenrankError
+from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.distribution import Floats, Indices
 from reranker.core.policy import Attention, Depth, position_weights
 
@@ -19,6 +19,14 @@ Columns = dict[str, list[Any]]  # by attribute
 
 LONE_ATTRIBUTE = "group"
 NO_TIERS = np.zeros(0, np.int64)
+
+
+def check_constraint(constraint: object, known: Collection[str]) -> None:
+    if not isinstance(constraint, str) or constraint not in known:
+        raise EvenrankError(
+            f"Unknown constraint {constraint!r}.{did_you_mean(str(constraint), known)} "
+            f"Constraints: {', '.join(known)}."
+        )
 
 
 def read_utilities(utilities: ArrayLike) -> Floats:
@@ -118,13 +126,13 @@ class AttentionBySize(dict[int, tuple[Floats, Floats]]):
     """For each size of window: every rank's attention, and that of the ranks that have some."""
 
     def __init__(self, attention: Attention, depth: Depth) -> None:
-        self.attention, self.depth = attention, depth
+        self._attention, self._depth = attention, depth
         position_weights(attention, 1, depth)  # refuses bad arguments now
 
     def __missing__(self, n: int) -> tuple[Floats, Floats]:
-        weights = position_weights(self.attention, n, self.depth)
+        weights = position_weights(self._attention, n, self._depth)
         weights.flags.writeable = False  # plans share it
         if len(self) * n > 2**20:
             self.clear()
-        self[n] = both = weights, weights[weights > 0]
-        return both
+        self[n] = weights, weights[weights > 0]
+        return self[n]

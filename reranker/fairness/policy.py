@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
 
-from indexer.errors import EvenrankError, did_you_mean
+from indexer.errors import EvenrankError
 from reranker.core.distribution import RankingDistribution
 from reranker.core.policy import Attention, Depth
-from reranker.fairness.inputs import Groups
+from reranker.fairness.inputs import Groups, check_constraint
 from reranker.fairness.policies.exposure import KINDS, FairExposure
 from reranker.fairness.policies.fair_star import FairStar
 from reranker.fairness.shares import GivenShares
@@ -54,11 +54,7 @@ def make_policy(
 
     `alpha` is that of `FairStar`, and the other options are those of `FairExposure`.
     """
-    if constraint not in CONSTRAINTS:
-        raise EvenrankError(
-            f"Unknown constraint {constraint!r}.{did_you_mean(str(constraint), CONSTRAINTS)} "
-            f"Constraints: {', '.join(CONSTRAINTS)}."
-        )
+    check_constraint(constraint, CONSTRAINTS)
     if constraint == "none":
         return None
     common: dict[str, Any] = {

@@ -13,6 +13,7 @@ from reranker.features import (
     PLACEHOLDER,
     Definition,
     FieldFeature,
+    QueryFeature,
     fill,
     parse_feature,
 )
@@ -153,12 +154,13 @@ def _engine_terms(model: Model, group_fields: Mapping[str, str]) -> tuple[float,
             engine_weight = slope
         elif slope == 0:
             continue
-        elif isinstance(feature := parse_feature(name, _definition(model, name)), FieldFeature):
-            where = {"field": feature.field, "transform": feature.transform}
-            fields.append(where | {"slope": slope, "mean": mean})
-            constant += DEVIATIONS * abs(linear.weights[at])
-            continue
         else:
+            feature = _feature(model, name)
+            if isinstance(feature, FieldFeature):
+                where = {"field": feature.field, "transform": feature.transform}
+                fields.append(where | {"slope": slope, "mean": mean})
+                constant += DEVIATIONS * abs(linear.weights[at])
+                continue
             terms.append(Term(name, slope, feature.clause))
         constant += max(-slope, 0) * (mean + DEVIATIONS * linear.scales[at])
     first = len(model.numeric_features)
@@ -181,18 +183,18 @@ def _engine_terms(model: Model, group_fields: Mapping[str, str]) -> tuple[float,
     return engine_weight, [Term("evenrank_constant", constant, {"match_all": {}}), *terms]
 
 
-def _definition(model: Model, name: str) -> Definition:
+def _feature(model: Model, name: str) -> FieldFeature | QueryFeature:
     if name not in model.provenance.definitions:
         raise EvenrankError(
             f"The model does not say how the engine computes the feature {name!r}. Define it in "
             "the settings under [indices.NAME.features], or train on a table from "
             "`evenrank features`."
         )
-    return model.provenance.definitions[name]
+    return parse_feature(name, model.provenance.definitions[name])
 
 
 def _category_parameters(model: Model, name: str, linear: Linear, first: int) -> dict[str, Any]:
-    feature = parse_feature(name, _definition(model, name))
+    feature = _feature(model, name)
     if not isinstance(feature, FieldFeature):
         raise EvenrankError(f"The feature {name!r} is categorical, so define it by a `field`.")
     slopes: dict[str, float] = defaultdict(float)

@@ -129,10 +129,10 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
             raise _no_feature(error.args[0], list(features), "Features given") from None
 
     def features_of(self, table: "pd.DataFrame") -> dict[str, NDArray[Any]]:
-        """A table's columns as `predict` takes them. `score` stands in for `engine_score`."""
+        """A table's columns as `predict` takes them."""
         features: dict[str, NDArray[Any]] = {}
         for name in self.feature_names:
-            column = "score" if name == ENGINE_SCORE and name not in table else name
+            column = feature_column(table, name)
             if column not in table:
                 raise _no_feature(name, list(table.columns), "Columns")
             if name in self.categorical_features:
@@ -179,21 +179,24 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
             scores += self._forest.scores(inputs)
         if self.link == "logistic":
             return np.exp(-np.logaddexp(0, -scores))
-        return np.exp(scores.clip(max=700)) if self.link == "exp" else scores
+        if self.link == "exp":
+            scores = np.exp(scores.clip(max=700))
+        return scores
 
     def _inputs(self, features: Features, groups: Groups) -> NDArray[np.float64]:
         count = len(features[self.feature_names[0]])
         numbers = [features[name] for name in self.numeric_features]
         members = [one.encode(self._values_of(one.attribute, groups)) for one in self.group_inputs]
         try:
-            parts = [np.array(numbers, dtype=np.float64).reshape(len(numbers), count)]
+            numeric = np.array(numbers, dtype=np.float64).reshape(len(numbers), count)
             if self.zero_is_missing:
-                parts[0][parts[0] == 0] = np.nan
-            if self.category_inputs:
-                parts.append(np.empty((len(self.category_inputs), count), np.bool_))
-                for feature, rows, encoder in self._encoders:
-                    parts[1][rows] = encoder.encode(features[feature])
-            return np.concatenate(parts + members) if len(parts + members) > 1 else parts[0]
+                numeric[numeric == 0] = np.nan
+            if not (self.category_inputs or members):
+                return numeric
+            categories = np.empty((len(self.category_inputs), count), np.bool_)
+            for feature, rows, encoder in self._encoders:
+                categories[rows] = encoder.encode(features[feature])
+            return np.concatenate([numeric, categories, *members])
         except (TypeError, ValueError) as error:
             raise EvenrankError(
                 f"Give one number per document for each feature, and one group: {error}"
@@ -209,6 +212,11 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
             f"The model reads the group attribute {attribute!r}, but got "
             f"{', '.join(groups) or 'none'}. Give it, or train a model with --colorblind."
         )
+
+
+def feature_column(table: "pd.DataFrame", feature: str) -> str:
+    """The column that holds a feature. `score` stands in for `engine_score`."""
+    return "score" if feature == ENGINE_SCORE and feature not in table else feature
 
 
 def _sliced(columns: Mapping[str, Any], rows: slice) -> dict[str, Any]:
@@ -256,7 +264,8 @@ def load_model(path: str | Path) -> Model:
         found = msgspec.json.decode(text, type=_Header).format
         model = _decode(text) if 1 <= found <= FORMAT else None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        if kind := kind_of_model(content):
+        kind = kind_of_model(content)
+        if kind:
             raise EvenrankError(
                 f"{path} is not an evenrank model: it is {kind}. {USE_ITS_SCORES}"
             ) from error
@@ -269,6 +278,7 @@ def load_model(path: str | Path) -> Model:
             f"{path} has model format {found}, and this evenrank reads up to {FORMAT}. "
             "Upgrade evenrank, or train the model again."
         )
+    # Compile now, so that the first search does not wait for it.
     model.predict(
         dict.fromkeys(model.feature_names, np.zeros(2)),
         {inputs.attribute: [None, None] for inputs in model.group_inputs},

@@ -8,6 +8,7 @@ import pandas as pd
 from indexer.errors import EvenrankError
 from reranker.core.scheduler import connected
 from reranker.features import Provenance
+from reranker.models.model import feature_column
 from reranker.tables import group_columns, standardize
 from reranker.training.datasets.columns import Columns, choose_columns, sample
 from reranker.training.datasets.lists import judged_lists
@@ -78,10 +79,13 @@ def _standardized(
 
 
 def _joined(samples: Sequence[pd.DataFrame], table: str | Path) -> pd.DataFrame:
-    numbers = [set(rows.select_dtypes(["number", "bool"])) for rows in samples]
-    filled = [set(rows.dropna(axis=1, how="all")) for rows in samples]
-    texts = set().union(*(some - own for some, own in zip(filled, numbers, strict=True)))
-    mixed = texts & set().union(*(some & own for some, own in zip(filled, numbers, strict=True)))
+    numbers, texts = set(), set()
+    for rows in samples:
+        filled = rows.dropna(axis=1, how="all")
+        numeric = set(filled.select_dtypes(["number", "bool"]))
+        numbers |= numeric
+        texts |= set(filled) - numeric
+    mixed = numbers & texts
     if mixed:
         raise EvenrankError(
             f"Only some parts of {table} have numbers in {', '.join(sorted(map(str, mixed)))}. "
@@ -93,7 +97,7 @@ def _joined(samples: Sequence[pd.DataFrame], table: str | Path) -> pd.DataFrame:
 def _training_columns(frame: pd.DataFrame, chosen: Columns) -> pd.DataFrame:
     numbers = [*chosen.numeric, *filter(None, [chosen.old_order])]
     kept = {name: frame[name] for name in (*REQUIRED, *group_columns(frame).values())}
-    kept |= {name: chosen.of(frame, name).astype("float64") for name in numbers}
+    kept |= {name: frame[feature_column(frame, name)].astype("float64") for name in numbers}
     kept |= {name: frame[name].astype(object) for name in chosen.categorical}
     return pd.DataFrame(kept).reset_index(drop=True)
 

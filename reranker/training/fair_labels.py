@@ -5,11 +5,11 @@ import pandas as pd
 
 from reranker.fairness import Policy
 from reranker.pipeline import Reranker
-from reranker.tables import standardize
+from reranker.tables import AnyFrame, standardize
 from reranker.training.datasets.prepare import REQUIRED
 
 
-def fair_labels(frame: pd.DataFrame, policy: Policy, random_state: int = 0) -> pd.DataFrame:
+def fair_labels(frame: AnyFrame, policy: Policy, random_state: int = 0) -> pd.DataFrame:
     """The judged rows, with each query's labels handed out again in the order `policy` gives.
 
     Each query keeps its set of labels, so any estimator can train on the result.

@@ -77,8 +77,10 @@ class Report:
             # Rounded down, so that a near miss never reads as a hit.
             ratio = np.floor(min(trial.ratios.values(), default=np.nan) * 1e4) / 1e4
             figures = f"{trial.ndcg:10.3f}  {trial.correlation:11.3f}  {ratio:.4f}"
-            gamma = "by group" if isinstance(trial.gamma, tuple) else gamma_text(trial.gamma)
-            gamma = "+ lifts" if trial.levelled else gamma
+            if trial.levelled:
+                gamma = "+ lifts"
+            else:
+                gamma = "by group" if isinstance(trial.gamma, tuple) else gamma_text(trial.gamma)
             mark = "  <- chosen" if trial is self.chosen else ""
             lines.append(f"{gamma:>10}  {figures}{mark}")
         return "\n".join(lines)
@@ -121,9 +123,7 @@ class Report:
 
     def _held_out(self) -> str:
         ranks = f"top {self.depth}" if self.depth else "whole list"
-        orders: list[Trial | Baseline] = (
-            [self.chosen, self.baseline] if self.baseline else [self.chosen]
-        )
+        orders = [order for order in (self.chosen, self.baseline) if order]
         figures = {self._ndcg: [order.ndcg for order in orders]}
         for group in self.chosen.ratios:
             name = f"exposure of {group} / the rest ({ranks})"
@@ -202,7 +202,7 @@ def make_report(
         baseline=baseline,
         target=target,
         depth=len(attention) if len(attention) < data.summary.longest_list else None,
-        favours=_favours(model, data) if model.reads_groups else {},
+        favours=_group_effects(model, data) if model.reads_groups else {},
         weights=weights,
         importances=importances,
         trees=len(scorer.trees),
@@ -211,7 +211,7 @@ def make_report(
     )
 
 
-def _favours(model: Model, data: TrainingData) -> dict[str, float]:
+def _group_effects(model: Model, data: TrainingData) -> dict[str, float]:
     """Score some real rows as members of each group, and again as their twins outside it."""
     parts = data.parts.collect(Lists.first_rows, _TWINS)
     features = {name: np.concatenate([part[name] for part in parts])[:_TWINS] for name in parts[0]}

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from indexer.basics.groups import group_names
-from indexer.errors import EvenrankError, did_you_mean
+from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
 from reranker.core.distribution import Floats, Indices, RankingDistribution, Status, seed_point
 from reranker.core.policy import Attention, Depth
 from reranker.fairness.inputs import (
     Columns,
     Groups,
+    check_constraint,
     check_utilities,
     read_fraction,
     read_groups,
@@ -75,11 +76,7 @@ class FairExposure(QueryPolicy):
         intersect: bool = False,
         max_cost: float | None = None,
     ) -> None:
-        if not isinstance(constraint, str) or constraint not in KINDS:
-            raise EvenrankError(
-                f"Unknown constraint {constraint!r}.{did_you_mean(str(constraint), KINDS)} "
-                f"Constraints: {', '.join(KINDS)}."
-            )
+        check_constraint(constraint, KINDS)
         super().__init__(attention, depth, protected)
         self.constraint = constraint
         self.tolerance = read_fraction("tolerance", tolerance, "0.2 is the four-fifths rule")

@@ -75,6 +75,7 @@ class FairStar(QueryPolicy):
         n = len(utilities)
         protected = np.zeros(n, np.bool_)
         for codes, _ in self._membership.encode(columns).values():
+            # Only protected groups have a floor. Each layer of codes covers all n documents.
             protected[np.flatnonzero(codes & FLOOR) % max(n, 1)] = True
         count = int(np.count_nonzero(protected))
         stated = self._target(self._shares if shares is None else read_shares(shares))
@@ -105,7 +106,9 @@ class FairStar(QueryPolicy):
             for given in shares.values()
             if not self.protected.isdisjoint(given.weights)
         ]
-        return min(1.0, max(named or [given.rest for given in shares.values()]))
+        if named:
+            return min(1.0, max(named))
+        return max(given.rest for given in shares.values())  # what the shares leave to others
 
 
 @lru_cache(maxsize=1024)

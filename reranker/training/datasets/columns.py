@@ -41,10 +41,6 @@ class Columns:
     suspect: dict[str, str] = field(default_factory=dict)  # features to think twice about, and why
     old_order: str | None = None  # the first of OLD_ORDERS that the table has
 
-    def of(self, table: pd.DataFrame, name: str) -> "pd.Series[Any]":
-        """A feature's column. `score` stands in for `engine_score`."""
-        return table["score" if name == ENGINE_SCORE and name not in table else name]
-
 
 def choose_columns(table: pd.DataFrame, named: Sequence[str], provenance: Provenance) -> Columns:
     """Take the `named` columns of a standard table, or else all that are safe to learn from."""
@@ -97,7 +93,9 @@ def suspect_features(
 ) -> dict[str, str]:
     """The features that may give away the label or the group, with a warning for each."""
     suspect = {}
-    for name in filter(rows.__contains__, features):
+    for name in features:
+        if name not in rows:  # `engine_score`, where `score` stands in for it
+            continue
         if _stands_for_group(rows, name):
             suspect[name] = "gives the group away, so the model may mark a group down through it"
         elif name not in provenance.definitions and (
@@ -179,12 +177,9 @@ def _objection(rows: pd.DataFrame, name: str, is_number: bool, provenance: Prove
     by_query = rows[name].astype(str).groupby(rows["qid"].array).nunique(dropna=False)
     if by_query.max() == 1 and len(rows) - len(by_query) >= _ENOUGH_TO_TELL:
         return "the same for all of a query's documents"
-    return "known only after the search" if _is_outcome(name, rows) else ""
-
-
-def _is_outcome(name: str, rows: pd.DataFrame) -> bool:
-    """For text, a name is not enough: `position` may be a job's."""
-    return known_only_after_search(name) and _gives_label_away(rows[name], rows["label"])
+    # For text, a name is not enough: `position` may be a job's.
+    is_outcome = known_only_after_search(name) and _gives_label_away(rows[name], rows["label"])
+    return "known only after the search" if is_outcome else ""
 
 
 def _stands_for_group(rows: pd.DataFrame, name: str) -> bool:
@@ -201,9 +196,11 @@ def _stands_for_group(rows: pd.DataFrame, name: str) -> bool:
         most = len(names) if is_number else rows["docno"].nunique() // LEAST_ROWS
         if len(values) < _ENOUGH_TO_TELL or len(distinct) > most:
             continue
-        right = pd.Series(groups).groupby([values, groups]).size().groupby(level=0).max().sum()
+        # Guess each row's group: the commonest for its value, or else the commonest of all.
+        rows_by_pair = pd.Series(groups).groupby([values, groups]).size()
+        wrong_with = len(groups) - rows_by_pair.groupby(level=0).max().sum()
         wrong_without = len(groups) - np.bincount(groups).max()
-        if len(groups) - right < 0.02 * wrong_without:
+        if wrong_with < 0.02 * wrong_without:
             return True
     return False
 

@@ -13,6 +13,7 @@ from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
 from reranker.core.measures import Floats, Ints
 from reranker.models.inputs import CategoryInput, category_name
+from reranker.models.model import feature_column
 from reranker.tables import by_query, group_columns, group_values
 from reranker.training.datasets.columns import OLD_ORDERS, Columns
 
@@ -122,7 +123,7 @@ def judged_lists(
     qids = frame["qid"].iloc[order[offsets[:-1]]].to_numpy(dtype=object)
     in_place = len(order) == len(frame) and bool((order[1:] > order[:-1]).all())
     return Lists(
-        numbers={name: _numbers(columns.of(frame, name)) for name in columns.numeric},
+        numbers={name: _numbers(frame[feature_column(frame, name)]) for name in columns.numeric},
         categories={name: _category(frame[name]) for name in columns.categorical},
         attributes={
             name: _attribute(frame[column]) for name, column in group_columns(frame).items()

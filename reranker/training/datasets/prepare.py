@@ -221,10 +221,12 @@ def _protected_groups(
 def _spellings(values: Counter[GroupValue]) -> dict[str, str]:
     """One spelling for each group, by key, in an order that does not depend on the rows'."""
     names = {name for value in values for name in (value if isinstance(value, tuple) else [value])}
-    by_key = {key: name for name in sorted(filter(None, names)) if (key := group_key(name))}
-    return dict(sorted(by_key.items()))
+    by_key = {group_key(name): name for name in sorted(filter(None, names))}
+    return {key: by_key[key] for key in sorted(filter(None, by_key))}
 
 
 def as_list(names: Any) -> list[Any]:
     """A lone name means a list of one, not of its letters."""
-    return [] if names is None else [names] if isinstance(names, str | Real) else list(names)
+    if isinstance(names, str | Real):
+        return [names]
+    return [] if names is None else list(names)

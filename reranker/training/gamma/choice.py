@@ -41,6 +41,8 @@ class Choice:
 class GammaChooser:
     """Tries models on held-out rows, and trains the one that it chooses."""
 
+    _learner: Learner  # set by `_start`
+
     def __init__(
         self, new_learner: NewLearner, data: TrainingData, attention: Floats, colorblind: bool
     ) -> None:
@@ -49,12 +51,13 @@ class GammaChooser:
         self._groups = data.encoding.group_names
         self._attributes = np.array(data.encoding.group_attributes)
         self._everyone = np.ones(len(self._groups), np.bool_)
+        self._nobody = ~self._everyone
         self._aimed_at = self._everyone  # the groups on which a shared γ acts
         self._trials: list[Trial] = []
 
     def stated(self, gamma: float) -> Choice:
         reads_groups = gamma > 0 or self._data.encoding.singles_out
-        self._start(self._everyone & reads_groups, lift_only=False)
+        self._start(self._everyone if reads_groups else self._nobody, lift_only=False)
         return self._choice(self._try(gamma))
 
     def auto(self, target: float, precision: float) -> Choice:
@@ -62,7 +65,7 @@ class GammaChooser:
         length, least = self._data.summary.list_length, 0.0
         if not self._data.encoding.singles_out:
             # A model that reads no group shows who trails.
-            self._start(~self._everyone, lift_only=True)
+            self._start(self._nobody, lift_only=True)
             self._aimed_at = self._trailing(self._evaluate(0.0)[1], target)
             if not self._aimed_at.any():
                 return self._choice(self._try(0.0, target))
@@ -85,14 +88,15 @@ class GammaChooser:
     def _start(self, reads: Mask, lift_only: bool) -> None:
         groups = () if self._colorblind else tuple(np.flatnonzero(reads).tolist())
         self._use = GroupUse(groups, lift_only)
-        vars(self).pop("_learner", None)  # first, since each holds a copy of the features
+        if hasattr(self, "_learner"):
+            del self._learner  # before the next is made, since each holds a copy of the features
         self._learner = self._new_learner(self._use)
         self._results: dict[Gamma, tuple[Floats, Exposure]] = {}
 
     def _levelled(self, found: Trial, target: float) -> Choice:
         """Top up the lifts that fall short. Where nobody was named, also cut any that overshoot."""
         lifts = self._learner.lifts(self._penalties(found.gamma))
-        lowest = 0 * lifts if self._data.encoding.singles_out else -lifts
+        lowest = np.zeros(len(lifts)) if self._data.encoding.singles_out else -lifts
         spread = float(self._evaluate(found.gamma)[0].std()) or 1.0
 
         def ratios_at(raises: Floats) -> Floats:
@@ -142,7 +146,7 @@ class GammaChooser:
     def _trailing(self, exposure: Exposure, target: float) -> Mask:
         """The groups that are clearly short of their rest, or of another of their attribute."""
         rates, variances = exposure.rates, exposure.variances
-        trailing = ~self._everyone
+        trailing = self._nobody.copy()
         for group in np.flatnonzero(exposure.mixed_lists):
             peers = self._attributes == self._attributes[group]
             others = np.append(rates[peers, 0], rates[group, 1])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtrit
 
-from reranker.core.measures import Floats, Ints, ndcg, rank_order
+from reranker.core.measures import Floats, Ints, ndcg, rank_order, top_rows
 from reranker.training.datasets.judgments import ENOUGH_QUERIES, Judgments
 from reranker.training.exposure import Exposure
 from reranker.training.loss import Gamma
@@ -54,9 +54,8 @@ class Baseline:
 
 def measure(gamma: Gamma, scores: Floats, judgments: Judgments, ratios: dict[str, float]) -> Trial:
     labels = judgments.labels[_ranked(scores, judgments.offsets)]
-    starts, sizes = judgments.offsets[:-1], np.diff(judgments.offsets)
-    ranks = np.arange(len(labels)) - np.repeat(starts, sizes)
-    height = 0.5 - (ranks + 0.5) / np.repeat(sizes, sizes)
+    _, queries, ranks = top_rows(judgments.offsets, None)
+    height = 0.5 - (ranks + 0.5) / np.diff(judgments.offsets)[queries]  # its mean is 0
     spread = float(height.std() * labels.std())
     correlation = float((height * labels).mean()) / spread if spread else 0.0
     depth = _ndcg_depth(judgments)
@@ -70,7 +69,8 @@ def compare(
     """Set `scores` against the judgments' old order, with Student's interval paired by query."""
     assert judgments.old_scores is not None
     depth = _ndcg_depth(judgments)
-    new, old = (ndcg_by_query(one, judgments, depth) for one in (scores, judgments.old_scores))
+    new = _ndcg_by_query(scores, judgments, depth)
+    old = _ndcg_by_query(judgments.old_scores, judgments, depth)
     change = _mean(new - old, judgments)
     weights = judgments.query_weights[np.isfinite(old)]
     margin = np.nan
@@ -87,12 +87,12 @@ def named_ratios(exposure: Exposure, groups: list[str]) -> dict[str, float]:
     return {group: ratio for group, ratio in ratios if not np.isnan(ratio)}
 
 
-def ndcg_by_query(scores: Floats, judgments: Judgments, depth: int) -> Floats:
+def _ndcg_by_query(scores: Floats, judgments: Judgments, depth: int) -> Floats:
     return ndcg(judgments.labels[_ranked(scores, judgments.offsets)], judgments.offsets, depth)
 
 
 def mean_ndcg(scores: Floats, judgments: Judgments) -> float:
-    return _mean(ndcg_by_query(scores, judgments, NDCG_DEPTH), judgments)
+    return _mean(_ndcg_by_query(scores, judgments, NDCG_DEPTH), judgments)
 
 
 def _mean(by_query: Floats, judgments: Judgments) -> float:

@@ -53,8 +53,9 @@ class Descent:
         lowest = np.full(len(start), -np.inf)
         lowest[lifts] = -start[lifts] / (unit * basis.diagonal()[lifts])
         bounds = [(low, np.inf) for low in lowest]
+        origin = np.zeros(len(start))
         result = minimize(
-            objective, 0 * start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+            objective, origin, jac=True, method="L-BFGS-B", bounds=bounds, options=options
         )
         if result.nfev >= MAX_EVALUATIONS:
             log.warning("A fit stopped before it converged. Try a smaller γ.")

@@ -49,7 +49,6 @@ class LinearLearner:
         with _one_blas_thread():
             self._curvatures = np.sum(self._held_out.collect(_curvatures), axis=0)
         self._curvatures /= len(self.held_out.offsets) - 1
-        self._start = np.zeros(len(self._means))
         self._is_large = data.summary.rows > 5 * len(self.held_out.labels)
         self._descents: dict[Gamma, Descent] = {}
         self._by_fold: dict[Gamma, list[Floats]] = {}
@@ -73,7 +72,7 @@ class LinearLearner:
     def _fit_folds(self, gamma: Gamma) -> list[Floats]:
         lifts = len(self._use.groups) if self._use.lift_only else 0
         nearest = min(self._descents, key=partial(_distance, gamma), default=None)
-        start = self._start if nearest is None else self._descents[nearest].weights
+        start = np.zeros(len(self._means)) if nearest is None else self._descents[nearest].weights
         listnet = self._curvatures[0] + 2 * RIDGE * np.eye(len(start))
         penalty = (self._curvatures[1:].T * gamma).sum(axis=-1)
         with _one_blas_thread():
@@ -118,7 +117,7 @@ def _moments(data: TrainingData, use: GroupUse) -> tuple[Floats, Floats]:
         member, rows = inputs.encode(list(counts)), np.array(list(counts.values()))
         share = np.nan_to_num(member) @ rows / (np.isfinite(member) @ rows)
         # A missing input counts as the mean, and an unknown group must get no lift.
-        means.append(0 * share if use.lift_only else share)
+        means.append(np.zeros(len(share)) if use.lift_only else share)
         variances.append(share * (1 - share))
     return np.concatenate(means), np.sqrt(np.concatenate(variances).clip(0))
 

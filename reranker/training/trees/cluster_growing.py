@@ -38,14 +38,13 @@ class ClusterGrower:
         rows = self._rows.apply(Rows.within, held_out, True)
         derivatives = self._objective.derivatives(gamma)
         # A custom objective sees no groups, so each row's pattern of them travels as its weight.
-        patterns = (
-            np.unique(np.concatenate(rows.collect(_patterns)), axis=0) if derivatives else None
-        )
+        patterns, fixed = None, dict(self._parameters)
+        if derivatives:
+            patterns = np.unique(np.concatenate(rows.collect(_patterns)), axis=0)
+            fixed["objective"] = partial(_custom_objective, derivatives, patterns)
         grown: list[Grown] = []
         for batch in count():
-            parameters = self._parameters | {"seed": self._parameters["seed"] + batch}
-            if derivatives and patterns is not None:
-                parameters["objective"] = partial(_custom_objective, derivatives, patterns)
+            parameters = fixed | {"seed": fixed["seed"] + batch}
             so_far = Forest([tree for tree, _ in grown])
             arguments = _as_dask_arrays(rows.apply(_arguments, self._objective, so_far, patterns))
             ranker = DaskLGBMRanker(

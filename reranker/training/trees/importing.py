@@ -21,6 +21,10 @@ from reranker.training.trees.growing import missing_goes_left, nodes_of, read_tr
 
 log = logging.getLogger(__name__)
 
+Split = dict[str, Any]  # as `dump_model` gives it
+# For each categorical column, the value of each code; None if the codes are the values.
+CategoryValues = dict[int, list[str | None] | None]
+
 TOLERANCE = 1e-6
 _LINKS: dict[str, Literal["logistic", "exp"]] = {
     "binary": "logistic",
@@ -52,9 +56,9 @@ class SavedBooster:
         if dump["num_tree_per_iteration"] > 1:
             raise _refusal("gives a score for each of several classes")
         names = self._table_names(rows, named)
-        values = self._category_values(dump, names, rows)
         nodes = [node for tree in dump["tree_info"] for node in nodes_of(tree)]
         splits = [node for node in nodes if "split_index" in node]
+        values = self._category_values(splits, dump.get("pandas_categorical") or [], names, rows)
         if any("leaf_coeff" in node for node in nodes):
             raise _refusal("has linear trees")
         if not splits:
@@ -68,7 +72,9 @@ class SavedBooster:
         objective, *options = dump.get("objective", "custom").split()
         # A random forest averages its trees, and a binary objective may stretch their sum.
         factor = 1 / len(dump["tree_info"]) if dump["average_output"] else 1.0
-        factor *= float(dict(option.partition(":")[::2] for option in options).get("sigmoid", 1))
+        for option in options:
+            if option.startswith("sigmoid:"):
+                factor *= float(option.removeprefix("sigmoid:"))
         model = Model(
             feature_names=tuple(names[column] for column in gains),
             category_inputs=category_inputs,
@@ -100,19 +106,13 @@ class SavedBooster:
         return names
 
     def _category_values(
-        self, dump: dict[str, Any], names: list[str], rows: pd.DataFrame
-    ) -> dict[int, list[str | None] | None]:
-        """For each categorical column, the value of each code; None if the codes are the values."""
-        declared = {
-            node["split_feature"]
-            for tree in dump["tree_info"]
-            for node in nodes_of(tree)
-            if node.get("decision_type") == "=="
-        }
-        listed = re.search(r"^\[categorical_feature: ([\d,]+)]", self._text, re.MULTILINE)
+        self, splits: list[Split], lists: list[list[Any]], names: list[str], rows: pd.DataFrame
+    ) -> CategoryValues:
+        """`lists` are the values of pandas's category columns, which the booster does not name."""
+        declared = {split["split_feature"] for split in splits if split["decision_type"] == "=="}
+        text = self._booster.model_to_string(num_iteration=1)
+        listed = re.search(r"^\[categorical_feature: ([\d,]+)]", text, re.MULTILINE)
         declared.update(map(int, listed[1].split(",") if listed else ()))
-        # The booster lists the values of pandas's category columns, but not which columns they are.
-        lists = dump.get("pandas_categorical") or []
         with_text = {
             at for at, name in enumerate(names) if name in rows and rows[name].dtype.kind == "O"
         }
@@ -131,16 +131,8 @@ class SavedBooster:
             "are. Give those columns as text or as categories"
         )
 
-    @property
-    def _text(self) -> str:
-        return str(self._booster.model_to_string(num_iteration=1))
-
     def _check_agreement(
-        self,
-        model: Model,
-        rows: pd.DataFrame,
-        names: list[str],
-        values: dict[int, list[str | None] | None],
+        self, model: Model, rows: pd.DataFrame, names: list[str], values: CategoryValues
     ) -> None:
         features = model.features_of(rows)
         matrix = np.full((len(rows), len(names)), np.nan)
@@ -158,7 +150,7 @@ class SavedBooster:
 
 
 def _renumber(
-    splits: list[dict[str, Any]], names: list[str], values: dict[int, list[str | None] | None]
+    splits: list[Split], names: list[str], values: CategoryValues
 ) -> tuple[CategoryInput, ...]:
     """Point the splits at the model's inputs, and return those that test a set of values."""
     used = sorted({split["split_feature"] for split in splits} - values.keys())
@@ -175,7 +167,7 @@ def _renumber(
     return tuple(inputs)
 
 
-def _values_going_right(split: dict[str, Any], values: list[str | None] | None) -> Iterator[str]:
+def _values_going_right(split: Split, values: list[str | None] | None) -> Iterator[str]:
     """Turn a split so that missing and unseen values go left, and give the values that do not."""
     if split["decision_type"] == "==":
         codes, turn = [int(code) for code in str(split["threshold"]).split("||")], True

@@ -16,6 +16,7 @@ from reranker.audit.measures.estimates import NEARLY_ALL, estimate, rosters
 from reranker.audit.measures.outcomes import outcome_rates
 from reranker.audit.measures.rules import Rules
 from reranker.audit.measures.tally import Tally
+from reranker.audit.pricing import sample_size
 from reranker.audit.provenance import provenance
 from reranker.audit.report.outputs import Audit
 from reranker.audit.table_meter import TableMeter
@@ -117,7 +118,7 @@ def compare(
             for name, lists in by_list.items()
             if "status" in lists
         },
-        sample=None if pages_only or has_policy(stages) else table.sample,
+        sample=None if pages_only or has_policy(stages) else table.sample(sample_size(groups)),
         outcome=outcome,
         outcomes=outcomes,
     )

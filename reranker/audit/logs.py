@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,9 +21,9 @@ from reranker.audit.measures.rules import Rules
 from reranker.audit.measures.tally import EVERY, Detail, Tally
 from reranker.audit.measures.timeline import Timeline
 from reranker.audit.measures.worst_queries import MAX_PAIRS, Example, QueryTotals, example
+from reranker.audit.pricing import LEDGER_SEARCHES, sample_size
 from reranker.audit.provenance import provenance
 from reranker.audit.report.outputs import Audit
-from reranker.audit.result import MAX_SAMPLE
 from reranker.core.measures import Floats, Ints
 
 if TYPE_CHECKING:
@@ -109,7 +108,7 @@ def audit_log(
         provenance=provenance([*files, *event_files], {"index": index, **vars(rules)}, period),
         statuses={SERVED: dict(log.statuses.most_common())} | traffic.statuses(),
         timeline=traffic.timeline.shares(),
-        sample=None if is_priced else partial(traffic.sample, log),
+        sample=None if is_priced else traffic.sample(log, sample_size(groups)),
         coverage=log.coverage,
         passed_through=1 - log.ranked / log.searches,
         arms=compare_arms(arms, groups[tally.primary]) if len(arms) > 1 else None,
@@ -210,7 +209,7 @@ class _Traffic:
                 scores = np.array(window.engine_scores if served.shadow else window.utilities)
                 key = lot(search.record), search.record.query_id
                 self._sampled[key] = search.documents[: len(scores)], scores
-        for key in sorted(self._sampled)[MAX_SAMPLE:]:
+        for key in sorted(self._sampled)[LEDGER_SEARCHES:]:
             del self._sampled[key]
 
     def _keep_worst_pages(self, searches: list[LoggedSearch], served: Detail) -> None:

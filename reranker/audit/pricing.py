@@ -1,5 +1,6 @@
 """Estimate what closing a gap would cost, by trying equal exposure on a sample of the searches."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import isnan, nan
 from typing import Any
@@ -8,15 +9,15 @@ import pandas as pd
 
 from indexer.errors import EvenrankError
 from reranker.audit.inputs.runs import RunTable
-from reranker.audit.measures.estimates import estimate, rosters
+from reranker.audit.measures.concentration import MANY_GROUPS
+from reranker.audit.measures.estimates import Roster, estimate, rosters
 from reranker.audit.measures.rules import FOUR_FIFTHS, Rules
-from reranker.audit.result import MAX_SAMPLE, Result
+from reranker.audit.result import Result
 from reranker.audit.table_meter import TableMeter
 from reranker.core.policy import PolicyDescription
 
 SEARCHES = 200
-ROWS_PER_SEARCH = 200  # on average; of longer lists, fewer are taken
-MAX_ROWS = 20_000  # of one list
+LEDGER_SEARCHES = 1000  # a ledger acts only once it has seen a group fall behind
 LEDGER_TOLERANCE = 0.2  # enough to lift every group over three quarters of its due
 
 
@@ -31,14 +32,18 @@ class CostEstimate:
     ratio_reached: float  # the exposure ratio, or the impact ratio if that was the only gap
 
 
+def sample_size(groups: Mapping[str, Roster]) -> int:
+    """How many searches to keep for `estimate_cost`."""
+    most = max(len(roster.names) for roster in groups.values())
+    return LEDGER_SEARCHES if most > MANY_GROUPS else SEARCHES
+
+
 def estimate_cost(result: Result) -> CostEstimate | None:
     """For a real ranking that has a gap. None if the data has nothing to price it with."""
-    if result.sample is None:
+    sample = result.sample
+    if sample is None:
         return None
     policy, measure, options = _remedy(result)
-    # A ledger needs more, since it acts only once it has seen a group fall behind.
-    searches = MAX_SAMPLE if result.crowded else SEARCHES
-    sample = _bounded(result.sample(searches), searches * ROWS_PER_SEARCH)
     # The solver refuses scores that disagree with the ranks. The labels may still give a price.
     for table in (sample, sample.drop(columns="score", errors="ignore")):
         if table.empty or not ("score" in table or "label" in table):
@@ -71,13 +76,6 @@ def _remedy(result: Result) -> tuple[PolicyDescription, str, str]:
         policy.attention = [1.0] * result.k
         return policy, "impact_ratio", f"{options} --attention {','.join('1' * result.k)}"
     return policy, "exposure_ratio", options
-
-
-def _bounded(sample: pd.DataFrame, rows: int) -> pd.DataFrame:
-    """The first whole lists of a sample that fit in so many rows."""
-    sizes = sample["qid"].value_counts(sort=False)
-    sizes = sizes[sizes <= MAX_ROWS]
-    return sample[sample["qid"].isin(sizes.index[sizes.cumsum() <= rows])]
 
 
 def _tried(table: pd.DataFrame, policy: PolicyDescription, rules: Rules) -> list[dict[Any, float]]:

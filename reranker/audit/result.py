@@ -1,6 +1,6 @@
 """The outcome of an audit, as tables, and the questions that can be put to them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -18,7 +18,6 @@ from reranker.audit.measures.worst_queries import Example
 from reranker.audit.wording import counted, percent, quoted, ratio_text
 
 MAX_LEFT_OUT = 0.1  # of the results, the exposure or the searches, for a pass
-MAX_SAMPLE = 2000  # searches
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -43,8 +42,7 @@ class Result(Estimates):
     examples: dict[str, Example] = field(default_factory=dict)  # for the real stage's worst queries
     outcome: str | None = None  # the column of a real decision
     outcomes: pd.DataFrame | None = None  # its rates, by attribute and group
-    # Draws a table of up to so many real searches to price a gap on. None if a stage prices it.
-    sample: Callable[[int], pd.DataFrame] | None = None
+    sample: pd.DataFrame | None = None  # real searches to price a gap on, unless a stage does
     # Only a log has these.
     coverage: float | None = None  # the share of searches that got a fair page
     passed_through: float = 0.0  # the share that were logged with no scores

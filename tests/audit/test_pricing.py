@@ -1,5 +1,7 @@
 """What closing a gap would cost, where no constraint was asked for."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -31,7 +33,7 @@ def test_the_second_line_prices_a_gap_as_the_named_option_does(audit, tmp_path):
 
 def test_a_sample_is_bounded_close_to_the_whole_and_the_same_in_any_row_order():
     table = biased(queries=600, size=20)
-    estimate = compare(table).cost_estimate
+    estimate = pickle.loads(pickle.dumps(compare(table))).cost_estimate  # as between processes
     whole = compare(table, None, FAIR).overall.loc["fair", "relative_cost"]
     assert (estimate.searches, estimate.relative_cost) == (200, pytest.approx(whole, rel=0.2))
     assert compare(table[::-1]).cost_estimate.relative_cost == pytest.approx(estimate.relative_cost)

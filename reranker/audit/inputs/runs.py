@@ -24,6 +24,7 @@ from reranker.tables import (
     standardize,
 )
 
+MAX_SAMPLE_ROWS = 50_000  # of long lists, fewer are taken
 CLICK_NAMES = ("click", "clicked")
 TIME_NAMES = ("timestamp", "searchtime", "searchdate")
 ANSWERS = dict.fromkeys(["1", "1.0", "true", "yes", "y"], 1.0)
@@ -171,6 +172,7 @@ class RunTable:
         """Up to `count` lists with their order and labels. A hash of their names picks them."""
         names = self.frame["qid"].take(self.offsets[:-1]).to_numpy(object)
         lists = np.argsort(pd.util.hash_array(names, categorize=False))[:count]
+        lists = lists[np.diff(self.offsets)[lists].cumsum() <= MAX_SAMPLE_ROWS]
         _, rows = expand(self.offsets, lists)
         columns = {"qid", "docno", "group", *group_columns(self.frame).values()}
         sample = self.frame[[name for name in self.frame.columns if name in columns]].take(rows)

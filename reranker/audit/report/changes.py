@@ -48,6 +48,8 @@ def closing_the_gap(result: Result, cost: CostEstimate) -> str:
     if cost.ratio_reached < FOUR_FIFTHS:
         aim = f"If reordering narrowed the gap to {percent(1 - cost.ratio_reached)}"
     searches = counted(cost.searches, "search", "searches")
+    if result.crowded and cost.searches < result.searches:
+        searches += "; over more of them, it usually costs less"
     return (
         f"{aim}, {', and '.join(effects)}. That is an estimate of a what-if, tried on {searches}. "
         f"To measure it in full, add {cost.options}."

@@ -66,7 +66,7 @@ def _details(view: Result, verdict: str, cost: CostEstimate | None) -> list[str]
         details += [*_missing_labels(view), *_combinations(view, low), *_make_up(view, low)]
     if cost is not None:
         details.insert(0, changes.closing_the_gap(view, cost))
-    elif view.sample and not view.is_log and has_ranking_gap(view):
+    elif view.sample is not None and not view.is_log and has_ranking_gap(view):
         details.append(
             "To see what closing the gap would cost, add labels, or positive scores that agree "
             "with the ranks."

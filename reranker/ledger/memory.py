@@ -120,10 +120,7 @@ class ExposureLedger:
         """As `rank`, but return a plan with the `order`, its `status` and its `prices`."""
         pricing = self.pricing
         with _LOCK:
-            now = time.time()
-            if now - self._faded_at >= FADE_SECONDS:
-                self._fade((now - self._faded_at) / DAY)
-                self._faded_at = now
+            self._fade_with_the_clock()
             claims = pricing.claims(self._accounts, utilities, groups, shares, pinned, tiers, ids)
             self._make_room()
             balances = self._balances.take(claims.numbers, axis=0)
@@ -140,6 +137,7 @@ class ExposureLedger:
         import pandas as pd
 
         with _LOCK:
+            self._fade_with_the_clock()
             accounts = self._accounts
             table = pd.DataFrame(self._balances[: len(accounts)], columns=["due", "received"])
             table["attribute"] = accounts.attributes[: len(table)]
@@ -155,6 +153,12 @@ class ExposureLedger:
             raise EvenrankError(f"days must not be negative; got {days!r}.")
         with _LOCK:
             self._fade(days)
+
+    def _fade_with_the_clock(self) -> None:
+        now = time.time()
+        if now - self._faded_at >= FADE_SECONDS:
+            self._fade((now - self._faded_at) / DAY)
+            self._faded_at = now
 
     def _fade(self, days: float) -> None:
         self._balances *= 0.5 ** (days / self.half_life_days)

@@ -1,7 +1,9 @@
 """`ExposureLedger`, judged by exposure that the tests count for themselves."""
 
 import copy
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -223,3 +225,11 @@ def test_every_order_keeps_its_promises_and_can_be_replayed(windows, constraint,
             served = sum(ATTENTION[rank] * utilities[order[rank]] for rank in seen)
             assert served >= (1 - max_cost - 1e-12) * best
         assert replay(utilities, plan.prices, 4, pinned=pinned, tiers=tiers).tolist() == order
+
+
+def test_balances_fade_while_no_search_comes(monkeypatch):
+    ledger = ExposureLedger(depth=1, half_life_days=1)
+    ledger.rank([2, 1], ["a", "b"])
+    tomorrow = time.time() + 86_400
+    monkeypatch.setattr("reranker.ledger.memory.time", SimpleNamespace(time=lambda: tomorrow))
+    assert ledger.balances().loc["a"].tolist() == pytest.approx([0.25, 0.5], rel=1e-3)

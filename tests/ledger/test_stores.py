@@ -240,3 +240,13 @@ def test_a_place_that_can_never_work_is_refused_without_its_password(tmp_path):
     with pytest.raises(EvenrankError, match="must look like") as error:
         open_store(None, "http://:secret@127.0.0.1", 7)
     assert "secret" not in str(error.value)
+
+
+def test_books_are_private_even_in_a_folder_that_others_can_read(tmp_path):
+    async def run():
+        async with Worker({"path": tmp_path}) as worker:
+            await worker.search(0)
+            assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
+
+    tmp_path.chmod(0o755)
+    asyncio.run(run())

@@ -72,13 +72,12 @@ class SqliteStore:
         self._swept_name = ""
 
     def check(self) -> None:
-        folder = self._path.parent
         with suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            self._create()
+        if not (os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)):
             raise EvenrankError(
-                f"Cannot write the ledger's books to {folder}. Set [ledger] path to a folder "
-                "on a local disk."
+                f"Cannot write the ledger's books to {self._path}. Set [ledger] path to a folder "
+                "on a local disk, which this user may write to."
             )
         with suppress(sqlite3.Error), closing(sqlite3.connect(self._path, timeout=0)) as database:
             self._version(database)
@@ -172,8 +171,15 @@ class SqliteStore:
             attempts += 1
             await asyncio.sleep(0 if attempts < QUICK_RETRIES else 0.001)
 
-    def _open(self) -> sqlite3.Connection:
+    def _create(self) -> None:
+        """The books name groups, so they are for their owner alone."""
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Opening and closing a file that is in use would release this process's locks on it.
+        with suppress(FileExistsError):
+            self._path.touch(mode=0o600, exist_ok=False)
+
+    def _open(self) -> sqlite3.Connection:
+        self._create()
         database = sqlite3.connect(self._path, timeout=0, isolation_level="IMMEDIATE")
         self._inode = self._inode_at_path()
         try:

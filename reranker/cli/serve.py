@@ -9,7 +9,9 @@ from reranker.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config_option(parser)
     parser.add_argument(
-        "--check", action="store_true", help="check the settings, models and indices, then exit"
+        "--check",
+        action="store_true",
+        help="check the settings, models, indices and ledger, then exit",
     )
 
 
@@ -17,6 +19,9 @@ def run(arguments: argparse.Namespace) -> int:
     settings = options.settings(arguments)
     # Libraries read these as they load. Thread pools would not survive the workers' fork.
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    import asyncio
+
+    from reranker.proxy.ledgers import store_problem
     from reranker.proxy.process.server import Listeners, prepare
     from reranker.proxy.process.workers import supervise
 
@@ -24,8 +29,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.check:
         for index, names in catalog.reranked_names().items():
             print(f"[indices.{index}] reranks searches on: {', '.join(names)}")
-        print("\n".join(catalog.problems.values()) or "Ready to serve.")
-        return 1 if catalog.problems else 0
+        problems = [*catalog.problems.values()]
+        if problem := asyncio.run(store_problem(catalog)):
+            problems.append(f"[ledger]: The store does not work. {problem}")
+        print("\n".join(problems) or "Ready to serve.")
+        return 1 if problems else 0
     listeners = Listeners.open(settings.server)
     print(f"Serving {', '.join(catalog.indices)} at {listeners.url}", flush=True)
     supervise(arguments.config, catalog, listeners)

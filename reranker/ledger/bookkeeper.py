@@ -63,6 +63,10 @@ class Bookkeeper:
             await self._exchange(None, PATIENT_SECONDS)
             await asyncio.sleep(0)
 
+    async def probe(self) -> None:
+        """Find out whether the store answers, even if there is nothing to book."""
+        await self._exchange(None, PATIENT_SECONDS)
+
     async def close(self) -> None:
         self._is_closing = True
         await self._background

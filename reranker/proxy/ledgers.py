@@ -58,6 +58,16 @@ def check_ledgers(catalog: Catalog) -> None:
         _store(catalog.settings.ledger).check()
 
 
+async def store_problem(catalog: Catalog) -> str | None:
+    """Why the store does not answer now, if any policy needs one."""
+    if not _with_ledgers(catalog):
+        return None
+    keeper = Bookkeeper(_store(catalog.settings.ledger))
+    await keeper.probe()
+    await keeper.close()
+    return keeper.problem
+
+
 class Ledgers:
     """One worker's way to the books of every policy."""
 
@@ -149,7 +159,10 @@ class Ledgers:
         await asyncio.wait([self._reading], timeout=patience)
 
     async def _read_all(self, keeper: Bookkeeper) -> None:
+        await keeper.probe()  # a scan has no time limit, so a frozen store would hold it for ever
         await keeper.flush()
+        if keeper.problem:
+            return
         started, standings = time.monotonic(), []
         try:
             for ranker, ledger in _with_ledgers(self._catalog):

@@ -38,7 +38,7 @@ class Service:
         self._log = self._open_log()
         self._unrecorded: list[Record] = []
         self._retired: list[Upstream] = []
-        self._background: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[object]] = set()
         self._reported_at: dict[tuple[str, str], float] = {}
         self._refresher = asyncio.create_task(self._keep_fresh())
 
@@ -74,7 +74,11 @@ class Service:
         if len(self._background) >= self.settings.server.max_concurrent:
             work.close()
             self.metrics.impressions("dropped").inc()
-            return
+        else:
+            self.start(work)
+
+    def start(self, work: Coroutine[Any, Any, object]) -> None:
+        """Run `work` as a task, which `close` waits for."""
         task = asyncio.create_task(work)
         self._background.add(task)
         task.add_done_callback(self._background.discard)

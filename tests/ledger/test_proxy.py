@@ -140,6 +140,37 @@ def test_two_workers_share_books_that_outlast_them(engine_url, shop, tmp_path):
         assert debt["owed"] == pytest.approx(debt["due"] - debt["received"])
 
 
+def test_a_reload_answers_once_every_worker_has_the_new_settings(engine_url, shop, tmp_path):
+    settings = tmp_path / "evenrank.toml"
+    settings.write_text(SETTINGS.format(url=engine_url, index=shop))
+    with served(tmp_path) as proxy:
+        settings.write_text(settings.read_text().replace("window = 30", "shadow = true"))
+        assert send(proxy.admin, "/reload").code == 200
+        events = map(json.loads, (tmp_path / "log").read_text().splitlines())
+        reloaded = {event["pid"] for event in events if event["message"] == "Reloaded."}
+        assert reloaded == {worker.pid for worker in proxy.workers()}
+        assert all("shadow" in search(proxy.url, shop, "lamp").status for _ in range(10))
+
+
+def test_operators_learn_of_a_failed_store_before_any_search(
+    evenrank, engine_url, shop, valkey, tmp_path
+):
+    valkey.restart()
+    settings = f'ledger.url = "{valkey.url}"' + SETTINGS.format(url=engine_url, index=shop)
+    (tmp_path / "evenrank.toml").write_text(settings)
+    assert evenrank("serve", "--check").code == 0
+    with served(tmp_path) as proxy:
+        valkey.freeze()
+        try:
+            assert send(proxy.admin, "/ledger", method="GET").json["problem"] == "It is too slow."
+        finally:
+            valkey.thaw()
+    valkey.kill()
+    checked = evenrank("serve", "--check")
+    assert checked.code == 1
+    assert "[ledger]: The store does not work." in checked.out
+
+
 def test_two_replicas_share_valkey_and_carry_on_without_it(engine_url, shop, valkey):
     valkey.restart()
     tables = {"indices": {shop: TRAFFIC}, "ledger": {"url": valkey.url}}

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SIGNALS = (*STOP_SIGNALS, signal.SIGHUP, signal.SIGCHLD)
 RESTART_SECONDS = 0.5  # at least this long between replacements, should workers die at once
+RELOAD_SECONDS = 5.0  # the least time that `POST /reload` gives the other workers to follow
 # How soon a thread with large work yields to the event loop, which asks many times for each search.
 SWITCH_SECONDS = 0.0005
 
@@ -144,23 +145,28 @@ async def _work(
     async def reload() -> str | None:
         async with one_at_a_time:
             loaded = await asyncio.to_thread(_load, path, service.catalog)
-            service.metrics.reloads("failed" if isinstance(loaded, str) else "done").inc()
             if isinstance(loaded, str):
+                metrics.reloads("failed").inc()
                 return loaded
             await service.adopt(loaded)
             log.info("Reloaded.", extra={"fields": {"reranked": loaded.reranked_names()}})
+            metrics.reloads("done").inc()
             return None
 
     async def reload_everywhere() -> str | None:
+        started, workers = time.monotonic(), service.settings.server.workers
         if problem := await reload():
             return problem
+        # The supervisor loads the settings too, and then has each worker do so.
+        expected = metrics.reloads_so_far() + workers
         os.kill(os.getppid(), signal.SIGHUP)
+        # A worker that dies meanwhile never reports, and its replacement has the new settings.
+        give_up_at = time.monotonic() + RELOAD_SECONDS + workers * 2 * (time.monotonic() - started)
+        while workers > 1 and metrics.reloads_so_far() < expected and time.monotonic() < give_up_at:
+            await asyncio.sleep(0.05)
         if refused := service.catalog.refused:
             return f"{' '.join(refused.values())} All other indices were reloaded."
         return None
-
-    async def on_hangup() -> None:
-        await reload()
 
     def on_orphaned(sentinel: int) -> None:
         loop.remove_reader(sentinel)
@@ -168,7 +174,7 @@ async def _work(
 
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, stop.set)
-    loop.add_signal_handler(signal.SIGHUP, lambda: service.in_background(on_hangup()))
+    loop.add_signal_handler(signal.SIGHUP, lambda: service.start(reload()))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     if supervisor := multiprocessing.parent_process():
         loop.add_reader(supervisor.sentinel, on_orphaned, supervisor.sentinel)

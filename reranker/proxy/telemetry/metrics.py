@@ -97,6 +97,11 @@ class Metrics:
         for attribute, values in ranked.candidates.groups.items():
             self._count_groups((index, policy, attribute), values, exposure)
 
+    def reloads_so_far(self) -> float:
+        """Over all workers, whether they worked or failed."""
+        totals = self._counters.totals()
+        return sum(totals.get(("reloads", result), 0.0) for result in ("done", "failed"))
+
     def render(self, gauges: Iterable[Metric] = (), *, name_groups: bool = True) -> bytes:
         """Every worker's counts, and `gauges`. Without `name_groups`, groups are summed."""
         by_metric: dict[str, dict[SeriesName, float]] = defaultdict(dict)

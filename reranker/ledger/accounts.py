@@ -19,6 +19,7 @@ from reranker.ledger.lookup import ABSENT, NumberTable
 UNKNOWN = 0  # the number of a document without a group
 MOST_GROUPS = 64  # of one document, in one attribute
 REMEMBERED_LISTS = 20_000  # values that name several groups; later ones are read each time
+_NO_KEY = ...  # stands for the account without a key, since no document has this value
 
 
 class Account(NamedTuple):
@@ -45,12 +46,13 @@ class Accounts:
         self._several: dict[tuple[str, str], list[int]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
+        """The tables hold hashes that differ in each process, so a copy builds its own."""
         return {**vars(self), "_tables": defaultdict(NumberTable)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         for number in range(1, len(self)):
-            self._tables[self.attributes[number]].number_of(self.keys[number] or ..., number)
+            self._tables[self.attributes[number]].number_of(self.keys[number] or _NO_KEY, number)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -118,11 +120,11 @@ class Accounts:
 
     def _open(self, account: Account) -> int:
         """The account's number, which is new unless its key has been seen."""
-        # No document's value is `...`, so that can stand for the account without a key.
-        number = self._tables[account.attribute].number_of(account.key or ..., len(self.keys))
+        number = self._tables[account.attribute].number_of(account.key or _NO_KEY, len(self.keys))
         if number == len(self.keys):
             self.attributes.append(account.attribute)
             self.keys.append(account.key)
+            # Where the two are equal, keeping one string saves memory.
             self.labels.append(account.key if account.key == account.label else account.label)
             self.is_protected.append(account.is_protected)
         return number

@@ -57,7 +57,8 @@ def find_claims(
             members[layer, document] = NONE
             if number == 0:
                 continue
-            slot = ((number * 2654435761) & 0xFFFFFFFF) * len(slots) >> 32
+            hashed = (number * 2654435761) & 0xFFFFFFFF  # Knuth's multiplicative hash, of 32 bits
+            slot = (hashed * len(slots)) >> 32
             while slots[slot] and account_number[slots[slot] - 1] != number:
                 slot = slot + 1 if slot + 1 < len(slots) else 0
             if not slots[slot]:
@@ -113,7 +114,7 @@ def _enrol_partly_unknown(members: Indices, layer_attribute: Indices, first_acco
 @kernel()
 def sort_window(scores: Floats, pinned: Flags, tiers: Indices) -> Indices:
     """Documents by tier and then by falling score, around those that are pinned."""
-    by_score = _within_tiers(best_first(scores), tiers, np.zeros(0, np.int64))
+    by_score = _within_tiers(best_first(scores), tiers)
     order, taken = np.zeros(len(scores), np.int64), 0
     for rank in range(len(scores)):
         order[rank] = rank
@@ -126,13 +127,13 @@ def sort_window(scores: Floats, pinned: Flags, tiers: Indices) -> Indices:
 
 
 @kernel()
-def _within_tiers(order: Indices, tiers: Indices, documents: Indices) -> Indices:
-    """Put lower tiers first. `order` indexes `documents`, or the documents themselves."""
+def _within_tiers(order: Indices, tiers: Indices) -> Indices:
+    """Put the documents of lower tiers first, and keep their order otherwise."""
     if not len(tiers):
         return order
     keys = np.zeros(len(order))
     for place in range(len(order)):
-        keys[place] = -tiers[documents[order[place]] if len(documents) else order[place]]
+        keys[place] = -tiers[order[place]]
     tiered = best_first(keys)
     for place in range(len(order)):
         tiered[place] = order[tiered[place]]
@@ -153,7 +154,10 @@ def order_at_prices(
         if not np.isnan(prices[document]):
             priced[count], scores[count] = document, utilities[document] + prices[document]
             count += 1
-    by_score = _within_tiers(best_first(scores[:count]), tiers, priced)
+    by_score = best_first(scores[:count])
+    for place in range(count):
+        by_score[place] = priced[by_score[place]]
+    by_score = _within_tiers(by_score, tiers)
     order, is_placed = np.zeros(n, np.int64), np.zeros(n, np.int64)
     chosen = later = 0
     for rank in range(n):
@@ -161,7 +165,7 @@ def order_at_prices(
         if np.isnan(prices[by_utility[rank]]):
             continue
         if rank < depth:
-            order[rank] = priced[by_score[chosen]]
+            order[rank] = by_score[chosen]
             chosen += 1
         else:
             while is_placed[priced[later]]:
@@ -193,7 +197,8 @@ def price_window(
     whether `max_cost` lowered the prices, and the largest part of its due that a group is behind.
     """
     n, first_place = len(utilities), seen[0]
-    lowest = page = 0.0
+    lowest = 0.0  # negative utilities are counted from the lowest
+    page = 0.0  # the whole page's attention, in first places
     for document in range(n):
         lowest = lowest if pinned[document] else min(lowest, utilities[document])
     for attention in seen:

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from indexer.errors import EvenrankError
 from reranker.core.distribution import Indices
 from reranker.core.policy import Attention, Depth
-from reranker.fairness.inputs import Groups
+from reranker.fairness import FairExposure
+from reranker.fairness.inputs import AttentionBySize, Groups
 from reranker.fairness.shares import GivenShares
 from reranker.ledger.pricing import PricedOrder, Pricing
 from reranker.ledger.stores.contract import DAY, FORGOTTEN
@@ -57,10 +58,14 @@ class ExposureLedger:
         max_cost: float | None = None,
         half_life_days: float = 7.0,
     ) -> None:
-        self.pricing = Pricing(
+        if constraint == "fa_ir":
+            raise EvenrankError(
+                "fa_ir tests each ranking by itself, so it has no traffic scope. "
+                "Use demographic_parity with protected, or the query scope."
+            )
+        # The options mean what they do in one search, so that policy checks them.
+        terms = FairExposure(
             constraint,
-            depth=depth,
-            attention=attention,
             tolerance=tolerance,
             protected=protected,
             shares=shares,
@@ -69,7 +74,7 @@ class ExposureLedger:
         )
         if not (isinstance(half_life_days, int | float) and half_life_days > 0):
             raise EvenrankError(f"half_life_days must be above 0; got {half_life_days!r}.")
-        terms = self.pricing.terms
+        self.pricing = Pricing(terms, AttentionBySize(attention, depth), shares)
         self.constraint, self.tolerance = constraint, terms.tolerance
         self.needs_relevance, self.needs_groups = terms.needs_relevance, terms.needs_groups
         self.needs_ids, self.protected_names = self.pricing.needs_ids, terms.protected_names

@@ -1,6 +1,6 @@
 """From a window and the balances of its groups to an order, wherever the books are kept."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from indexer.errors import EvenrankError
 from reranker.core.distribution import Floats, Indices, RankingDistribution
-from reranker.core.policy import Attention, Depth
 from reranker.fairness import FairExposure
 from reranker.fairness.inputs import (
     AttentionBySize,
@@ -75,36 +74,13 @@ class Pricing:
     """The terms of a ledger: what each group is due, and what a debt does to a ranking."""
 
     def __init__(
-        self,
-        constraint: str = "demographic_parity",
-        *,
-        depth: Depth = "auto",
-        attention: Attention = None,
-        tolerance: float = 0.0,
-        protected: Iterable[Any] | None = None,
-        shares: GivenShares | None = None,
-        intersect: bool = False,
-        max_cost: float | None = None,
+        self, terms: FairExposure, attention: AttentionBySize, shares: GivenShares | None
     ) -> None:
-        if constraint == "fa_ir":
-            raise EvenrankError(
-                "fa_ir tests each ranking by itself, so it has no traffic scope. "
-                "Use demographic_parity with protected, or the query scope."
-            )
-        # The options mean what they do in one search, so that policy checks them.
-        self.terms = FairExposure(
-            constraint,
-            tolerance=tolerance,
-            protected=protected,
-            shares=shares,
-            intersect=intersect,
-            max_cost=max_cost,
-        )
-        self.needs_ids = not self.terms.needs_groups
-        self._kind = KINDS[constraint]
-        self._attention = AttentionBySize(attention, depth)
-        self.first_place = float(self._attention[1][0][0])  # its attention
-        self._shares = read_shares(shares)
+        self.terms, self._attention, self._shares = terms, attention, read_shares(shares)
+        self.needs_ids = not terms.needs_groups
+        self._kind = KINDS[terms.constraint]
+        _, seen = attention[1]
+        self.first_place = float(seen[0])  # its attention
 
     def new_accounts(self) -> Accounts:
         intersect = self.terms.intersect and not self.needs_ids
@@ -178,9 +154,10 @@ class Pricing:
         )
         plan.order, plan.prices, plan.claims = order, prices, claims
         plan.missing_groups = tuple(claims.missing)
-        if is_capped or shortfall:
-            plan.status = "closest"
-            plan.reason = "max_cost" if is_capped else "behind" if behind else None
+        if is_capped:
+            plan.status, plan.reason = "closest", "max_cost"
+        elif shortfall:
+            plan.status, plan.reason = "closest", "behind" if behind else None
         elif not has_moved:
             plan.status = "already_fair" if claims.is_comparable else "single_group"
         return plan
@@ -188,12 +165,13 @@ class Pricing:
     def entries(self, plan: PricedOrder, start: int, end: int) -> Floats:
         """What showing `plan.order[start:end]` adds to the balances of the window's accounts."""
         claims = plan.claims
+        _, seen = self._attention[len(plan.order)]
         return arithmetic.page_entries(
             claims.utilities,
             claims.pinned,
             claims.by_utility,
             plan.order,
-            self._attention[len(plan.order)][1],
+            seen,
             claims.members,
             claims.attributes,
             claims.parts,
@@ -210,7 +188,7 @@ class Pricing:
                     f"Got {len(columns)} group attributes; give from 1 to {MAX_ATTRIBUTES}."
                 )
             return columns
-        given = groups if ids is None else ids
+        given = groups if ids is None else ids  # groups that all differ can serve as ids
         if given is not None and not isinstance(given, Mapping):
             [column] = read_groups(given, n).values()
             if ids is not None or len(set(column)) == n:

@@ -116,11 +116,12 @@ def _storable(name: str) -> str:
 
 def _balances(snapshot: bytes, fingerprints: bytes) -> Floats:
     """The balances of the window's accounts. One that the snapshot lacks starts level."""
-    count = len(snapshot) // 12
-    stored = np.frombuffer(snapshot, "<f4", 2 * count, 4 * count).reshape(count, 2)
-    if snapshot[: 4 * count] == fingerprints:
+    count = len(snapshot) // 12  # see `Lookup` for the layout
+    stored_prints, sums = snapshot[: 4 * count], snapshot[4 * count : 12 * count]
+    stored = np.frombuffer(sums, "<f4").reshape(count, 2)
+    if stored_prints == fingerprints:
         return stored.astype(np.float64)
     # The window has changed since the draw's first page.
-    rows = {mark: row for row, mark in enumerate(np.frombuffer(snapshot, "<u4", count).tolist())}
+    rows = {mark: row for row, mark in enumerate(np.frombuffer(stored_prints, "<u4").tolist())}
     wanted = [rows.get(mark, count) for mark in np.frombuffer(fingerprints, "<u4").tolist()]
     return np.vstack([stored, np.zeros(2)])[wanted]

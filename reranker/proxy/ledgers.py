@@ -108,7 +108,8 @@ class Ledgers:
             gathered.shares,
             self._catalog.settings.server.deadline * STORE_PART_OF_DEADLINE,
         )
-        plan, most = ticket.plan, 1 if showing.is_one_visitors else SHARED_SHOWINGS
+        plan = ticket.plan
+        most = 1 if showing.is_one_visitors else SHARED_SHOWINGS
         status, reason = (plan.status, plan.reason) if ticket.has_books else UNAVAILABLE
         return Priced(gathered, plan, plan.order, 1.0, draw, status, reason, ledger, ticket, most)
 
@@ -121,7 +122,7 @@ class Ledgers:
         """For an operator: each set of books, with the groups that are owed most."""
         await self._read_books(patience=60)
         books = [labels | msgspec.to_builtins(standing) for labels, standing in self._standings]
-        return {"problem": self._keeper and self._keeper.problem, "books": books}
+        return {"problem": self._keeper.problem if self._keeper else None, "books": books}
 
     async def gauges(self) -> list[Metric]:
         """Totals, which name no group."""
@@ -129,13 +130,15 @@ class Ledgers:
             return []
         await self._read_books(patience=1)
         is_up = float(not self._keeper.problem)
-        families = [GaugeMetricFamily("evenrank_ledger_up", "1 if the store answers", is_up)]
+        families: list[Metric] = [
+            GaugeMetricFamily("evenrank_ledger_up", "1 if the store answers", is_up)
+        ]
         for name, summary in GAUGES.items():
             family = GaugeMetricFamily(f"evenrank_ledger_{name}", summary, labels=LABELS)
             for labels, standing in self._standings:
                 family.add_metric([*labels.values()], getattr(standing, name))
             families.append(family)
-        return [*families]
+        return families
 
     def _book(self, ranked: Priced, start: int, end: int) -> None:
         if self._keeper:
@@ -145,7 +148,7 @@ class Ledgers:
 
     def _open(self, settings: LedgerSettings) -> Bookkeeper:
         def count(result: str, pages: int) -> None:
-            self._metrics.booked(result).inc(pages)
+            self._metrics.ledger_pages(result).inc(pages)
 
         return Bookkeeper(_store(settings), count)
 

@@ -46,6 +46,10 @@ class Service:
     def settings(self) -> Settings:
         return self.catalog.settings
 
+    @property
+    def most_search_bytes(self) -> int:
+        return self.settings.server.max_search_mb << 20
+
     async def adopt(self, catalog: Catalog) -> None:
         """Switch to new settings. Requests under way finish with the old ones."""
         self._record_all()
@@ -108,9 +112,9 @@ class Service:
 
     def _record(self, record: Record) -> None:
         index, outcome = record.index, record.outcome
-        self.metrics.count(index.name, outcome.status, outcome.reason, record.policy)
+        self.metrics.count(index.name, record.policy, outcome.status, outcome.reason)
         if isinstance(outcome, Ranked):
-            self.metrics.observe(index.name, outcome, record.seconds, record.policy)
+            self.metrics.observe(index.name, record.policy, outcome, record.seconds)
         elif isinstance(outcome, Degraded):
             self.report(index.name, outcome.reason, outcome.detail)
         if self._log and index.logged and record.shown is not None:

@@ -41,9 +41,9 @@ def failure(reply: Reply) -> Exception:
     if reply.code == 429:
         return Throttled(reply)
     detail = reply.body[:MAX_DETAIL].decode(errors="replace")
-    return (
-        ClusterFault(reply.code, detail) if reply.code >= 500 else Degraded("engine_error", detail)
-    )
+    if reply.code >= 500:
+        return ClusterFault(reply.code, detail)
+    return Degraded("engine_error", detail)
 
 
 class Breaker:
@@ -56,15 +56,11 @@ class Breaker:
     def __init__(self) -> None:
         self._failures = 0
         self._rest = FIRST_REST_SECONDS
-        self._resting_until = 0.0
-        self._strained_until = 0.0
-
-    @property
-    def is_open(self) -> bool:
-        return self._failures >= FAILURES_TO_OPEN
+        self._resting_until = 0.0  # after our own requests failed
+        self._strained_until = 0.0  # after a caller's own search was slow or refused
 
     def __enter__(self) -> None:
-        if self.is_open:
+        if self._failures >= FAILURES_TO_OPEN:
             now = time.monotonic()
             if now < max(self._resting_until, self._strained_until):
                 raise Degraded("backing_off", "Our last requests failed or were too slow.")

@@ -79,6 +79,7 @@ class Nodes:
         self._is_in_use = False  # since the last roll call
         self._failed_at = dict.fromkeys(urls, -REST_SECONDS)
         self._silent: set[str] = set()
+        # For each request under way: its node, whether it only reads, and when it began.
         self._waiting: dict[asyncio.Timeout, tuple[str, bool, float]] = {}
         self._watch = asyncio.create_task(self._keep_watch()) if len(urls) > 1 else None
 

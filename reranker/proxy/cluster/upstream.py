@@ -179,7 +179,9 @@ async def _signed(
         signature = await asyncio.to_thread(sign)  # renewing credentials waits on the network
     except EvenrankError as error:
         raise Refused(503, "cannot_sign", "The proxy has no valid AWS credentials.") from error
-    signed = CIMultiDict([pair for pair in headers.items() if pair[0][:6].lower() != "x-amz-"])
+    signed = CIMultiDict(
+        (name, value) for name, value in headers.items() if not name.lower().startswith("x-amz-")
+    )
     signed.update(signature)
     return path, signed
 

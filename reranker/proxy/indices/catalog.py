@@ -129,8 +129,8 @@ class Catalog:
         """Unchecked settings must not replace working ones."""
         for name, trouble in self._troubles.items():
             is_unchanged = self.settings.indices[name] == running.settings.indices.get(name)
-            is_no_news = trouble.kind == "missing" or trouble == running._troubles.get(name)
-            if name not in self.ready and not (is_unchanged and is_no_news):
+            is_clusters_doing = trouble.kind == "missing" or trouble == running._troubles.get(name)
+            if name not in self.ready and not (is_unchanged and is_clusters_doing):
                 self.refused[name] = trouble.message
         if not self.is_ready:
             raise EvenrankError(" ".join((self.problems | self.refused).values()))
@@ -182,7 +182,7 @@ class Catalog:
             indices, names = resolve(client, index.name)
             left_out = index.settings.except_aliases
             names = {name for name in names if not any(fnmatchcase(name, p) for p in left_out)}
-            self._go_by(index.name, names | {index.name})
+            self._set_names(index.name, names | {index.name})
             known = self.layouts.get(index.name)
             if not (known and indices and known.indices == indices):
                 self.layouts[index.name] = inspect(client, index, indices)
@@ -190,7 +190,7 @@ class Catalog:
             return _trouble(f"[indices.{index.name}]: {error}", error.__cause__, indices == {})
         return None
 
-    def _go_by(self, index: str, names: set[str]) -> None:
+    def _set_names(self, index: str, names: set[str]) -> None:
         added = names - self._names[index]
         if names != self._names[index]:
             self._names[index], self._targets = names, {}

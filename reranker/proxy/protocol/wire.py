@@ -50,8 +50,8 @@ def parse_object(text: bytes) -> dict[str, Any]:
         raise Skipped("too_complex")
     containers = text.count(b"{") + text.count(b"[")
     is_complex = containers > MOST_CONTAINERS or text.count(b",") > MOST_VALUES
-    if is_complex:
-        text = text[:MOST_CONTAINERS]  # enough to see whether it only nests and nests
+    if is_complex:  # its start is enough to tell one that nests too deeply, which is refused
+        text = text[:MOST_CONTAINERS]
     try:
         value = _DECODER.decode(text.decode("utf-8-sig")) if text else {}
         too_deep = containers > MAX_NESTING and _is_too_deep(value)

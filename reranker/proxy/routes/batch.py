@@ -15,7 +15,7 @@ from reranker.proxy.protocol import wire
 from reranker.proxy.protocol.body import SMALL_BYTES, check_size, off_loop, text_start
 from reranker.proxy.protocol.outcomes import NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.routes.searching import FairAnswer, index_of, without_extensions
+from reranker.proxy.routes.searching import FairAnswer, index_of, without_extension
 from reranker.proxy.routes.single import is_of_concern, unpack, visit_of
 from reranker.proxy.search.path import Run
 from reranker.proxy.service import Service
@@ -53,12 +53,12 @@ class Item:
         return sum(map(int, _SIZE.findall(self.body, 0, SMALL_BYTES)))
 
 
-class _Status(msgspec.Struct):
+class ItemStatus(msgspec.Struct):
     status: int = 200
 
 
 class _Statuses(msgspec.Struct):
-    responses: list[_Status]
+    responses: list[ItemStatus]
 
 
 async def read_batch(
@@ -68,20 +68,20 @@ async def read_batch(
 
     Parsed bodies are large, so most items are left for `prepare` to parse when their turn comes.
     """
-    limit = service.settings.server.max_search_mb << 20
+    limit = service.most_search_bytes
     text = await text_start(request, sent, limit)
     params, text, headers = unpack(request, text)
     batch = visit_of(request, route.target, params, {}, headers)
-    items, rest = await off_loop(len(text), _split, text)
+    items, has_more = await off_loop(len(text), _split, text)
     reason = await _mark_ours(service, batch, items)
     if not any(item.may_be_ours for item in items):
         raise Skipped(reason)
     check_size(max(len(sent), len(text)), limit)
-    if rest and len(items) == MAX_ITEMS:
+    if has_more and len(items) == MAX_ITEMS:
         raise Refused(413, "too_large", f"An _msearch may hold {MAX_ITEMS:,} searches. Split it.")
     if not params.keys() <= _BATCH_PARAMS:
         raise Skipped("unknown_parameter")
-    if rest:
+    if has_more:
         raise Skipped("unreadable_body")
     for item in items:
         reason = await prepare(service, batch, item) or reason
@@ -146,7 +146,7 @@ async def _as_run(service: Service, batch: Visit, item: Item) -> Run:
             raise Skipped("unknown_parameter")
     except Skipped:
         if "ext" in body:
-            item.body = wire.write_object(without_extensions(body, "evenrank"))
+            item.body = without_extension(body, "evenrank")
             item.has_extensions = True
         raise
     visit.take_extensions(index.logged)

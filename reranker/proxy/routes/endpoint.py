@@ -30,7 +30,7 @@ async def rerank(service: Service, request: web.BaseRequest) -> web.Response:
         raise Refused(404, "not_configured", "The settings have no [indices.NAME] of that name.")
     if request.method != "POST":
         raise Refused(405, "bad_request", "Send the candidates with POST.")
-    limit = service.settings.server.max_search_mb << 20
+    limit = service.most_search_bytes
     sent = await read_body(request, limit)
     try:
         text = await text_start(request, sent, limit)

@@ -49,6 +49,7 @@ def _step(paths: Paths, key: str) -> Paths:
         if path[0] == "**":
             onward.add(path)
             path = path[1:] or path
-        if fnmatchcase(key, re.sub(r"[?\[]", r"[\g<0>]", path[0])):
+        only_stars = re.sub(r"[?\[]", r"[\g<0>]", path[0])  # `?` and `[` stand for themselves
+        if fnmatchcase(key, only_stars):
             onward.add(path[1:])
     return onward

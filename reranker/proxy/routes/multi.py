@@ -20,16 +20,11 @@ from reranker.proxy.protocol import wire
 from reranker.proxy.protocol.body import off_loop, read_start
 from reranker.proxy.protocol.outcomes import Degraded, Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.routes.batch import LAYOUT, Item, prepare, read_batch
+from reranker.proxy.routes.batch import LAYOUT, Item, ItemStatus, prepare, read_batch
 from reranker.proxy.routes.filter_path import filtered
 from reranker.proxy.routes.relay import relay
 from reranker.proxy.routes.responses import begin_stream, cut_on_fault, respond, write
-from reranker.proxy.routes.searching import (
-    FairAnswer,
-    engines_answer,
-    fair_answer,
-    without_extensions,
-)
+from reranker.proxy.routes.searching import FairAnswer, engines_answer, fair_answer, pass_on
 from reranker.proxy.service import Service
 
 AT_ONCE = 8
@@ -41,10 +36,6 @@ _WORST_FIRST = ("degraded", "closest", "skipped", "single_group", "fair", "alrea
 
 class _Responses(msgspec.Struct):
     responses: list[msgspec.Raw]
-
-
-class _Answered(msgspec.Struct):
-    status: int
 
 
 class _Rejected(Refused):
@@ -59,7 +50,7 @@ async def multi_search(
     service: Service, request: web.BaseRequest, route: wire.Route
 ) -> web.StreamResponse:
     started = time.perf_counter()
-    sent = await read_start(request, service.settings.server.max_search_mb << 20)
+    sent = await read_start(request, service.most_search_bytes)
     try:
         batch, items = await read_batch(service, request, route, sent)
     except Skipped as skipped:
@@ -98,7 +89,8 @@ class _MultiAnswer:
         held.clear()
         if self._waiting:
             return await self._stream(responses)
-        fields = [self._took(), responses and b'"responses":[%s]' % responses]
+        # `filter_path` may have removed either field.
+        fields = [self._took(), b'"responses":[%s]' % responses if responses else b""]
         body = b"{%s}" % b",".join(filter(None, fields))
         pretty = {"pretty": self._batch.params.get("pretty", "false")}
         return await respond(
@@ -145,23 +137,18 @@ class _MultiAnswer:
             except UNREADABLE:  # a document with comments in it, so the engine must lay them out
                 self._statuses.append(Degraded("unreadable_json").header)
                 body = await self._ask_engine(part, self._batch.params)
-                return body[body.find(b"[") + 1 : body.rfind(b"]")] if b"[" in body else b""
+                return _inside_the_list(body)
         answers = iter(theirs)
         return await self._laid_out([self._response(item, answers) for item in part])
 
     async def _ask_engine(self, items: list[Item], params: dict[str, str]) -> bytes:
-        async def ask() -> Reply:
-            lines = b"".join(b"%s\n%s\n" % (item.header or b"{}", item.body) for item in items)
+        async def send(bodies: list[bytes]) -> Reply:
+            pairs = zip(items, bodies, strict=True)
+            lines = b"".join(b"%s\n%s\n" % (item.header or b"{}", body) for item, body in pairs)
             path, method = address(self._request.rel_url.raw_path, params), self._request.method
             return await self._service.upstream.search(path, self._batch.headers, lines, method)
 
-        reply = await ask()
-        extended = [item for item in items if item.has_extensions]
-        if reply.code == 400 and extended:  # no plugin takes `ext.ubi`
-            for item in extended:
-                body = await off_loop(len(item.body), wire.parse_object, item.body)
-                item.body = wire.write_object(without_extensions(body, "ubi"))
-            reply = await ask()
+        reply, _ = await pass_on(send, [item.body for item in items])
         if reply.code != 200:
             raise _Rejected(reply)
         self._headers = reply.headers
@@ -175,7 +162,7 @@ class _MultiAnswer:
         if not (item.run and item.outcome):
             return next(theirs)
         answer = bytes(next(theirs))
-        reply = Reply(msgspec.json.decode(answer, type=_Answered).status, CIMultiDict(), answer)
+        reply = Reply(msgspec.json.decode(answer, type=ItemStatus).status, CIMultiDict(), answer)
         status, content = engines_answer(item.run, item.outcome, reply)
         self._statuses.append(status)
         return msgspec.Raw(content) if isinstance(content, bytes) else content
@@ -185,9 +172,10 @@ class _MultiAnswer:
         if filter_path := self._batch.params.get("filter_path"):
             kept = await off_loop(len(text), filtered, {"responses": responses}, filter_path)
             text = msgspec.json.encode(kept.get("responses", []))
-        return text[1:-1]
+        return _inside_the_list(text)
 
     def _took(self) -> bytes:
+        """`"took":N`, or nothing if `filter_path` removes it."""
         took = {"took": int((time.perf_counter() - self._started) * 1000)}
         return msgspec.json.encode(filtered(took, self._batch.params.get("filter_path", "")))[1:-1]
 
@@ -197,6 +185,10 @@ class _MultiAnswer:
             key=lambda status: _WORST_FIRST.index(status.partition(";")[0]),
             default=Skipped("not_configured").header,
         )
+
+
+def _inside_the_list(text: bytes) -> bytes:
+    return text[text.find(b"[") + 1 : text.rfind(b"]")] if b"[" in text else b""
 
 
 async def _rerank(items: list[Item]) -> None:

@@ -21,7 +21,7 @@ from reranker.proxy.search.answers import ONE_LEVEL
 
 WORTH_COMPRESSING = 1024
 UNREAD_SECONDS = 60.0
-_ACCEPTS_GZIP = re.compile(r"gzip(?!\s*;\s*q=0(?![.\d]*[1-9]))")
+_ACCEPTS_GZIP = re.compile(r"gzip(?!\s*;\s*q=0(?![.\d]*[1-9]))")  # named, and not with q=0
 
 
 async def respond(

@@ -1,6 +1,7 @@
 """What `_search` and each item of `_msearch` share: try for a fair page, else use the engine's."""
 
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,10 @@ from reranker.proxy.cluster.breaker import Throttled
 from reranker.proxy.cluster.pool import Headers, Reply
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.indices.fair_index import FairIndex
+from reranker.proxy.protocol.body import off_loop
 from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.protocol.wire import write_object
+from reranker.proxy.protocol.wire import parse_object, write_object
 from reranker.proxy.routes.responses import with_extensions
 from reranker.proxy.search import sources
 from reranker.proxy.search.answers import ONE_LEVEL, shown_ids
@@ -24,7 +26,7 @@ from reranker.proxy.service import Service
 # Visitors saw these pages, so the log says who else was in the running.
 _AUDITED_SKIPS = ("sort", "control")
 MOST_POINTS_IN_TIME = 1024
-_INDICES_OF_A_VIEW = {
+_WHICH_INDICES = {
     "size": 0,
     "terminate_after": 1,
     "aggs": {"indices": {"terms": {"field": "_index", "size": 1000}}},
@@ -44,9 +46,10 @@ async def index_of(service: Service, catalog: Catalog, visit: Visit) -> FairInde
     if visit.target or not (isinstance(pit, dict) and isinstance(pit.get("id"), str)):
         return await catalog.reached_by(visit.target)
     # A point in time names no index, so the cluster is asked once for each.
-    known, name = service.points_in_time, hash(pit["id"])
-    if (target := known.get(name)) is None:
-        body = write_object({**_INDICES_OF_A_VIEW, "pit": {"id": pit["id"]}})
+    known, pit_hash = service.points_in_time, hash(pit["id"])
+    target = known.get(pit_hash)
+    if target is None:
+        body = write_object({**_WHICH_INDICES, "pit": {"id": pit["id"]}})
         reply = await service.upstream.search("/_search", visit.headers, body)
         try:
             buckets = msgspec.json.decode(reply.body)["aggregations"]["indices"]["buckets"]
@@ -54,7 +57,7 @@ async def index_of(service: Service, catalog: Catalog, visit: Visit) -> FairInde
             raise Skipped("pit") from None
         if len(known) >= MOST_POINTS_IN_TIME:
             known.clear()
-        target = known[name] = ",".join(bucket["key"] for bucket in buckets)
+        target = known[pit_hash] = ",".join(bucket["key"] for bucket in buckets)
     if not target:
         raise Skipped("pit")
     return await catalog.reached_by(target)
@@ -98,16 +101,14 @@ def engines_answer(run: Run, outcome: NotReranked, reply: Reply) -> tuple[str, A
             ours = {"evenrank": run.report(outcome)} if run.index.has_choices else {}
             content = with_extensions(response, visit.query_id, **ours)
 
-    # A cursor does not say how far it has come, only that it is past the first page.
-    paging = ("size", 10) if "search_after" in visit.body else ("from", 0)
-    record = run.record.ended(outcome, shown or None, visit.count(*paging) or 0)
+    run.record.ended(outcome, shown or None, _least_offset(visit))
     run.is_after_the_answer = True
     if outcome.reason == "shadow":
         run.service.in_background(_in_shadow(run))
     elif shown and outcome.reason in _AUDITED_SKIPS:
         run.service.in_background(_record_with_window(run))
     else:
-        run.service.record(record)
+        run.service.record(run.record)
     return outcome.header, content
 
 
@@ -118,11 +119,39 @@ def fail_if_strict(run: Run, outcome: Degraded) -> None:
         raise Refused(503, "not_fair", message, outcome.header)
 
 
-def without_extensions(body: dict[str, Any], *names: str) -> dict[str, Any]:
-    """For a search that is not ours to rank: the engine would reject these keys of `ext`."""
-    if not isinstance(body.get("ext"), dict):
-        return body
-    return {**body, "ext": {name: v for name, v in body["ext"].items() if name not in names}}
+def without_extension(body: dict[str, Any], name: str) -> bytes:
+    """The text of a search, less a key of `ext` that the engine would reject."""
+    if isinstance(body.get("ext"), dict):
+        body = {**body, "ext": {key: value for key, value in body["ext"].items() if key != name}}
+    return write_object(body)
+
+
+async def pass_on(
+    send: Callable[[list[bytes]], Awaitable[Reply]], bodies: list[bytes]
+) -> tuple[Reply, bool]:
+    """Send searches that are not ours, and again without `ext.ubi` if no plugin takes it.
+
+    Returns the reply, and whether `ext.ubi` was taken out.
+    """
+    reply = await send(bodies)
+    if reply.code != 400:
+        return reply, False
+    plain = [await off_loop(len(body), _without_ubi, body) for body in bodies]
+    return (reply, False) if plain == bodies else (await send(plain), True)
+
+
+def _without_ubi(text: bytes) -> bytes:
+    with suppress(Skipped, Refused):  # what we cannot read is for the engine to judge
+        if b'"ubi"' in text:
+            return without_extension(parse_object(text), "ubi")
+    return text
+
+
+def _least_offset(visit: Visit) -> int:
+    """How many hits came before this page. A cursor shows only that one whole page did."""
+    if "search_after" in visit.body:
+        return visit.count("size", 10) or 0
+    return visit.count("from", 0) or 0
 
 
 async def _in_shadow(run: Run) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from reranker.config import DEFAULT_POLICY
 from reranker.impressions import UNREADABLE
 from reranker.proxy.cluster.pool import Headers, Reply
 from reranker.proxy.cluster.upstream import (
@@ -27,7 +28,8 @@ from reranker.proxy.routes.searching import (
     engines_answer,
     fair_answer,
     index_of,
-    without_extensions,
+    pass_on,
+    without_extension,
 )
 from reranker.proxy.search.answers import ONE_LEVEL
 from reranker.proxy.search.path import Run
@@ -45,13 +47,13 @@ _TEMPLATE_PARAMS = frozenset(
 async def search(
     service: Service, request: web.BaseRequest, route: wire.Route
 ) -> web.StreamResponse:
-    catalog, limit = service.catalog, service.settings.server.max_search_mb << 20
+    catalog, limit = service.catalog, service.most_search_bytes
     try:
         await catalog.reached_by(route.target)
         sent = await read_body(request, limit)
     except Skipped as skipped:
         sent = await read_start(request, limit)
-        if not await concerns_us(request, sent, limit):
+        if not await _concerns_us(request, sent, limit):
             return await relay(service.upstream, request, body=sent, status=skipped.header)
     try:
         text = await text_start(request, sent, limit)
@@ -64,12 +66,12 @@ async def search(
     except Skipped as skipped:
         with suppress(Skipped):
             index = await catalog.reached_by(route.target)
-            service.metrics.count(index.name, skipped.status, skipped.reason)
+            service.metrics.count(index.name, DEFAULT_POLICY, skipped.status, skipped.reason)
         return await relay(service.upstream, request, body=sent, status=skipped.header)
     try:
         index = await index_of(service, catalog, visit)
     except Skipped as skipped:
-        return await _pass_on(service.upstream, request, visit, skipped)
+        return await _answer_other_index(service.upstream, request, visit, skipped)
 
     visit.take_extensions(index.logged)
     run = await off_loop(len(text), Run, service, catalog, index, visit)
@@ -92,36 +94,38 @@ async def _answer(run: Run, request: web.BaseRequest, sent: bytes) -> web.Stream
         return await relay(service.upstream, request, body=sent, status=outcome.header)
     reply = await _ask_as_sent(service.upstream, request, visit, sent)
     status, content = engines_answer(run, outcome, reply)
+    return await _respond_as_engine(request, visit, reply, content, status)
+
+
+async def _answer_other_index(
+    upstream: Upstream, request: web.BaseRequest, visit: Visit, skipped: Skipped
+) -> web.StreamResponse:
+    """The engine's answer. Where no UBI plugin gives it a query id, we do."""
+
+    async def send(bodies: list[bytes]) -> Reply:
+        path = address(visit.path, visit.params)
+        return await upstream.search(path, visit.headers, bodies[0], request.method)
+
+    reply, lost_ubi = await pass_on(send, [without_extension(visit.body, "evenrank")])
+    content: Any = reply.body
+    if lost_ubi and reply.code == 200:
+        visit.take_extensions(logged=False)
+        with suppress(*UNREADABLE):
+            content = with_extensions(ONE_LEVEL.decode(content), visit.query_id)
+    return await _respond_as_engine(request, visit, reply, content, skipped.header)
+
+
+async def _respond_as_engine(
+    request: web.BaseRequest, visit: Visit, reply: Reply, content: Any, status: str
+) -> web.Response:
+    """The engine's own bytes are laid out already, and what we have added to is not."""
     layout = None if isinstance(content, bytes) else visit.params
     return await respond(
         request, content, status, code=reply.code, headers=reply.headers, params=layout
     )
 
 
-async def _pass_on(
-    upstream: Upstream, request: web.BaseRequest, visit: Visit, skipped: Skipped
-) -> web.StreamResponse:
-    """A search on an index that is not ours. `ext.ubi` is left in if a plugin takes it."""
-    path = address(visit.path, visit.params)
-    body = wire.write_object(without_extensions(visit.body, "evenrank"))
-    reply = await upstream.search(path, visit.headers, body, request.method)
-    content: Any = reply.body
-    layout = None
-    if reply.code == 400 and b'"ubi"' in body:
-        visit.take_extensions(logged=False)
-        body = wire.write_object(visit.body)
-        reply = await upstream.search(path, visit.headers, body, request.method)
-        content = reply.body
-        with suppress(*UNREADABLE):
-            if reply.code == 200:
-                response = with_extensions(ONE_LEVEL.decode(content), visit.query_id)
-                content, layout = response, visit.params
-    return await respond(
-        request, content, skipped.header, code=reply.code, headers=reply.headers, params=layout
-    )
-
-
-async def concerns_us(request: web.BaseRequest, sent: bytes, limit: int) -> bool:
+async def _concerns_us(request: web.BaseRequest, sent: bytes, limit: int) -> bool:
     """Whether a search that names no configured index may hold a point in time, or keys of ours."""
     try:
         text = await text_start(request, sent, limit)

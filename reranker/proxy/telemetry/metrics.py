@@ -12,7 +12,6 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from reranker.config import DEFAULT_POLICY
 from reranker.core.candidates import GroupValue
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.telemetry.counters import Counters, SeriesName
@@ -65,7 +64,7 @@ class Metrics:
         self._counters = counters or Counters()
         self._series = self._counters.series
         self.impressions = partial(self._series, "impressions")
-        self.booked = partial(self._series, "ledger_pages")
+        self.ledger_pages = partial(self._series, "ledger_pages")
         self.reloads = partial(self._series, "reloads")
         self.refusals = partial(self._series, "refusals")
         self._labels: defaultdict[tuple[str, str], _Labels] = defaultdict(_Labels)
@@ -74,22 +73,19 @@ class Metrics:
                 index, _, attribute, group = labels
                 self._labels[index, attribute].taken.add(group)
 
-    def count(
-        self, index: str, status: str, reason: str | None, policy: str = DEFAULT_POLICY
-    ) -> None:
+    def count(self, index: str, policy: str, status: str, reason: str | None) -> None:
         self._series("searches", index, policy, status, reason or "").inc()
 
     def observe(
-        self, index: str, ranked: Ranked, seconds: Mapping[str, float], policy: str = DEFAULT_POLICY
+        self, index: str, policy: str, ranked: Ranked, seconds: Mapping[str, float]
     ) -> None:
         """Count what one ranking took, cost, and gave each group."""
         for stage, elapsed in seconds.items():
             self._sample("stage_seconds", (index, stage), elapsed)
         plan = ranked.plan
         cost = plan.cost_of_fairness
-        self._sample(
-            "cost_of_fairness", (index, policy), cost and cost / (abs(plan.utility) + cost)
-        )
+        share_given_up = cost / (abs(plan.utility) + cost) if cost else 0.0
+        self._sample("cost_of_fairness", (index, policy), share_given_up)
         self._series("shortfall", index, policy).inc(plan.shortfall)
         for group in plan.missing_groups:
             self._series("missing_groups", index, policy, self._labels[index, ""][group]).inc()
@@ -119,11 +115,12 @@ class Metrics:
     ) -> None:
         """Sum first, since a window of sellers has a hundred groups and few of them a label."""
         index, _, attribute = where
-        label_of = self._labels[index, attribute].__getitem__
+        labels = self._labels[index, attribute]
         documents: dict[str, int] = defaultdict(int)
         received: dict[str, float] = defaultdict(float)
         for value, attention in zip(values, exposure, strict=True):
-            for label in map(label_of, value) if isinstance(value, tuple) else (label_of(value),):
+            for group in value if isinstance(value, tuple) else (value,):
+                label = labels[group]
                 documents[label] += 1
                 received[label] += attention
         for label, count in documents.items():
@@ -139,7 +136,7 @@ class Metrics:
 def _counter(name: str, values: Mapping[SeriesName, float], name_groups: bool) -> Metric:
     summary, all_labels = COUNTERS[name]
     labels = [label for label in all_labels if name_groups or label not in ("attribute", "group")]
-    summed: dict[SeriesName, float] = defaultdict(float)
+    summed: dict[SeriesName, float] = defaultdict(float)  # the labels that were left out come last
     for series, value in values.items():
         summed[series[: len(labels)]] += value
     family = CounterMetricFamily(f"evenrank_{name}", summary, labels=labels)

@@ -5,7 +5,6 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from reranker.ledger.stores.contract import DAY, Booking, Lookup, Store
@@ -19,6 +18,8 @@ MAINTAIN_SECONDS = 1.0  # also the time between tries of a store that has failed
 PATIENT_SECONDS = 1.0  # for work that no search is waiting for
 BATCH_ENTRIES = 500  # accounts booked in one exchange, unless one page has more
 MOST_WAITING_ENTRIES = 500_000  # about 40 MB; past that, new bookings are dropped
+# A write that changes no account. A store that is full, or is a replica, still answers reads.
+_PROBE = Booking("", "probe", 0.0, 0.0, [], [], [])
 
 
 def open_store(path: Path | None, url: str | None, half_life_days: float) -> Store:
@@ -64,8 +65,18 @@ class Bookkeeper:
             await asyncio.sleep(0)
 
     async def probe(self) -> None:
-        """Find out whether the store answers, even if there is nothing to book."""
-        await self._exchange(None, PATIENT_SECONDS)
+        """Find out whether the store works, and set `problem` to match."""
+        try:
+            async with asyncio.timeout(PATIENT_SECONDS):
+                if self.problem:
+                    await self.store.close()
+                await self.store.exchange([_PROBE], None, time.time())
+        except Exception as error:
+            self.fail(error)
+            return
+        if self.problem:
+            self.problem = None
+            log.info("The ledger's store answers again.")
 
     async def close(self) -> None:
         self._is_closing = True
@@ -99,22 +110,20 @@ class Bookkeeper:
             await asyncio.sleep(FLUSH_SECONDS)
             now = time.monotonic()
             if now - maintained_at >= MAINTAIN_SECONDS:
+                if self.problem:
+                    await self.probe()
                 await self._maintain()
                 maintained_at = time.monotonic()
             if now - self._looked_up_at >= FLUSH_SECONDS or self._waiting_entries > BATCH_ENTRIES:
                 await self.flush()
 
     async def _maintain(self) -> None:
+        """Also while the store has a problem, since dropping what has expired may make room."""
         try:
-            if self.problem:
-                async with asyncio.timeout(PATIENT_SECONDS):
-                    await self.store.close()
-                    await self.store.exchange([], None, time.time())
-                self.problem = None
-                log.info("The ledger's store answers again.")
-            with suppress(TimeoutError):  # the rest can be dropped next time
-                async with asyncio.timeout(PATIENT_SECONDS):
-                    await self.store.maintain(time.time())
+            async with asyncio.timeout(PATIENT_SECONDS):
+                await self.store.maintain(time.time())
+        except TimeoutError:
+            pass  # the rest can be dropped next time
         except Exception as error:
             self.fail(error)
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from indexer.errors import EvenrankError
 from reranker.core.distribution import Floats, Indices, RankingDistribution
+from reranker.core.groups import JOINER
 from reranker.fairness import FairExposure
 from reranker.fairness.inputs import (
     AttentionBySize,
@@ -85,6 +86,12 @@ class Pricing:
     def new_accounts(self) -> Accounts:
         intersect = self.terms.intersect and not self.needs_ids
         return Accounts(self.terms.protected, intersect, self.needs_ids)
+
+    def attributes(self, groups: Sequence[str]) -> Sequence[str]:
+        """The attributes that have accounts, given those that documents have."""
+        if self.needs_ids:
+            return [DOCUMENT]
+        return [JOINER.join(groups)] if self.terms.intersect else groups
 
     def claims(
         self,

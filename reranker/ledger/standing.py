@@ -2,6 +2,7 @@
 
 import heapq
 import time
+from collections.abc import Sequence
 
 import msgspec
 
@@ -30,15 +31,18 @@ class Standing(msgspec.Struct):
     owed_most: list[Debt] = []
 
 
-async def read_standing(store: Store, book: str, pricing: Pricing) -> Standing:
-    """Read every account of a book, letting other work run between chunks."""
+async def read_standing(
+    store: Store, book: str, pricing: Pricing, groups: Sequence[str]
+) -> Standing:
+    """Read a book's accounts in the attributes `groups`, letting other work run between chunks."""
     standing, terms = Standing(), pricing.terms
+    in_use = pricing.attributes(groups)  # earlier settings may have left others, which only fade
     much = BEHIND_PLACES * pricing.first_place
     async for chunk in store.scan(book, time.time()):
         debts = []
         for name, due, received in chunk:
             attribute, _, group = name.partition(SEPARATOR)
-            if not group:  # the documents of unknown group
+            if attribute not in in_use or not group:  # documents of unknown group have no name
                 continue
             standing.accounts += 1
             standing.due += due

@@ -171,7 +171,8 @@ class Ledgers:
             for ranker, ledger in _with_ledgers(self._catalog):
                 for source in SOURCES:
                     book = _name_of_books(ranker, source)
-                    standing = await read_standing(keeper.store, book, ledger.pricing)
+                    groups = ranker.settings.groups
+                    standing = await read_standing(keeper.store, book, ledger.pricing, groups)
                     labels = dict(zip(LABELS, (ranker.index, ranker.name, source), strict=True))
                     if standing.accounts or source == "search":
                         standings.append((labels, standing))

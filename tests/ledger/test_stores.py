@@ -15,6 +15,7 @@ from reranker.core.candidates import Candidates
 from reranker.ledger import ExposureLedger, bookkeeper
 from reranker.ledger.bookkeeper import Bookkeeper, open_store
 from reranker.ledger.shared import SharedLedger
+from reranker.ledger.standing import read_standing
 from reranker.ledger.stores.contract import DAY, DRAW_SECONDS, Booking, Lookup
 
 BOOK = "book:"
@@ -250,3 +251,41 @@ def test_books_are_private_even_in_a_folder_that_others_can_read(tmp_path):
 
     tmp_path.chmod(0o755)
     asyncio.run(run())
+
+
+def test_a_full_valkey_is_not_taken_to_have_recovered(valkey):
+    async def run():
+        valkey.restart()
+        async with Worker({"url": valkey.url}) as worker:
+            await worker.search(0)
+            await worker.keeper.flush()
+            with redis.from_url(valkey.url) as client:
+                client.config_set("maxmemory", 1)
+                assert not (await worker.search(1)).has_books
+                await worker.keeper.probe()
+                assert "maxmemory" in worker.keeper.problem
+                client.config_set("maxmemory", 0)
+            await worker.recovered()
+            assert (await worker.balances())["seller\ta"][0] == pytest.approx(4.5436, rel=1e-3)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("terms", "accounts"), [({}, 3), ({"intersect": True}, 2), ({"constraint": "individual"}, 4)]
+)
+def test_the_standing_leaves_out_attributes_of_earlier_settings(tmp_path, terms, accounts):
+    groups = {"size": ["s", "s", "l", "l"], "land": ["x"] * 4}
+
+    async def run():
+        async with Worker({"path": tmp_path}) as worker:
+            await worker.search(0)
+            pricing = ExposureLedger(**terms).pricing
+            worker.ledger = SharedLedger(pricing)
+            await worker.search(1, Candidates(np.ones(4), groups, ids=list("abcd")))
+            await worker.keeper.flush()
+            return await read_standing(worker.keeper.store, BOOK, pricing, list(groups))
+
+    standing = asyncio.run(run())
+    assert standing.accounts == accounts
+    assert "seller" not in {debt.attribute for debt in standing.owed_most}

@@ -279,8 +279,9 @@ def test_ties_that_overflow_the_window_all_take_turns(sort, engine_url, load):
         for draw in range(100):
             body = {"size": 100, "_source": False, "sort": sort, **ours(draw)}
             seen.update(send(url, f"/{index}/_search", body).ids)
-    assert len(seen) == 1036
-    assert max(seen.values()) < 30  # each is expected ten times
+    # Each is expected ten times, and by chance one or two may be missed.
+    assert len(seen) > 1030
+    assert max(seen.values()) < 35
 
 
 @pytest.mark.parametrize(

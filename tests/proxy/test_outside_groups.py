@@ -90,6 +90,23 @@ def test_outside_groups_are_fair_and_reach_neither_callers_nor_the_index(
     assert window.groups == {"owner": [owner(int(docno)) for docno in window.ids]}
 
 
+def test_only_an_operator_may_rerank_ids_whose_groups_are_looked_up(
+    engine_url, shop, owners, monkeypatch
+):
+    monkeypatch.setenv("EVENRANK_ADMIN_TOKEN", "the-token")
+    call = {"candidates": [{"id": n, "score": 100 - n} for n in range(2)]}
+    path, stranger = f"/_evenrank/rerank/{shop}", {"X-Forwarded-For": "192.0.2.1"}
+    with proxy_for(engine_url, {shop: {"group": "owner", "groups_from": owners}}) as proxy:
+        for token, code in (("", 403), ("another", 403), ("the-token", 200)):
+            answer = send(
+                proxy, path, call, headers=stranger | {"Authorization": f"Bearer {token}"}
+            )
+            assert answer.code == code
+            assert (b"EVENRANK_ADMIN_TOKEN" in answer.raw) == (code == 403)
+        assert send(proxy, path, call).code == 200
+        assert send(proxy, f"/{shop}/_search", LAMPS, headers=stranger).status == "fair"
+
+
 @pytest.mark.parametrize(
     ("keys", "problem"),
     [({"protected": ["marker-lwo"]}, "Did you mean"), ({"shares": "matches"}, "groups_from")],

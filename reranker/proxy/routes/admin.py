@@ -18,6 +18,10 @@ from reranker.proxy.service import Service
 Reload = Callable[[], Awaitable[str | None]]  # returns the problem, if there is one
 
 TOKEN_VARIABLE = "EVENRANK_ADMIN_TOKEN"
+HOW_TO_BE_AN_OPERATOR = (
+    f"Call from the proxy's own machine, or set {TOKEN_VARIABLE} for the proxy and "
+    "send it as `Authorization: Bearer TOKEN`."
+)
 # A gateway or a browser on this machine sends these, on behalf of someone else.
 _SENT_FOR_OTHERS = ("Forwarded", "X-Forwarded-For", "Origin")
 
@@ -30,7 +34,7 @@ def admin_app(service: Service, reload: Reload) -> web.Application:
         catalog, asked = service.catalog, request.query.get("index")
         is_ready = catalog.is_ready if asked is None else asked in catalog.ready
         report: dict[str, Any] = {"ready": is_ready}
-        if _is_operator(request):
+        if is_operator(request):
             report["indices"] = {name: name in catalog.ready for name in catalog.indices}
             report["problems"] = [*catalog.problems.values()]
             report["models"] = {
@@ -47,7 +51,7 @@ def admin_app(service: Service, reload: Reload) -> web.Application:
         text = await asyncio.to_thread(
             service.metrics.render,
             [readiness, *await service.ledgers.gauges()],
-            name_groups=_is_operator(request),
+            name_groups=is_operator(request),
         )
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
@@ -74,7 +78,7 @@ def admin_app(service: Service, reload: Reload) -> web.Application:
     return app
 
 
-def _is_operator(request: web.Request) -> bool:
+def is_operator(request: web.Request) -> bool:
     """Whoever holds the token, or calls from this machine."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     sent = request.headers.get("Authorization", "").encode(errors="surrogateescape")
@@ -86,8 +90,5 @@ def _is_operator(request: web.Request) -> bool:
 
 
 def _require_operator(request: web.Request) -> None:
-    if not _is_operator(request):
-        raise web.HTTPForbidden(
-            text=f"Call from the proxy's own machine, or set {TOKEN_VARIABLE} for the proxy and "
-            "send it as `Authorization: Bearer TOKEN`.\n"
-        )
+    if not is_operator(request):
+        raise web.HTTPForbidden(text=f"{HOW_TO_BE_AN_OPERATOR}\n")

@@ -13,6 +13,7 @@ from reranker.proxy.cluster.upstream import POLICY_HEADER
 from reranker.proxy.protocol.body import check_size, off_loop, read_body, text_start
 from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Options
+from reranker.proxy.routes.admin import HOW_TO_BE_AN_OPERATOR, is_operator
 from reranker.proxy.routes.responses import respond
 from reranker.proxy.routes.searching import fail_if_strict
 from reranker.proxy.routes.single import visit_of
@@ -30,6 +31,10 @@ async def rerank(service: Service, request: web.BaseRequest) -> web.Response:
         raise Refused(404, "not_configured", "The settings have no [indices.NAME] of that name.")
     if request.method != "POST":
         raise Refused(405, "bad_request", "Send the candidates with POST.")
+    # The order of ids that the caller chose would give away their groups.
+    if index.settings.groups_from and not is_operator(request):
+        message = f"With `groups_from`, only an operator may rerank. {HOW_TO_BE_AN_OPERATOR}"
+        raise Refused(403, "forbidden", message)
     limit = service.most_search_bytes
     sent = await read_body(request, limit)
     try:

@@ -25,7 +25,7 @@ WINDOW = 30
 TRAFFIC = {"group": "size", "scope": "traffic", "window": WINDOW, "key": "sku"}
 SETTINGS = """
 cluster.url = "{url}"
-server = {{ port = 0, admin_port = 0, workers = 2, deadline = 60 }}
+server = {{ port = 0, admin_port = 0, workers = 2, deadline = 60, keyed_slice_seconds = 999999999 }}
 [indices.{index}]
 group = "size"
 scope = "traffic"
@@ -174,6 +174,7 @@ def test_operators_learn_of_a_failed_store_before_any_search(
 def test_two_replicas_share_valkey_and_carry_on_without_it(engine_url, shop, valkey):
     valkey.restart()
     tables = {"indices": {shop: TRAFFIC}, "ledger": {"url": valkey.url}}
+    tables["server"] = {"keyed_slice_seconds": 999_999_999}  # no draw ends between two pages
     with proxy_for(engine_url, **tables) as one, proxy_for(engine_url, **tables) as other:
         check_fair_and_whole([one, other], shop)
         valkey.kill()

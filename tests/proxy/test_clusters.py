@@ -168,18 +168,27 @@ def test_a_caller_who_may_not_render_templates_gets_the_engines_answer(shim, job
 
 
 def test_document_level_rules_change_no_page(engine_url, shim, indexed_jobs):
+    def without_versions(request, text):
+        is_by_id = "/_mget" in request.path
+        return re.sub(rb'"_(seq_no|primary_term)":\d+,', b"", text) if is_by_id else text
+
     def with_rules(request, text):
-        if "/_mget" in request.path:
-            return re.sub(rb'"_(seq_no|primary_term)":\d+,', b"", text)
+        text = without_versions(request, text)
         return re.sub(rb'(?<="_score":)[\d.]+', lambda score: b"%r" % (float(score[0]) + 1), text)
 
     path = f"/{indexed_jobs}/_search"
     with proxy_for(shim.url, {indexed_jobs: BY_GENDER}) as url:
         plain = send(url, path, BODY)
+        shim.before = rewriting(engine_url, without_versions)
+        unversioned = send(url, path, BODY)
         shim.before = rewriting(engine_url, with_rules)
         ruled = send(url, path, BODY)
     assert any("/_mget" in request.path for request in shim.seen)
-    assert (ruled.status, ruled.ids) == ("fair", plain.ids)
+    assert (unversioned.status, unversioned.ids) == ("fair", plain.ids)
+    # Raising every score may choose another of several equally good plans, so ids may differ.
+    assert ruled.status == "fair"
+    scores = [hit["_score"] for hit in ruled.hits]
+    assert scores == pytest.approx([hit["_score"] + 1 for hit in plain.hits])
     assert ruled.hits[0]["_score"] == pytest.approx(plain.hits[0]["_score"] + 1)
 
 

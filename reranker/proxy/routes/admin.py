@@ -78,7 +78,7 @@ def admin_app(service: Service, reload: Reload) -> web.Application:
     return app
 
 
-def is_operator(request: web.Request) -> bool:
+def is_operator(request: web.BaseRequest) -> bool:
     """Whoever holds the token, or calls from this machine."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     sent = request.headers.get("Authorization", "").encode(errors="surrogateescape")

@@ -11,11 +11,12 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from benchmarks.harness import EVENRANK, Row, command, engine
-from benchmarks.load import caller, free_port, listening, medians
+from benchmarks.load import both_requests, caller, free_port, listening, medians
 from benchmarks.shop import load_shop, plain_search, shop_page, vocabulary
 from indexer.connection import connect
 
 DOCUMENTS = 1_000_000
+FIELDS = ["seller_size", "sku"]
 TIE_BREAKER = {"sort": ["_score", {"sku": "asc"}]}
 # No search finds enough of this group in its window, so each one is topped up.
 TOP_UP = """
@@ -63,6 +64,14 @@ def measure(url, name, rng, words, folder) -> Iterator[Row]:
                 took = medians(calls, list(map(build, texts)), warm, 1000)
                 what = f"{what}, {kind} words"
                 yield Row(what, "HTTP", took["fair"], "direct", took["direct"], bound)
+            bodies = list(map(plain_search, texts[:500]))
+            floor = {
+                "direct": calls["direct"],
+                "floor": both_requests(engine_port, name, bodies, FIELDS),
+            }
+            took = medians(floor, bodies, 500, 500)
+            what = f"Our two requests, sent straight to the engine, {kind} words"
+            yield Row(what, "HTTP", took["floor"], "direct", took["direct"])
             if kind == "common":
                 yield from variations(calls, texts)
 

@@ -13,7 +13,15 @@ import pandas as pd
 import psutil
 
 from benchmarks.harness import EVENRANK, Row, command, engine, seconds
-from benchmarks.load import Call, caller, free_port, listening, medians, stalled_seconds, under_load
+from benchmarks.load import (
+    both_requests,
+    caller,
+    free_port,
+    listening,
+    medians,
+    stalled_seconds,
+    under_load,
+)
 from indexer import index_documents
 from indexer.connection import connect
 from reranker import Retriever
@@ -101,7 +109,7 @@ def measure(url, name, label, texts, bodies, folder) -> Iterator[Row]:
         for kind, port in (("client", ports["plain"]), ("client direct", engine_port)):
             search = connect(f"http://127.0.0.1:{port}").search
             calls[kind] = lambda body, search=search: search(index=name, body=body)
-        calls["floor"] = both_requests(engine_port, name, bodies)
+        calls["floor"] = both_requests(engine_port, name, bodies, ["group", "id"])
         took = medians(calls, bodies, warm=3000, count=1500)
 
         def worker_mb(kind: str) -> float:
@@ -131,20 +139,6 @@ def measure(url, name, label, texts, bodies, folder) -> Iterator[Row]:
                 )
         else:
             yield from loaded(ports["plain"], engine_port, name, bodies, lambda: worker_mb("plain"))
-
-
-def both_requests(engine_port: int, name: str, bodies: list[dict]) -> Call:
-    """The window and a page with no proxy: the least that a fair search could take."""
-    search = caller(engine_port, f"/{name}/_search")
-    get = caller(engine_port, f"/{name}/_mget?realtime=false")
-    pages = {id(b): [h["_id"] for h in json.loads(search(b))["hits"]["hits"]] for b in bodies}
-    window = {
-        "size": 100,
-        "stored_fields": "_none_",
-        "docvalue_fields": ["group", "id"],
-        "seq_no_primary_term": True,
-    }
-    return lambda body: (search(body | window), get({"ids": pages[id(body)]}))
 
 
 def foreign(url, name, bodies, folder) -> Iterator[Row]:

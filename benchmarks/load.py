@@ -60,6 +60,20 @@ def caller(port: int, path: str, must_be_ranked: bool = False) -> Call:
     return call
 
 
+def both_requests(engine_port: int, name: str, bodies: list[dict], fields: list[str]) -> Call:
+    """The window and a page with no proxy: the least that a fair search could take."""
+    search = caller(engine_port, f"/{name}/_search")
+    get = caller(engine_port, f"/{name}/_mget?realtime=false")
+    pages = {id(b): [h["_id"] for h in json.loads(search(b))["hits"]["hits"]] for b in bodies}
+    window = {
+        "size": 100,
+        "stored_fields": "_none_",
+        "docvalue_fields": fields,
+        "seq_no_primary_term": True,
+    }
+    return lambda body: (search(body | window), get({"ids": pages[id(body)]}))
+
+
 def medians(
     calls: dict[str, Call], bodies: Sequence[dict], warm: int, count: int
 ) -> dict[str, float]:

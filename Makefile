@@ -13,8 +13,9 @@ install: .venv/.everything
 demo: .venv/.core
 	@$(BIN)/evenrank demo $(ARGS)
 
+# Each worker starts an engine of its own, so there are only two.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

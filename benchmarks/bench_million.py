@@ -16,6 +16,7 @@ from benchmarks.shop import load_shop, plain_search, shop_page, vocabulary
 from indexer.connection import connect
 
 DOCUMENTS = 1_000_000
+DEAR = {"range": {"price": {"gte": 400}}}
 FIELDS = ["seller_size", "sku"]
 TIE_BREAKER = {"sort": ["_score", {"sku": "asc"}]}
 # No search finds enough of this group in its window, so each one is topped up.
@@ -95,6 +96,9 @@ def variations(calls, texts) -> Iterator[Row]:
             "tie-breaker": lambda body: fair(body | TIE_BREAKER),
             "cursor": lambda body: fair(body | TIE_BREAKER | cursors[id(body)]),
             "top-up": lambda body: fair(body | {"ext": {"evenrank": {"policy": "top-up"}}}),
+            "dear ones": lambda body: direct(
+                {"query": {"bool": {"must": body["query"], "filter": DEAR}}}
+            ),
             "widened": lambda body: fair(body | unknown),
         },
         bodies,
@@ -105,8 +109,8 @@ def variations(calls, texts) -> Iterator[Row]:
     what = "The engine alone, with a tie-breaker"
     yield Row(what, "HTTP", took["direct tie-breaker"], "without", took["direct"])
     yield Row("With a cursor", "HTTP", took["cursor"], "a plain fair search", took["fair"], 1.1)
-    both = took["fair"] + took["direct"]
-    yield Row("With a top-up", "HTTP", took["top-up"], "a fair search and a direct one", both, 1)
+    both = took["fair"] + took["dear ones"]
+    yield Row("With a top-up", "HTTP", took["top-up"], "without, plus that group's search", both)
     yield Row("A widened search", "HTTP", took["widened"], "direct", took["direct"])
 
     pages = [{"query": {"term": {"category": f"category-{number}"}}} for number in range(200)]

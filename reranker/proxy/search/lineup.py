@@ -16,7 +16,6 @@ from indexer.basics.groups import group_key
 from reranker.core.candidates import Candidates
 from reranker.core.groups import JOINER
 from reranker.engine.groups import names_in
-from reranker.proxy.protocol.search import both
 from reranker.proxy.protocol.sorts import SCORE
 from reranker.proxy.search.answers import Listed
 from reranker.proxy.search.in_cluster import InCluster
@@ -78,10 +77,12 @@ class Lineup:
         """Add the best matches of each group that is too few for its share. True if any came."""
         if not (self._can_grow and shares):
             return False
-        kept = self._lister.body.get("post_filter")
+        query = self._lister.body.get("query") or {"match_all": {}}
         requests = [
-            # In `post_filter`, so that scores stay what they are in the window.
-            self._lister.further({"post_filter": both(kept, members), "size": self._seen_ranks})
+            # A filter adds nothing to the scores, so they compare with those in the window.
+            self._lister.further(
+                {"query": {"bool": {"must": query, "filter": members}}, "size": self._seen_ranks}
+            )
             for members in self._short_groups(candidates, shares)
         ]
         if not requests:

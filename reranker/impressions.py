@@ -14,7 +14,7 @@ from indexer.basics.files import open_bytes
 from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_LINE = 64 << 20
 TORN = "lines cut short"
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
@@ -37,6 +37,13 @@ class Window(msgspec.Struct, omit_defaults=True, gc=False):
     retrieved: int | None = None  # if the window was topped up, how many came before the top-up
 
 
+class Matches(msgspec.Struct, gc=False):
+    """All the documents that a search matched, of which the window holds only the best."""
+
+    total: int
+    groups: dict[str, dict[str, int]]  # by attribute, how many are in each group
+
+
 class Served(msgspec.Struct, omit_defaults=True, gc=False):
     """What evenrank did. A skipped or degraded search has no `window` and no `ranking`."""
 
@@ -51,7 +58,10 @@ class Served(msgspec.Struct, omit_defaults=True, gc=False):
     model: str | None = None  # its version
     policy_name: str | None = None  # "default", "none", or a name under `policies`
     assigned: bool = False  # `split` chose the policy, so the arms can be compared
-    policy: dict[str, Any] = {}  # the arguments of `make_policy`
+    split: dict[str, float] = {}  # if so, the share of visitors that each policy was to get
+    visitor: str | None = None  # a hash of what told the visitor apart, if anything did
+    policy: dict[str, Any] = {}  # see `PolicyDescription.options` and `from_log`
+    matches: Matches | None = None  # counted for a sample of the searches
     window: Window | None = None
     engines_window: Window | None = None  # for a page that the engine ordered: ids and groups
     ranking: list[int] = []  # the drawn order, as indices into the window

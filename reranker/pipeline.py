@@ -37,6 +37,8 @@ _SORT = QueryPolicy()
 def build_policy(description: PolicyDescription) -> Policy | None:
     """The policy that settings or a command describe: None, one for each search, or a ledger."""
     options = description.options
+    options.pop("scope", None)
+    options.pop("due", None)
     if description.scope == "query" or description.constraint == "none":
         return make_policy(**options)
     del options["alpha"]

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from numpy.typing import ArrayLike
 
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.core.dues import Due
 from reranker.core.measures import Floats
 
 Attention = str | ArrayLike | Mapping[str, Sequence[float]] | None
@@ -38,6 +39,14 @@ class PolicyDescription(Struct, kw_only=True):
     intersect: bool = False
     alpha: float = 0.1
     max_cost: float | None = None
+    due: Due | None = None  # None leaves it to `default_due`
+
+    @staticmethod
+    def from_log(logged: Mapping[str, Any]) -> "PolicyDescription":
+        """The description whose `options` a record holds."""
+        unset = {"depth": "all", "shares": "window"}
+        stated = {key: unset.get(key) if value is None else value for key, value in logged.items()}
+        return msgspec.convert(stated, PolicyDescription)
 
     @property
     def seen_ranks(self) -> int | None:
@@ -53,7 +62,8 @@ class PolicyDescription(Struct, kw_only=True):
     @property
     def options(self) -> dict[str, Any]:
         """The arguments of `make_policy`, as the impression log holds them."""
-        return {
+        over_traffic = {"scope": self.scope, "due": self.due} if self.scope == "traffic" else {}
+        return over_traffic | {
             "constraint": self.constraint,
             "tolerance": self.tolerance,
             "protected": self.protected,

@@ -138,6 +138,13 @@ def _escaped(text: str) -> str:
     return re.sub(r"[^\w\s]|\b(?:AND|OR|NOT)\b", r"\\\g<0>", text)
 
 
+class LoggedAttention(msgspec.Struct, frozen=True):
+    """How the ranks of a click table's log were seen. Each list starts at rank 1."""
+
+    looks: list[float]  # for each search: the rank's attention, times how often it was shown
+    error: list[float]  # the standard error of the logarithm of its attention
+
+
 class Provenance(msgspec.Struct, frozen=True):
     """How a table's features were computed. It lies beside the table and enters the model."""
 
@@ -147,6 +154,7 @@ class Provenance(msgspec.Struct, frozen=True):
     # Features whose values are names, even if they look like numbers. Unset if there are none,
     # since a model's version is a hash of all that is set.
     categories: list[str] | msgspec.UnsetType = msgspec.UNSET
+    attention: LoggedAttention | msgspec.UnsetType = msgspec.UNSET  # of a click table; not a model
 
     def attach(self, frame: "pd.DataFrame") -> "pd.DataFrame":
         """Let it travel with a table in memory, as its side file does on disk."""

@@ -3,13 +3,46 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+import pandas as pd
+
 from indexer.errors import EvenrankError
-from reranker.clicks.sources import Log, find_parts, ubi_lines
-from reranker.clicks.tally import ReadOptions, actions_seen
+from reranker.clicks.intake import Intake
+from reranker.clicks.join import join
+from reranker.clicks.sources import Log, find_parts, read_part, ubi_lines
+from reranker.clicks.spill import temporary_spill
+from reranker.clicks.tally import ClickTally, ReadOptions, actions_seen
 from reranker.clicks.ubi import decode_record
 from reranker.impressions import UNREADABLE
+
+
+@dataclass(frozen=True)
+class JoinedEvents:
+    """The events of a log, each with the result that it is about."""
+
+    table: pd.DataFrame  # `query_id`, `docno`, `position` from 1, and `action`; repeats count once
+    unmatched: int  # events of these actions that name no logged search, or no hit that it showed
+    left_out: int  # events on searches that do not count, such as those sorted by price
+    actions: Counter[str]  # how many events of every action were read
+
+
+def join_events(logs: Log | Iterable[Log], actions: Iterable[str] = ("click",)) -> JoinedEvents:
+    """Match the events of `actions` to the searches of `logs`, as `click_table` does."""
+    options = ReadOptions({name.strip().casefold(): 1.0 for name in actions})
+    tally = ClickTally()
+    tally.events = []
+    with temporary_spill() as spill:
+        intake = Intake(tally, spill, options)
+        for part in find_parts(logs, options):
+            read_part(part, tally, intake, options)
+        join(spill, tally, options)
+    table = pd.DataFrame(tally.events, columns=["query_id", "docno", "position", "action"])
+    left_out = tally.skipped["events on searches that were skipped"]
+    used = len(table) + tally.skipped["repeated events"]
+    unmatched = sum(tally.actions[name] for name in options.actions) - used - left_out
+    return JoinedEvents(table, unmatched, left_out, tally.actions)
 
 
 def read_clicks(logs: Log | Iterable[Log]) -> dict[str, set[str]]:

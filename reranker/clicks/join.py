@@ -52,6 +52,13 @@ def join(spill: Spill, tally: ClickTally, options: ReadOptions) -> None:
                 tally.skipped[OVERUSED] += len(entries)
                 continue
             actions = _join_search(entries, tally, options.position_base)
+            if tally.events is not None:
+                tally.events += [
+                    (entries[0].query_id, docno, position, action)
+                    for (_, docno, position), bits in actions.items()
+                    for bit, action in enumerate(options.actions)
+                    if bits >> bit & 1
+                ]
             results += actions
             taken += actions.values()
         tally.count(

@@ -11,6 +11,7 @@ from reranker.core.policy import position_weights
 from reranker.features import ENGINE_SCORE
 from reranker.tables import AnyFrame, by_query, standardize
 
+LOGGED_COLUMNS = ("logged_rank", "logged_clicks", "logged_looks")
 _DRAWS_AT_ONCE = 1 << 20
 
 
@@ -69,7 +70,7 @@ def simulate_clicks(
     rows, ranks, search = rows[in_time], ranks[in_time], search[in_time]
     chance = seen[ranks] / seen[0] * (noise + (1 - noise) * labels[rows] / labels.max())
 
-    replaced = ["label", "rank", "logged_rank", "search_id", "position", "click"]
+    replaced = ["label", "rank", *LOGGED_COLUMNS, "search_id", "position", "click"]
     log = judged.drop(columns=replaced, errors="ignore").iloc[rows].reset_index(drop=True)
     log.insert(0, "search_id", pd.Series(search).astype("str"))
     log.insert(1, "position", ranks + 1)

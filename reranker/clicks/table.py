@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tqdm import tqdm
 
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.clicks.estimate import attention_and_error
 from reranker.clicks.features import with_features
 from reranker.clicks.intake import Intake
 from reranker.clicks.join import join
@@ -24,8 +25,9 @@ from reranker.clicks.sources import Log, Part, find_parts, read_part
 from reranker.clicks.spill import temporary_spill
 from reranker.clicks.tally import ClickTally, PositionCounts, ReadOptions, actions_seen
 from reranker.config import Settings
+from reranker.core.measures import Floats
 from reranker.core.policy import position_weights
-from reranker.features import Provenance
+from reranker.features import LoggedAttention, Provenance
 from reranker.tables import feature_names, standardize
 from reranker.tables.names import is_group
 
@@ -124,13 +126,12 @@ def click_table(
     bias = fit_position_bias(counts.pair, counts.position, counts.shown, counts.clicks, attention)
     table = tally.descriptions()
     table["label"] = corrected_labels(counts, bias.attention, clip)
-    # The order that was logged, which a trained model has to beat.
-    showings = np.bincount(counts.pair, counts.shown)
-    table["logged_rank"] = np.bincount(counts.pair, counts.shown * counts.position) / showings
+    logged, seen = _logged_order(counts, bias, tally.searches)
+    table = table.assign(**logged)
     table, provenance = with_features(table, tally, parts, settings, index)
     names = sorted({*tally.categories, *(provenance.categories or ())})
-    provenance = replace(provenance, shown_only=True, categories=names or UNSET)
-    first = ["qid", "query", "docno", "label", "logged_rank", *filter(is_group, table.columns)]
+    provenance = replace(provenance, shown_only=True, categories=names or UNSET, attention=seen)
+    first = ["qid", "query", "docno", "label", *logged, *filter(is_group, table.columns)]
     order = [name for name in dict.fromkeys([*first, *table.columns]) if name in table]
     table = table[order].sort_values(["qid", "docno"], ignore_index=True)
     # Standardizing would take a category such as "12" for a number.
@@ -146,6 +147,25 @@ def click_table(
         dict(sorted(tally.skipped.items(), key=lambda item: (-item[1], item[0]))),
         tally.left_out,
     )
+
+
+def _logged_order(
+    counts: PositionCounts, bias: PositionBias, searches: int
+) -> tuple[dict[str, Floats], LoggedAttention]:
+    """What `train` needs to tell whether its model would earn more clicks than the log did."""
+    curve, error = attention_and_error(bias)
+    looks = counts.shown * curve[counts.position - 1]
+    showings = np.bincount(counts.pair, counts.shown)
+    columns = {
+        "logged_rank": np.bincount(counts.pair, counts.shown * counts.position) / showings,
+        "logged_clicks": np.bincount(counts.pair, counts.gain)
+        * (counts.clicks.sum() / counts.gain.sum()),
+        "logged_looks": np.bincount(counts.pair, looks),
+    }
+    by_rank = np.bincount(counts.position - 1, looks) / searches
+    # Rounding hides the order of summation, so that equal records give equal tables.
+    seen = LoggedAttention(by_rank.round(9).tolist(), error.round(9).tolist())
+    return {name: column.round(9) for name, column in columns.items()}, seen
 
 
 def _tally_here(parts: Sequence[Part], options: ReadOptions) -> ClickTally:

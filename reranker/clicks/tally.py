@@ -73,6 +73,7 @@ class ClickTally:
         self.id_fields: set[str] = set()  # what UBI records say their ids are
         self.categories: set[str] = set()  # features that the proxy logged as text
         self.left_out: dict[str, str] = {}  # a flat log's columns that are no features, and why
+        self.events: list[tuple[str, str, int, str]] | None = None
         self._descriptions: list[pd.DataFrame] = []
         self._known_values = np.zeros(0, np.int32)  # by pair
         self._cells = np.zeros(0, np.int64)  # sorted

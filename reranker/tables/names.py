@@ -21,7 +21,7 @@ SPELLINGS = {
     "search_id": ("search_id",),
     ENGINE_SCORE: (ENGINE_SCORE,),
 }
-NUMBER_COLUMNS = ("label", "score", "rank", "logged_rank")
+NUMBER_COLUMNS = ("label", "score", "rank", "logged_rank", "logged_clicks", "logged_looks")
 ATTRIBUTE = "group."
 # Put before the name of a column that is kept, but must play no part and be no feature.
 DISPLACED = "original."

@@ -265,7 +265,9 @@ def only_for(provenance: Provenance, features: Sequence[str]) -> Provenance:
     """What `provenance` says of these features."""
     definitions = {name: one for name, one in provenance.definitions.items() if name in features}
     categories = [name for name in provenance.categories or () if name in features]
-    return replace(provenance, definitions=definitions, categories=categories or UNSET)
+    return replace(
+        provenance, definitions=definitions, categories=categories or UNSET, attention=UNSET
+    )
 
 
 def _between(value: object, low: float, high: float) -> bool:

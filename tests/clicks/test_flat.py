@@ -199,7 +199,8 @@ def test_the_commands_go_from_judgments_to_a_table_and_attention(evenrank, tmp_p
     assert "2,000 searches" in done.out
     assert "estimated from the log" in done.out
     assert feature_names(read_table("table.csv")) == ["quality", "hype"]
-    assert Provenance.beside("table.csv") == replace(provenance, shown_only=True)
+    written = Provenance.beside("table.csv")
+    assert written == replace(provenance, shown_only=True, attention=written.attention)
     attention = json.loads((tmp_path / "p.json").read_text())["attention"]
     assert attention[0] == 1.0
     plan = FairExposure("demographic_parity", attention=attention).solve([3, 2, 1], list("aab"))

@@ -196,9 +196,9 @@ def test_several_indices_need_a_choice(joined):
         joined(*records, index="shops")
 
 
-@pytest.mark.parametrize("newer", [served("s", [0], format=3), {"evenrank": {"format": 3}}])
+@pytest.mark.parametrize("newer", [served("s", [0], format=99), {"evenrank": {"format": 99}}])
 def test_a_newer_log_format_is_refused(joined, newer):
-    with pytest.raises(EvenrankError, match="format 3"):
+    with pytest.raises(EvenrankError, match="format 99"):
         joined(newer)
 
 

@@ -1,5 +1,6 @@
 """How group values are spelled and compared, and which values cannot be groups."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -8,6 +9,13 @@ from itertools import islice
 from indexer.errors import EvenrankError
 
 SEVERAL = "|"  # between the groups of one document
+MAX_REMEMBERED = 50_000  # groups, in a process that runs for long
+MAX_MERGES_SHOWN = 10
+# Digits among letters of both cases, as in aB3: an id, in which case matters. Tier1 is a word.
+_ID = re.compile(
+    r"(?<![^\W_])(?![0-9]*[A-Z][a-z]{2,}[0-9]*(?![^\W_]))"
+    r"(?=[A-Za-z]*[0-9])(?=[0-9A-Z]*[a-z])(?=[0-9a-z]*[A-Z])([0-9A-Za-z]+)(?![^\W_])"
+)
 # A dataframe saves the code 1 as 1.0 once its column has a blank.
 _WHOLE_DECIMAL = re.compile(r"-?\d+\.0")
 _NUMBER = re.compile(r"[-+]?(\d+|\d*[.,]\d+)(e-\d+)?", re.IGNORECASE)
@@ -23,7 +31,8 @@ _DATE = re.compile(
 
 def group_name(value: object) -> str | None:
     """The text of one value, without stray spaces; None if the group is unknown."""
-    if value is None or value != value:  # NaN differs from itself
+    # NaN differs from itself, and pandas' NA refuses to be compared.
+    if value is None or type(value).__name__ == "NAType" or value != value:
         return None
     if isinstance(value, bool):
         return str(value).lower()
@@ -31,23 +40,100 @@ def group_name(value: object) -> str | None:
     return name[:-2] if _WHOLE_DECIMAL.fullmatch(name) else name or None
 
 
+def folded(text: str) -> str:
+    """What spellings share that differ in letter case, stray spaces or the form of a character."""
+    return _caseless(" ".join(text.split()))
+
+
+def _caseless(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def holds_id(name: str) -> bool:
+    """Whether letter case matters in some part of a name."""
+    return not name.islower() and bool(_ID.search(name))
+
+
 def group_key(value: object) -> str | None:
-    """What two spellings of one group share."""
+    """What two spellings of one group share. It depends on the value alone, and is not for show."""
     name = group_name(value)
-    return name and unicodedata.normalize("NFKC", name).casefold()
+    if name and holds_id(name):
+        parts = _ID.split(name)  # the ids are at the odd places
+        return "".join(part if at % 2 else _caseless(part) for at, part in enumerate(parts))
+    return name and _caseless(name)
 
 
 def group_names(value: object) -> list[str]:
     """Every group that a value names: a list holds several, and so does text joined by "|"."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, str):
+        return [name for part in value.split(SEVERAL) if (name := group_name(part))]
+    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's arrays and scalars
+    if isinstance(value, list | tuple | set | frozenset):
         return [name for item in value for name in group_names(item)]
-    parts = value.split(SEVERAL) if isinstance(value, str) else [value]
-    return [name for part in parts if (name := group_name(part))]
+    return [name] if (name := group_name(value)) else []
+
+
+def groups_in(value: object) -> dict[str, str]:
+    """The key of each group that a value names, with its name as it is written there."""
+    groups: dict[str, str] = {}
+    for name in group_names(value):
+        groups.setdefault(str(group_key(name)), name)
+    return groups
 
 
 def group_cell(value: object) -> str:
     """The text that `group_names` reads back: what a table's cell holds. Unknown is empty."""
     return SEVERAL.join(group_names(value))
+
+
+class Spellings:
+    """Shows each group in the first of its spellings to be seen.
+
+    `spellings[raw]` is None for unknown, a name, or a tuple of several names. Past `limit` groups,
+    new ones stay as they are written, so a server must still compare groups by `group_key`.
+    """
+
+    def __init__(self, limit: int | None = MAX_REMEMBERED) -> None:
+        self.merged: dict[str, str] = {}  # another spelling -> the one that is shown
+        self._limit = math.inf if limit is None else limit
+        self._first: dict[str | None, str] = {}
+        self._values: dict[str, str | tuple[str, ...] | None] = {}
+
+    def __getitem__(self, raw: object) -> str | tuple[str, ...] | None:
+        if type(raw) is not str:
+            return self._read(raw)
+        try:
+            return self._values[raw]
+        except KeyError:
+            value = self._read(raw)
+            if len(self._values) < self._limit:
+                self._values[raw] = value
+            return value
+
+    def cell(self, raw: object) -> str | None:
+        """The same as a table's cell, in which several names are joined."""
+        value = self[raw]
+        return SEVERAL.join(value) if isinstance(value, tuple) else value
+
+    def merges(self) -> str:
+        """Sentences on the spellings that were taken for one group; empty if there were none."""
+        shown = islice(self.merged.items(), MAX_MERGES_SHOWN)
+        text = " ".join(f"{other!r} counts as {first!r}." for other, first in shown)
+        rest = len(self.merged) - MAX_MERGES_SHOWN
+        return f"{text} {rest:,} more spellings were merged." if rest > 0 else text
+
+    def _read(self, raw: object) -> str | tuple[str, ...] | None:
+        names = tuple(dict.fromkeys(map(self._spelling, group_names(raw))))
+        return names[0] if len(names) == 1 else names or None
+
+    def _spelling(self, name: str) -> str:
+        key = group_key(name)
+        first = self._first.get(key, name)
+        if len(self._first) + len(self.merged) < self._limit:
+            self._first[name if key == name else key] = first  # one string, where one will do
+            if first != name:
+                self.merged[name] = first
+        return first
 
 
 def check_categories(values: Iterable[object], where: str) -> None:

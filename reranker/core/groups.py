@@ -1,52 +1,39 @@
-"""Give each group one spelling, and refuse a protected group that no document is in."""
+"""Intersections of groups, and the refusal of a protected group that no document is in."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence, Set
+from itertools import product
+from math import prod
+from typing import NamedTuple
 
-from indexer.basics.groups import group_key, group_names
+from indexer.basics.groups import MAX_REMEMBERED as MAX_REMEMBERED
+from indexer.basics.groups import Spellings as Spellings
+from indexer.basics.groups import group_key, group_names, groups_in
 from indexer.errors import EvenrankError, did_you_mean
-from reranker.core.candidates import GroupValue
 
 # Between the parts of an intersection's name. Tables, policies and audits match on it.
 JOINER = " & "
-# Past this many, values are still folded but no longer remembered.
-MAX_REMEMBERED = 50_000
+MAX_GROUPS_OF_A_DOCUMENT = 256
 
 
-class Spellings:
-    """`spellings[raw]` is None for unknown, a name, or a tuple of several names.
+class Group(NamedTuple):
+    key: str  # what every spelling of it shares
+    name: str  # as it is written
+    parts: tuple[str, ...]  # its key in each attribute
 
-    Stray spaces are dropped, and spellings that differ in letter case become the first one seen.
-    """
+    def is_among(self, keys: Set[str]) -> bool:
+        """Whether it is one of these groups, or an intersection with one of them."""
+        return not keys.isdisjoint([self.key, *self.parts])
 
-    def __init__(self) -> None:
-        self._first: dict[str | None, str] = {}
-        self._values: dict[str, GroupValue] = {}
 
-    def __getitem__(self, raw: Any) -> GroupValue:
-        if type(raw) is list and len(raw) == 1:  # as the engine returns a single value
-            raw = raw[0]
-        if type(raw) is not str:
-            return self._fold(raw.tolist() if hasattr(raw, "tolist") else raw)
-        try:
-            return self._values[raw]
-        except KeyError:
-            value = self._fold(raw)
-            if len(self._values) < MAX_REMEMBERED:
-                self._values[raw] = value
-            return value
-
-    def _fold(self, raw: object) -> GroupValue:
-        names = tuple(dict.fromkeys(map(self._spelling, group_names(raw))))
-        if len(names) == 1:
-            return names[0]
-        return names or None
-
-    def _spelling(self, name: str) -> str:
-        key = group_key(name)
-        if len(self._first) < MAX_REMEMBERED:
-            return self._first.setdefault(key, name)
-        return self._first.get(key) or str(key)
+def groups_of(values: Sequence[object]) -> list[Group]:
+    """A document's groups, from its value of one attribute, or of each that is intersected."""
+    attributes = [sorted(groups_in(value).items()) for value in values]
+    if prod(map(len, attributes)) > MAX_GROUPS_OF_A_DOCUMENT:
+        raise EvenrankError(
+            f"A document is in more than {MAX_GROUPS_OF_A_DOCUMENT} groups, which is the limit."
+        )
+    pairs = (zip(*parts, strict=True) for parts in product(*attributes))
+    return [Group(JOINER.join(keys), JOINER.join(names), keys) for keys, names in pairs]
 
 
 def unknown_groups(named: Iterable[object], values: Iterable[object]) -> list[str]:

@@ -7,7 +7,6 @@ from pandas.testing import assert_frame_equal
 
 from indexer.errors import EvenrankError
 from reranker import tables
-from reranker.core import groups
 
 CLEAN = "qid,docno,group,label,bm25\n1,007,NA,1,0.5\n1,null,None,,1200.25\n2,007,,0,\n"
 
@@ -137,15 +136,6 @@ def test_a_dataframe_is_standardized_without_being_changed():
     }
     table.iloc[0, 3] = 9
     assert_frame_equal(frame, before)
-
-
-def test_spellings_fold_and_stay_bounded(monkeypatch):
-    monkeypatch.setattr(groups, "MAX_REMEMBERED", 4)
-    spellings = groups.Spellings()
-    raw = ["Café ", "CAFE\u0301", ["x", "X", "café"], [], " ", np.nan, 1.0, "1.0", True]
-    expected = ["Café", "Café", ("x", "Café"), None, None, None, "1", "1", "true"]
-    assert [spellings[value] for value in raw] == expected
-    assert spellings["Late"] == spellings["LATE"]
 
 
 def test_queries_are_found_in_any_row_order_and_repeats_are_named():

@@ -26,15 +26,6 @@ MATCH_CLAUSES = ("match", "match_phrase", "match_phrase_prefix", "match_bool_pre
 _CLAUSES_BY_FIELD = (*MATCH_CLAUSES, "term", "terms", "range", "prefix", "fuzzy")
 CLAUSES_WITH_FIELD_LIST = ("multi_match", "combined_fields", "query_string", "simple_query_string")
 _CLAUSES_WITH_SYNTAX = ("query_string", "simple_query_string", "wildcard", "regexp")
-# Both are matched against a column's name, as words in lower case.
-_OUTCOME = re.compile(
-    r"\b(hover|dwell|mouse ?over|propensit|clicked|purchased|converted)"
-    r"|\b(ipw|ips weight|scroll depth|time on page|time to click|click (time|timestamp|order))\b"
-    r"|^((is|was|has|did) )?"
-    r"(click|purchase|conversion|add(ed)? to (cart|basket)|apply|applied|viewed)$"
-    r"|^((logged|shown|display|result|click) )?(position|pos)$"
-)
-_OF_THE_PAST = re.compile(r"avg|average|mean|median|past|prior|prev|previous|hist\w*|rate|\d+d")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,18 +62,6 @@ def parse_feature(name: str, definition: Mapping[str, Any]) -> FieldFeature | Qu
         '}, or a field, like { field = "votes", transform = "log1p" }. '
         f"It has the keys {', '.join(definition) or '(none)'}."
     )
-
-
-def known_only_after_search(name: str) -> bool:
-    """Whether a column's name says that it records a search's outcome, such as `hover_ms`.
-
-    A model that learned from such a column would look excellent, and could not be served.
-    """
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", " ", name).lower().split()
-    # An average over earlier searches is known beforehand.
-    if any(_OF_THE_PAST.fullmatch(word) for word in words):
-        return False
-    return bool(_OUTCOME.search(" ".join(words)))
 
 
 def fill(template: Any, text: str) -> Any:

@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from indexer.basics.fields import name_key
-from reranker.features import known_only_after_search
+from reranker.tables.leaks import known_only_after_search
 
 USUAL_ACTIONS = ("click", "add_to_cart", "apply", "purchase", "view", "watch")
 OF_THE_SEARCH = ("timestamp", "session_id", "client_id", "user_id", "visitor_id")

@@ -2,7 +2,7 @@ import pytest
 
 from indexer.errors import EvenrankError
 from reranker.config import load_settings
-from reranker.features import fill, known_only_after_search, searched_fields
+from reranker.features import fill, searched_fields
 
 INDEX = '[indices.jobs]\ngroup = "gender"\n'
 
@@ -74,8 +74,3 @@ def test_a_field_may_be_named_like_a_script(tmp_path, field):
 
 def test_a_lone_field_needs_no_list():
     assert list(searched_fields({"multi_match": {"fields": "title^2"}})) == ["title"]
-
-
-def test_adding_to_a_cart_is_an_outcome_and_its_past_rate_is_not():
-    assert all(map(known_only_after_search, ["add_to_cart", "added_to_cart", "addedToBasket"]))
-    assert not known_only_after_search("add_to_cart_rate")

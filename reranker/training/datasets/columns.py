@@ -5,14 +5,14 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from indexer.errors import EvenrankError, did_you_mean
-from reranker.features import ENGINE_SCORE, Provenance, known_only_after_search
+from reranker.features import ENGINE_SCORE, Provenance
 from reranker.tables import feature_names, group_columns
+from reranker.tables.leaks import known_only_after_search, leaking_columns
 from reranker.tables.names import is_group, may_be_feature
 
 log = logging.getLogger(__name__)
@@ -92,16 +92,19 @@ def suspect_features(
     rows: pd.DataFrame, features: Sequence[str], provenance: Provenance
 ) -> dict[str, str]:
     """The features that may give away the label or the group, with a warning for each."""
+    present = [name for name in features if name in rows]  # `score` may stand in for one
+    # What the engine computes is known at the time of the search.
+    unvouched = [name for name in present if name not in provenance.definitions]
+    leaks = leaking_columns(rows[unvouched], rows["label"].to_numpy())
     suspect = {}
-    for name in features:
-        if name not in rows:  # `engine_score`, where `score` stands in for it
-            continue
+    for name in present:
         if _stands_for_group(rows, name):
             suspect[name] = "gives the group away, so the model may mark a group down through it"
-        elif name not in provenance.definitions and (
-            known_only_after_search(name) or _gives_label_away(rows[name], rows["label"])
-        ):
-            suspect[name] = "may be known only after the search. If so, the figures mean nothing"
+        elif name in leaks or (name in unvouched and known_only_after_search(name)):
+            suspect[name] = (
+                "may be known only after the search, as a click or a rater's grade is. If so, "
+                "the figures mean nothing; name the real features with --feature"
+            )
     for name, reason in suspect.items():
         log.warning("The feature %r %s.", name, reason)
     return suspect
@@ -178,8 +181,9 @@ def _objection(rows: pd.DataFrame, name: str, is_number: bool, provenance: Prove
     if by_query.max() == 1 and len(rows) - len(by_query) >= _ENOUGH_TO_TELL:
         return "the same for all of a query's documents"
     # For text, a name is not enough: `position` may be a job's.
-    is_outcome = known_only_after_search(name) and _gives_label_away(rows[name], rows["label"])
-    return "known only after the search" if is_outcome else ""
+    if known_only_after_search(name) and leaking_columns(rows[[name]], rows["label"].to_numpy()):
+        return "known only after the search"
+    return ""
 
 
 def _stands_for_group(rows: pd.DataFrame, name: str) -> bool:
@@ -203,25 +207,3 @@ def _stands_for_group(rows: pd.DataFrame, name: str) -> bool:
         if wrong_with < 0.02 * wrong_without:
             return True
     return False
-
-
-def _gives_label_away(column: "pd.Series[Any]", labels: "pd.Series[Any]") -> bool:
-    """Whether a column nearly equals the label, or is set just on the rows that did well."""
-    judged = labels.notna().to_numpy()
-    grades = labels.to_numpy()[judged]
-    if len(grades) < _ENOUGH_TO_TELL or grades.min() == grades.max():
-        return False
-    did_well = grades > grades.min()
-    if column.dtype.kind not in "iufb":
-        is_set = column.notna().to_numpy()[judged]
-    else:
-        values = np.nan_to_num(column.to_numpy(np.float64)[judged], posinf=0, neginf=0)
-        is_set = values != 0
-        with np.errstate(all="ignore"):
-            if abs(np.corrcoef(values, grades)[0, 1]) > 0.98:
-                return True
-    among_good, among_poor = is_set[did_well].mean(), is_set[~did_well].mean()
-    # A rare outcome, such as a purchase, is set on few good rows, but on no others at all.
-    expected_among_poor = among_good * np.count_nonzero(~did_well)
-    is_rare_outcome = among_poor == 0 and expected_among_poor >= _ENOUGH_TO_TELL
-    return bool(is_rare_outcome or (among_good > 0.5 and among_poor < 0.01))

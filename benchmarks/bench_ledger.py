@@ -14,7 +14,7 @@ from benchmarks import shop
 from benchmarks.harness import EVENRANK, Row, command, engine
 from benchmarks.load import Call, caller, free_port, listening, medians
 from reranker import ExposureLedger
-from reranker.launcher.valkey import TemporaryValkey
+from tests.engines.servers.valkey import TemporaryValkey
 
 INDEX = "bench-ledger"
 SETTINGS = """

@@ -30,7 +30,7 @@ from benchmarks.ledger_quality import HEADER, Case, arguments, film_cases, prepa
 from benchmarks.load import free_port, listening
 from reranker.demo.marketplace import PAGE
 from reranker.features import fill
-from reranker.launcher.valkey import TemporaryValkey
+from tests.engines.servers.valkey import TemporaryValkey
 
 CLIENTS = 4
 PAUSE = 5  # a client's searches between a visitor's pages

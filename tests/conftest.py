@@ -1,5 +1,6 @@
 import os
 import uuid
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -38,9 +39,29 @@ def client(engine_url):
     return connect(engine_url)
 
 
+@dataclass
+class Engine:
+    is_opensearch: bool
+    version: tuple
+    parts: set  # its modules and plugins
+
+    def needs(self, *parts):
+        if absent := set(parts) - self.parts:
+            pytest.skip(f"this engine lacks {' and '.join(sorted(absent))}")
+
+
 @pytest.fixture(scope="session")
-def opensearch_only(client):
-    if client.info()["version"].get("distribution") != "opensearch":
+def engine(client):
+    """What the test engine is. Elastic's minimal server has no `GET /` to ask."""
+    node = next(iter(client.nodes.info(metric="plugins")["nodes"].values()))
+    version = tuple(map(int, node["version"].split("-")[0].split(".")))
+    parts = {part["name"] for part in node["modules"] + node["plugins"]}
+    return Engine("build_flavor" not in node, version, parts)
+
+
+@pytest.fixture(scope="session")
+def opensearch_only(engine):
+    if not engine.is_opensearch:
         pytest.skip("only OpenSearch has this")
 
 

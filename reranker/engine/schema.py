@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from opensearchpy import AuthorizationException, NotFoundError, OpenSearch, TransportError
+from opensearchpy import NotFoundError, OpenSearch, TransportError
 
 from indexer.connection import explained
 from indexer.errors import EvenrankError, did_you_mean
@@ -164,13 +164,14 @@ def _has_pipeline(client: OpenSearch, index: str) -> bool:
 
 def engine_version(client: OpenSearch) -> str | None:
     """Such as "opensearch 3.5.0". None where `GET /` is absent or needs a further privilege."""
-    with (
-        explained(client, "read the engine's version"),
-        suppress(NotFoundError, AuthorizationException),
-    ):
-        version = client.info()["version"]
-        return f"{version.get('distribution', 'elasticsearch')} {version['number'].split('-')[0]}"
-    return None
+    with explained(client, "read the engine's version"):
+        try:
+            version = client.info()["version"]
+        except TransportError as error:
+            if error.status_code not in (400, 403, 404, 405):
+                raise
+            return None
+    return f"{version.get('distribution', 'elasticsearch')} {version['number'].split('-')[0]}"
 
 
 def _parents(name: str) -> Iterable[str]:

@@ -1,5 +1,5 @@
 """Run a real OpenSearch on this machine, in Docker or straight from a download."""
 
-from reranker.launcher.temporary import TemporaryCluster, TemporaryEngine, temporary_engine
+from reranker.launcher.temporary import TemporaryEngine, temporary_engine
 
-__all__ = ["TemporaryCluster", "TemporaryEngine", "temporary_engine"]
+__all__ = ["TemporaryEngine", "temporary_engine"]

@@ -38,8 +38,8 @@ _JAVA_OPTIONS = (
 )
 _FULL_SPEED = ("-XX:+UseG1GC", "--add-modules=jdk.incubator.vector")
 # The optimising compiler costs half of a start's work, and a short life never repays it.
-_QUICK_START = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
-_LOG_TO_CONSOLE = """\
+QUICK_START = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
+LOG_TO_CONSOLE = """\
 appender.console.type = Console
 appender.console.name = console
 appender.console.layout.type = PatternLayout
@@ -55,7 +55,6 @@ class NativeNode:
     def __init__(self, folder: Path, cache: Path) -> None:
         self.folder = folder
         self.cache = cache
-        self.settings: dict[str, str] = {}  # these win over the usual ones
         self._record = folder / "process.json"
         self._output = folder / "engine.log"
         self._work = folder / "work"
@@ -67,7 +66,7 @@ class NativeNode:
         install(self._prefix(version), packages, f"OpenSearch {version} and Java (350 MB)")
 
     def start(self, version: str, port: int, *, quick: bool) -> None:
-        home = self._prefix(version) / "libexec/opensearch"
+        prefix = self._prefix(version)
         # An older engine cannot open a newer one's data.
         data = self.folder / f"data-{version}"
         self._prepare(data)
@@ -79,19 +78,8 @@ class NativeNode:
             "path.data": data,
             "path.logs": self._work,
         }
-        settings |= self.settings
-        agent = home / "agent/opensearch-agent.jar"  # OpenSearch 3's sandbox
-        command = [
-            str(self._prefix(version) / "lib/jvm/bin/java"),
-            *_JAVA_OPTIONS,
-            *(_QUICK_START if quick else _FULL_SPEED),
-            f"-javaagent:{agent}" if agent.exists() else "-Djava.security.manager=allow",
-            f"-Djava.io.tmpdir={self._work}",
-            f"-Dopensearch.path.home={home}",
-            self._signature,
-            *("-cp", f"{home}/lib/*", "org.opensearch.bootstrap.OpenSearch"),
-            *(f"-E{name}={value}" for name, value in settings.items()),
-        ]
+        command = java_command(prefix, prefix / "libexec/opensearch", self._work, quick=quick)
+        command += [f"-E{name}={value}" for name, value in settings.items()]
         account = places.engine_account()
         with self._output.open("wb") as output:
             self._child = subprocess.Popen(
@@ -136,11 +124,6 @@ class NativeNode:
             self._child.wait()
         self._record.unlink(missing_ok=True)
 
-    def send_signal(self, number: int) -> None:
-        process = self._process()
-        if process:
-            process.send_signal(number)
-
     def remove(self) -> None:
         self.stop(kill=True)
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -155,7 +138,7 @@ class NativeNode:
         self._work.mkdir(mode=0o700)
         data.mkdir(mode=0o700, exist_ok=True)
         logging_file = self._work / "log4j2.properties"
-        logging_file.write_text(_LOG_TO_CONSOLE)
+        logging_file.write_text(LOG_TO_CONSOLE)
         if account := places.engine_account():
             for path in (logging_file, self._work, data):
                 os.chown(path, account.pw_uid, account.pw_gid)
@@ -169,6 +152,21 @@ class NativeNode:
             return process if self._signature in process.cmdline() else None
         except (FileNotFoundError, ValueError, psutil.Error):
             return None
+
+
+def java_command(prefix: Path, home: Path, work: Path, *, quick: bool) -> list[str]:
+    """Runs the OpenSearch in `home` on the Java in `prefix`, with its configuration in `work`."""
+    agent = home / "agent/opensearch-agent.jar"  # OpenSearch 3's sandbox
+    return [
+        str(prefix / "lib/jvm/bin/java"),
+        *_JAVA_OPTIONS,
+        *(QUICK_START if quick else _FULL_SPEED),
+        f"-javaagent:{agent}" if agent.exists() else "-Djava.security.manager=allow",
+        f"-Djava.io.tmpdir={work}",
+        f"-Dopensearch.path.home={home}",
+        f"-Dopensearch.path.conf={work}",
+        *("-cp", f"{home}/lib/*", "org.opensearch.bootstrap.OpenSearch"),
+    ]
 
 
 def install(prefix: Path, packages: list[str], what: str) -> None:

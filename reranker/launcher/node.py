@@ -3,9 +3,7 @@
 import http.client
 import logging
 import os
-import socket
 import time
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -57,12 +55,6 @@ class Node(Protocol):
 
 def url_of(port: int) -> str:
     return f"http://{HOST}:{port}"
-
-
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]
 
 
 def chosen_version(version: str | None) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,15 +13,7 @@ from typing import Self
 from indexer.errors import EvenrankError
 from reranker.launcher import places
 from reranker.launcher.native import NativeNode
-from reranker.launcher.node import (
-    HOST,
-    Node,
-    chosen_version,
-    free_ports,
-    launch,
-    url_of,
-    wait_until_ready,
-)
+from reranker.launcher.node import Node, chosen_version, launch, url_of
 
 logger = logging.getLogger(__name__)
 
@@ -70,67 +61,6 @@ def temporary_engine(version: str | None = None, *, quick: bool = False) -> Iter
     """Yield the URL of a `TemporaryEngine`."""
     with TemporaryEngine(version, quick=quick) as engine:
         yield engine.url
-
-
-class TemporaryCluster:
-    """A context manager for several nodes, as plain processes, that can be crashed or frozen.
-
-    Node 0 alone manages the cluster, so the others can be lost. `version` is as for
-    `TemporaryEngine`. The nodes start quickly, and notice a lost one within about a second.
-    """
-
-    def __init__(self, nodes: int = 2, version: str | None = None) -> None:
-        self.version = chosen_version(version)
-        ports = free_ports(2 * nodes)
-        self._ports, self._transport_ports = ports[:nodes], ports[nodes:]
-        self.urls = [url_of(port) for port in self._ports]
-        self._nodes: list[NativeNode] = []
-
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            for number, port in enumerate(self._ports):
-                node = _native_node()
-                stack.enter_context(_guarded(node, "native", str(node.folder)))
-                node.settings = self._settings(number)
-                node.install(self.version)
-                node.start(self.version, port, quick=True)
-                self._nodes.append(node)
-            for node in self._nodes:
-                wait_until_ready(node)
-            self._cleanup = stack.pop_all()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._cleanup.close()
-
-    def kill(self, node: int) -> None:
-        """End a node with SIGKILL. Its data stays."""
-        self._nodes[node].stop(kill=True)
-
-    def restart(self, node: int) -> None:
-        """Start a node again on the same port and data, and return once it has joined."""
-        self.kill(node)
-        launch(self._nodes[node], self.version, self._ports[node], quick=True)
-
-    def freeze(self, node: int) -> None:
-        """Suspend a node: it still accepts connections, and never answers."""
-        self._nodes[node].send_signal(signal.SIGSTOP)
-
-    def thaw(self, node: int) -> None:
-        self._nodes[node].send_signal(signal.SIGCONT)
-
-    def _settings(self, node: int) -> dict[str, str]:
-        return {
-            "node.name": f"node-{node}",
-            "node.roles": "data,ingest" if node else "cluster_manager,data,ingest",
-            "transport.port": str(self._transport_ports[node]),
-            "discovery.type": "zen",
-            "discovery.seed_hosts": f"{HOST}:{self._transport_ports[0]}",
-            "cluster.initial_cluster_manager_nodes": "node-0",
-            "cluster.fault_detection.follower_check.interval": "200ms",
-            "cluster.fault_detection.follower_check.timeout": "1s",
-            "cluster.fault_detection.follower_check.retry_count": "1",
-        }
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 import pytest
 
-from reranker.launcher.valkey import TemporaryValkey
+from tests.engines.servers.valkey import TemporaryValkey
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,6 @@ from opensearchpy import helpers
 from indexer.connection import connect
 from indexer.errors import EvenrankError
 from reranker.config import parse_settings
-from reranker.launcher import TemporaryCluster
 from reranker.proxy.cluster import breaker
 from reranker.proxy.cluster.pool import Reply
 from reranker.proxy.indices.ranker import Ranker
@@ -26,6 +25,7 @@ from reranker.proxy.protocol import body as bodies
 from reranker.proxy.protocol.outcomes import Degraded, Refused
 from reranker.proxy.routes import multi
 from reranker.proxy.telemetry.sinks import open_sink
+from tests.engines.servers.opensearch import temporary_cluster
 from tests.proxy.conftest import MAPPING, generated_jobs
 from tests.proxy.shapes import Q
 from tests.proxy.support import ndjson, proxy_for, send, shim_for
@@ -172,8 +172,8 @@ def test_a_slow_search_is_not_taken_for_a_frozen_node(engine_url, shim, jobs):
 
 
 def test_a_real_cluster_loses_a_node_and_then_has_one_freeze():
-    with TemporaryCluster(nodes=2) as cluster:
-        client = connect(cluster.urls[0])
+    with temporary_cluster() as (first, second):
+        client = connect(first.url)
         settings = {"number_of_shards": 2, "number_of_replicas": 1}
         client.indices.create(index="jobs", body={"settings": settings, "mappings": MAPPING})
         helpers.bulk(client, generated_jobs(60), index="jobs", refresh=True)
@@ -195,13 +195,13 @@ def test_a_real_cluster_loses_a_node_and_then_has_one_freeze():
             eventually(lambda: send(admin, "/ready", method="GET").code == 200, seconds=20)
 
         wait_for_both_copies()
-        with proxy_and_admin(cluster.urls, {"jobs": BY_GENDER}) as (url, admin):
+        with proxy_and_admin([first.url, second.url], {"jobs": BY_GENDER}) as (url, admin):
             matches = sorted(search(0).ids)
-            cluster.kill(1)
+            second.kill()
             assert_served()
-            cluster.restart(1)
+            second.restart()
             wait_for_both_copies()
-            cluster.freeze(1)
+            second.freeze()
             assert_served()
 
 

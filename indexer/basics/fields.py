@@ -1,11 +1,15 @@
 """The names of fields and columns, and the values that they lead to."""
 
 import re
+from collections.abc import Collection, Iterable
+from functools import lru_cache
 from typing import Any
 
-ID_NAMES = ("docno", "doc_id", "document_id", "id")
+# Beside a document's own `id`, a `doc_id` tends to name its parent.
+ID_NAMES = ("id", "docno", "doc_id", "document_id")
 
 
+@lru_cache(2**14)
 def name_key(name: str) -> str:
     """What "Doc ID", "docId" and "doc_id" share."""
     return re.sub(r"[\s_-]+", "", name.casefold())
@@ -41,11 +45,30 @@ def value_at(document: dict[str, Any], path: str) -> Any:
     return values[0] if len(values) == 1 else values or None
 
 
-def usual_id_field(document: dict[str, Any]) -> str | None:
-    """The field that holds a document's id, if it has one of the usual names."""
-    names = {name_key(name): name for name in document}
-    # Beside a document's own `id`, a `doc_id` tends to name its parent.
-    return next((names[key] for key in map(name_key, ("id", *ID_NAMES)) if key in names), None)
+def find_name(spellings: Iterable[str], names: Collection[str]) -> str | None:
+    """The one of `names` that has the earliest of these spellings."""
+    for spelling in spellings:
+        if spelling in names:
+            return spelling
+        for name in names:
+            if name_key(name) == name_key(spelling):
+                return name
+    return None
+
+
+def id_column(names: Collection[str]) -> str | None:
+    """Where a file of documents holds their ids, if the column has one of the usual names."""
+    return "_id" if "_id" in names else find_name(ID_NAMES, names)
+
+
+def other_ids(chosen: str, names: Collection[str], source: object) -> str:
+    """What to tell of a file in which another column could have been meant; else nothing."""
+    other = id_column([name for name in names if name != chosen])
+    return (
+        f"{source} has both {chosen!r} and {other!r}; ids are read from {chosen!r}."
+        if other
+        else ""
+    )
 
 
 def id_text(value: object) -> str | None:

@@ -2,12 +2,11 @@
 
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Literal, NoReturn
+from typing import IO, Any, Literal
 
 from indexer.errors import EvenrankError
 
@@ -40,16 +39,6 @@ def suffix(path: Path) -> str:
 def named_format(path: Path) -> Format | None:
     """The format that a file's extension names, if it names one."""
     return FORMATS.get(suffix(path))
-
-
-def stored_as(path: Path) -> Literal["parquet", "json", "text"]:
-    """Which reader a file needs, by its extension or else by how it starts."""
-    if named_format(path) == "parquet":
-        return "parquet"
-    if named_format(path) in ("json", "jsonl"):
-        return "json"
-    with open_text(path) as text:
-        return "json" if re.match(r'[\s\[]*\{\s*"', text.read(1000)) else "text"
 
 
 def check_readable(path: Path) -> None:
@@ -87,7 +76,7 @@ def open_bytes(path: Path) -> Iterator["io.BufferedReader[Any]"]:
 
 
 @contextmanager
-def open_text(path: Path, newline: str | None = None) -> Iterator[IO[str]]:
+def open_text(path: Path, newline: str | None = None) -> Iterator["io.TextIOWrapper[Any]"]:
     with open_bytes(path) as stream, io.TextIOWrapper(stream, "utf-8-sig", newline=newline) as text:
         if b"\0" in stream.peek(4)[:4]:
             raise EvenrankError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.")
@@ -103,12 +92,3 @@ def read_lines(text: IO[str], path: Path) -> Iterator[str]:
                 "Put each record on a line of its own."
             )
         yield line
-
-
-def refuse(path: Path) -> Reject:
-    """The `Reject` of a caller that cannot go on without a record."""
-
-    def stop(line: int, reason: str) -> NoReturn:
-        raise EvenrankError(f"{path}, line {line}: {reason}")
-
-    return stop

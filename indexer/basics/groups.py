@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 
 from indexer.errors import EvenrankError
@@ -110,6 +110,11 @@ class Spellings:
                 self._values[raw] = value
             return value
 
+    @property
+    def names(self) -> Collection[str]:
+        """Each group that is remembered, as it is shown."""
+        return self._first.values()
+
     def cell(self, raw: object) -> str | None:
         """The same as a table's cell, in which several names are joined."""
         value = self[raw]
@@ -172,3 +177,16 @@ def listed_twice(docno: object, source: object) -> EvenrankError:
         f"Document {docno!r} has different groups in {source}. "
         f'Keep one row for it; join its groups with "{SEVERAL}" if it has several.'
     )
+
+
+def share_matched(source: object, matched: int, unmatched: Collection[object]) -> str:
+    """A sentence on how many documents got a group from a source, given the ids that did not."""
+    total = matched + len(unmatched)
+    text = f"{source} gives a group to {matched:,} of {total:,} documents"
+    text += f" ({100 * matched // max(total, 1)}%)."
+    for docno in islice(unmatched, 1):
+        text += (
+            f" The others, such as {docno!r}, count as unknown. If they should be there, check "
+            "its ids: a spreadsheet turns 000041 into 41."
+        )
+    return text

@@ -1,36 +1,185 @@
-"""Find the separator and the header of a CSV or TSV file, and read its rows."""
+"""Read CSV and TSV files as people save them. Arrow takes over where the lines are regular."""
 
 import csv
+import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from indexer.basics.fields import name_key
+from indexer.basics.fields import ID_NAMES, is_row_number, name_key
 from indexer.basics.files import MAX_RECORD_CHARACTERS, Reject, named_format, open_text, read_lines
 from indexer.errors import EvenrankError
-from indexer.formats.numbers import decimal_mark
+from indexer.formats import source
+from indexer.formats.json_files import as_record
+from indexer.formats.numbers import NO_NUMBER, decimal_mark
+from indexer.formats.source import Batch, FileRecord, Source
 
 SEPARATORS = ",\t;|"
 SAMPLE_LINES = 50
+BLOCK_CHARACTERS = 2**23
+
+# Text that a spreadsheet would run. It is saved behind an apostrophe, which reading removes.
+FORMULA_SIGNS = "-=+@\uff0d\uff1d\uff0b\uff20"  # also in their full-width forms
+FORMULA = rf"'*[ \t\r\n\f]*[{FORMULA_SIGNS}]"
+_ESCAPED = re.compile(f"^'({FORMULA})")
+
+_NO_DOCUMENT = re.compile(
+    r"\s*(```|~~~|\(?\d+ (rows?|records?)\)?\s*$"
+    r"|((grand|sub)[ -]?)?(totals?|sum|average|mean|count|gesamt|summe)\s*([:(].*)?$)",
+    re.IGNORECASE,
+)
+_FIGURE = re.compile(r"[-+(]?[$€£¥]?[\d\s.,']+[$€£¥%)]?")
 
 
-@dataclass(frozen=True, slots=True)
-class Dialect:
-    """How one file is written."""
+class Sheet(Source):
+    def __init__(self, path: Path, expected: Collection[str] = ()) -> None:
+        super().__init__(path, expected)
+        with open_text(path, newline="") as text:
+            sample = list(islice(read_lines(text, path), SAMPLE_LINES))
+        self._separator, self._header_end, cells = _header(sample, path, [*expected, *ID_NAMES])
+        self._is_spaced = f"{self._separator} " in sample[self._header_end - 1]  # as in "a, b, c"
+        self._header = [_unescaped(cell).strip() for cell in cells]
+        self._named = {name: at for at, name in enumerate(self._header) if not is_row_number(name)}
+        for name, at in self._named.items():
+            if self._header.index(name) != at:
+                self.refuse(
+                    self._header_end,
+                    f"the header has {name!r} twice. "
+                    "The file needs a header line that gives each column its own name.",
+                )
+        rows = _split(sample[self._header_end :], self._separator, spaced=True)
+        # Semicolons are the separator of locales that write a thousand as 1.000.
+        self.decimal_mark = decimal_mark(cell for _, _, cells in rows for cell in cells) or (
+            "either" if self._separator == ";" else None
+        )
 
-    separator: str
-    names: list[str]  # "" for a column with no name
-    header_end: int  # the line on which the header ends
-    spaced: bool  # typed as "a, b, c"
-    decimal_mark: str | None  # if the first rows show it
+    @property
+    def names(self) -> list[str]:
+        return list(self._named)
+
+    def records(self, reject: Reject | None = None) -> Iterator[FileRecord]:
+        """The fields take the spelling of the `expected` names."""
+        reject = reject or self.refuse
+        asked = {name_key(name): name for name in self.expected if name not in self._named}
+        fields = [
+            (name if name in self.expected else asked.pop(name_key(name), name), at)
+            for name, at in self._named.items()
+        ]
+        for line, cells in self._rows(self._header_end, reject):
+            document = {name: cells[at] for name, at in fields if cells[at].strip()}
+            first = next(iter(document.values()), "").strip()
+            if what := _NO_DOCUMENT.match(first) and _other_kind_of_row(first, cells):
+                reject(line, f"{first[:40]!r} starts {what}, not a document. Remove the row.")
+            elif document:
+                yield as_record(line, document, None)
+
+    def batches(self, reject: Reject | None = None) -> Iterator[Batch]:
+        import numpy as np
+        import pyarrow as pa
+
+        done, is_empty = self._header_end, True
+        with open_text(self.path, newline="") as text:
+            deque(islice(text, done), maxlen=0)
+            while block := text.read(BLOCK_CHARACTERS) + text.readline(MAX_RECORD_CHARACTERS):
+                table = self._parse_regular(block.encode())
+                if table is None:
+                    break
+                lines = done + 1 + np.arange(len(table))
+                done, is_empty = done + len(table), False
+                yield self._tidied(table, lines)
+        rows = self._rows(done, reject or self.refuse) if block else iter(())
+        while (batch := list(islice(rows, source.BATCH_ROWS))) or is_empty:
+            table = {
+                name: pa.array([cells[at] or None for _, cells in batch], pa.large_string())
+                for name, at in self._named.items()
+            }
+            is_empty = False
+            yield Batch(pa.record_batch(table), np.array([line for line, _ in batch], np.int64))
+
+    def _rows(self, after: int, reject: Reject) -> Iterator[tuple[int, list[str]]]:
+        """Each row below a line, with a cell for each of the header's. Empty rows are skipped."""
+        width = len(self._header)
+        with open_text(self.path, newline="") as text:
+            lines = islice(read_lines(text, self.path), after, None)
+            for start, _, cells in _split(lines, self._separator, self._is_spaced):
+                if len(cells) != width:
+                    if _filled(cells[width:]):
+                        reject(
+                            after + start,
+                            f"{len(cells)} cells under a header of {width}. "
+                            f"Put quotes around cells that contain {self._separator!r}.",
+                        )
+                        continue
+                    cells = (cells + [""] * width)[:width]  # editors leave out trailing blanks
+                content = "".join(cells)
+                if "'" in content:
+                    cells = list(map(_unescaped, cells))
+                if content and cells != self._header:  # files joined end to end repeat their header
+                    yield after + start, cells
+
+    def _parse_regular(self, block: bytes) -> Any | None:
+        """Arrow's reading, if each line is a whole row and each quote is where it belongs."""
+        import pyarrow as pa
+        from pyarrow import csv
+
+        from indexer.formats.columns import TEXT, matches
+
+        ends = rf"{self._separator}\r\n"
+        cell = rf'''(?:"(?:[^"\r\n]|"")*"|[^"{ends}][^{ends}]*|)'''
+        rows = f"(?:{cell}[{ends}])*{cell}"
+        if self._is_spaced or (b'"' in block and not matches(pa.scalar(block), rows).as_py()):
+            return None
+        numbered = [str(at) for at in range(len(self._header))]
+        try:
+            table = csv.read_csv(
+                pa.py_buffer(block),
+                csv.ReadOptions(column_names=numbered),
+                csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False),
+                csv.ConvertOptions(
+                    column_types=dict.fromkeys(numbered, TEXT),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                    check_utf8=False,
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        return table.combine_chunks().to_batches()[0] if len(table) else None
+
+    def _tidied(self, table: Any, lines: Any) -> Batch:
+        """Do to Arrow's rows what `_rows` does to its own."""
+        import numpy as np
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        from indexer.formats.columns import has_byte
+
+        columns = [
+            pc.replace_substring_regex(text, _ESCAPED.pattern, r"\1")
+            if has_byte(text, "'")
+            else text
+            for text in table.columns
+        ]
+        skipped = np.zeros(len(table), bool)
+        for unwanted in ([""] * len(columns), self._header):
+            found = np.ones(len(table), bool)
+            for text, cell in zip(columns, unwanted, strict=True):
+                if found.any():
+                    found &= np.asarray(pc.equal(text.fill_null(""), cell))
+            skipped |= found
+        table = pa.record_batch({name: columns[at] for name, at in self._named.items()})
+        return (
+            Batch(table.filter(~skipped), lines[~skipped]) if skipped.any() else Batch(table, lines)
+        )
 
 
-def sniff(path: Path, expected: Collection[str] = ()) -> Dialect:
-    """Find the header: the row with most `expected` names, else the first as wide as the table."""
-    with open_text(path, newline="") as text:
-        sample = list(islice(read_lines(text, path), SAMPLE_LINES))
+def _header(sample: list[str], path: Path, expected: list[str]) -> tuple[str, int, list[str]]:
+    """The separator, and the header's last line and cells.
+
+    The header is the row with most `expected` names, or else the first one as wide as the table.
+    """
     keys = {name_key(name) for name in expected}
     usual = "\t" if named_format(path) == "tsv" else ","
     candidates = []
@@ -46,35 +195,22 @@ def sniff(path: Path, expected: Collection[str] = ()) -> Dialect:
             candidates.append((merit, separator, end, cells))
     if not candidates:
         raise EvenrankError(f"{path} is empty. It needs a header line and rows under it.")
-    _, separator, end, cells = max(candidates)
-    names = [cell.strip() for cell in cells]
-    repeated = [name for name, count in Counter(names).items() if name and count > 1]
-    if repeated:
-        raise EvenrankError(
-            f"{path}, line {end}: the header has {repeated[0]!r} twice. "
-            "The file needs a header line that gives each column its own name."
-        )
-    mark = decimal_mark(cell for row in _split(sample[end:], separator, True) for cell in row[2])
-    return Dialect(separator, names, end, f"{separator} " in sample[end - 1], mark)
+    return max(candidates)[1:]
 
 
-def read_rows(path: Path, dialect: Dialect, reject: Reject) -> Iterator[tuple[int, list[str]]]:
-    """Yield (line, one cell per name) for the rows under the header, skipping empty lines."""
-    width = len(dialect.names)
-    with open_text(path, newline="") as text:
-        for line, _, cells in _split(read_lines(text, path), dialect.separator, dialect.spaced):
-            if line <= dialect.header_end or cells == [""]:
-                continue
-            if len(cells) != width:
-                if _filled(cells[width:]):
-                    reject(
-                        line,
-                        f"{len(cells)} cells under a header of {width}. "
-                        f"Put quotes around cells that contain {dialect.separator!r}.",
-                    )
-                    continue
-                cells = (cells + [""] * width)[:width]  # editors leave out trailing blanks
-            yield line, cells
+def _unescaped(cell: str) -> str:
+    return _ESCAPED.sub(r"\1", cell)
+
+
+def _other_kind_of_row(first: str, cells: list[str]) -> str | None:
+    """What a row is that starts like `_NO_DOCUMENT`. A firm called Total is still a document."""
+    others = [cell.strip().lower() for cell in cells if cell.strip() != first]
+    if first.startswith(("```", "~~~")):
+        return None if any(others) else "a Markdown fence"
+    figures = [cell for cell in others if cell not in (*NO_NUMBER, "all")]
+    if len(figures) < len(others) and all(map(_FIGURE.fullmatch, figures)):
+        return "a summary of other rows"
+    return None
 
 
 def _filled(cells: list[str]) -> int:

@@ -10,17 +10,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-from indexer.basics.fields import id_text, usual_id_field, value_at
-from indexer.basics.groups import check_categories, group_names
+from indexer.basics.fields import id_column, id_text, value_at
+from indexer.basics.groups import check_categories, folded, group_key, group_names, holds_id
 from indexer.errors import EvenrankError, did_you_mean
 from indexer.formats.json_files import to_json
-from indexer.formats.readers import FileRecord, read_documents
+from indexer.formats.reader import open_file
+from indexer.formats.source import FileRecord, Source
 from indexer.loading.bulk import BATCH_BYTES, BulkItem, bulk_lines
 from indexer.loading.mapping import TYPED, Json
 from indexer.loading.survey import Survey
 
 SURVEY_DOCUMENTS = 1000
-SAMPLED_GROUPS = 100  # enough values to tell measurements from categories
+SAMPLED_GROUPS = 20_000  # of each field, to tell whether they are measurements, words or ids
 MAX_ID_BYTES = 512  # a longer one makes the engine refuse the whole batch
 
 
@@ -34,21 +35,23 @@ class InputFiles:
         id_field: str | None,
         closed: Collection[str],
     ) -> None:
-        self._sources, self._groups = sources, groups
+        self._groups = groups
         self._names = ", ".join(name for _, name in sources)
         # Columns take the mapping's spelling, or a header in capitals would add new fields.
-        self._expected = [*closed, *groups, *filter(None, [id_field])]
+        expected = [*closed, *groups, *filter(None, [id_field])]
+        self._sources = [(open_file(path, expected), name) for path, name in sources]
         self._id_was_named = id_field is not None
         self.id_field = None if id_field == "_id" else id_field
         self.has_given_ids = False
         self.ids_are_verbatim = True  # every `_id` is exactly the text of its id field
         self.size = 0
         self._group_samples: dict[str, set[str]] = {group: set() for group in groups}
-        survey = Survey(closed)
+        marks = {source.decimal_mark for source, _ in self._sources} - {None}
+        survey = Survey(closed, "either" if len(marks) > 1 else next(iter(marks), None))
         self.fields = survey.fields
         with tqdm(desc="Reading", unit=" documents", disable=None, leave=False) as progress:
-            for path, name in sources:
-                for batch in self._batches(path, name):
+            for source, name in self._sources:
+                for batch in self._batches(source, name):
                     survey.add([record.document for record in batch], cells=batch[0].text is None)
                     self._note_ids(batch)
                     self._note_groups(batch)
@@ -58,6 +61,13 @@ class InputFiles:
                 check_categories(sorted(sample), f"{self._names}: the group field {group!r}")
             except EvenrankError as error:
                 raise EvenrankError(f"{error} To index the field, leave out --group.") from None
+
+    def holds_ids(self, group: str) -> bool:
+        """Whether a group field must keep its case: most names are ids, or two would merge."""
+        names = self._group_samples[group]
+        ids = sum(map(holds_id, names))
+        would_merge = ids and len(set(map(folded, names))) < len(set(map(group_key, names)))
+        return bool(would_merge or 2 * ids > len(names))
 
     def require(self, path: str, role: str) -> None:
         """Refuse a field that no document fills: it is far more often a slip than the truth."""
@@ -89,8 +99,8 @@ class InputFiles:
         if self.id_field:
             readers.setdefault(self.id_field, str.strip)
         with closing(Ids(self.id_field)) as ids:
-            for path, name in self._sources:
-                for record in read_documents(path, partial(reject, name), self._expected):
+            for source, name in self._sources:
+                for record in source.records(partial(reject, name)):
                     groups = [value_at(record.document, group) for group in self._groups]
                     try:
                         lines = bulk_lines(ids.claim(record), _source(record, readers))
@@ -99,7 +109,7 @@ class InputFiles:
                     else:
                         yield BulkItem(lines, record.line, name, groups)
 
-    def _batches(self, path: Path, name: str) -> Iterator[list[FileRecord]]:
+    def _batches(self, source: Source, name: str) -> Iterator[list[FileRecord]]:
         first_problem: dict[str, str] = {}
 
         def remember(line: int, reason: str) -> None:
@@ -107,7 +117,7 @@ class InputFiles:
 
         batch: list[FileRecord] = []
         size = 0
-        for record in read_documents(path, remember, self._expected):
+        for record in source.records(remember):
             if size >= BATCH_BYTES or len(batch) == SURVEY_DOCUMENTS:
                 yield batch
                 batch, size = [], 0
@@ -129,7 +139,7 @@ class InputFiles:
     def _note_ids(self, batch: list[FileRecord]) -> None:
         self.has_given_ids |= any(record.given_id is not None for record in batch)
         if not (self._id_was_named or self.id_field or self.has_given_ids):
-            self.id_field = next(filter(None, (usual_id_field(r.document) for r in batch)), None)
+            self.id_field = next(filter(None, (id_column(r.document) for r in batch)), None)
         self.size += len(batch)
         if self.id_field and batch[0].text is not None:
             values = [value_at(record.document, self.id_field) for record in batch]

@@ -1,7 +1,7 @@
 """The index's schema: what the survey found, under whatever the user has laid down."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -89,16 +89,18 @@ def complete(
     given: Json,
     fields: Mapping[str, Field],
     *,
-    groups: Sequence[str],
+    groups: Mapping[str, str | None],
     id_field: str | None,
     analyzer: str | None,
-    normalizer: str | None,
 ) -> Json:
-    """`given`, with a definition for each field that it leaves open."""
+    """`given`, with a definition for each field that it leaves open.
+
+    `groups` gives each group field's normalizer, if it is to have one.
+    """
     mappings = deepcopy(given)
     known = mapped_fields(given)
     wanted: dict[str, Json] = {id_field: {"type": "keyword"}} if id_field else {}
-    for group in groups:
+    for group, normalizer in groups.items():
         wanted[group] = {"type": "keyword"} | ({"normalizer": normalizer} if normalizer else {})
     for path, field in fields.items():
         if path in known:

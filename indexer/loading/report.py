@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from indexer.basics.groups import group_cell, group_key, group_names
+from indexer.basics.groups import Spellings, group_cell, group_names
 
 log = logging.getLogger(__name__)
 
 MAX_REJECTIONS_KEPT = 1000
-MAX_GROUPS_COUNTED = 10_000
+MAX_GROUPS_TALLIED = 10_000
 MAX_GROUPS_SHOWN = 20
 
 
@@ -29,26 +29,18 @@ class DocumentCounts:
 
     def __init__(self) -> None:
         self.counts: Counter[str | None] = Counter()  # by first spelling; None is unknown
-        self.variants: dict[str, str] = {}  # another spelling -> the first
         self.uncounted = 0
-        self._first: dict[str | None, str] = {}
+        self._spellings = Spellings()
 
     def add(self, values: Iterable[Any]) -> None:
         cells = Counter(v if type(v) is str else group_cell(v) for v in values)
         for cell, count in cells.items():
-            for name in dict.fromkeys(map(self._spelling, group_names(cell))) or [None]:
-                if name in self.counts or name is None or len(self.counts) < MAX_GROUPS_COUNTED:
+            names: Sequence[str | None] = group_names(self._spellings[cell])
+            for name in names or [None]:
+                if name in self.counts or name is None or len(self.counts) < MAX_GROUPS_TALLIED:
                     self.counts[name] += count
                 else:
                     self.uncounted += count
-
-    def _spelling(self, name: str) -> str:
-        first = self._first.get(group_key(name), name)
-        if len(self._first) + len(self.variants) < 2 * MAX_GROUPS_COUNTED:
-            self._first[group_key(name)] = first
-            if first != name:
-                self.variants[name] = first
-        return first
 
     def lines(self) -> list[str]:
         known = [(name, count) for name, count in self.counts.most_common() if name is not None]
@@ -59,10 +51,8 @@ class DocumentCounts:
             rows.append(("(other groups)", rest))
         rows.append(("(unknown)", self.counts[None]))
         width = max(len(name) for name, _ in rows)
-        merged = list(self.variants.items())[:MAX_GROUPS_SHOWN]
-        return [f"  {name:<{width}}  {count:>9,}" for name, count in rows] + [
-            f"  {variant!r} counts as {first!r}." for variant, first in merged
-        ]
+        merges = [f"  {self._spellings.merges()}"] if self._spellings.merged else []
+        return [f"  {name:<{width}}  {count:>9,}" for name, count in rows] + merges
 
 
 @dataclass

@@ -196,13 +196,17 @@ class _Indexing:
     def _mappings(
         self, given: Json, corpus: InputFiles, analyzer: str | None, normalizer: str | None
     ) -> Json:
+        groups: dict[str, str | None] = dict.fromkeys(self.groups, normalizer)
+        for group in filter(corpus.holds_ids, self.groups):
+            groups[group] = None
+            if mapper.mapped_fields(given).get(group, {}).get("normalizer"):
+                log.warning(
+                    "%r holds ids, but its normalizer may merge those that differ only in letter "
+                    "case. To keep them apart, index all documents again without it or --append.",
+                    group,
+                )
         return mapper.complete(
-            given,
-            corpus.fields,
-            groups=self.groups,
-            id_field=corpus.id_field,
-            analyzer=analyzer,
-            normalizer=normalizer,
+            given, corpus.fields, groups=groups, id_field=corpus.id_field, analyzer=analyzer
         )
 
     def _send(self, corpus: InputFiles, index: str, mappings: Json) -> None:

@@ -1,5 +1,6 @@
 """Look at every value of every field, so that a type is never guessed from the first rows."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -9,23 +10,19 @@ from typing import Any
 
 from indexer.errors import EvenrankError
 from indexer.formats import numbers
-from indexer.formats.delimited import SAMPLE_LINES
+from indexer.formats.numbers import DecimalMark, Notation
 
 MAX_FIELDS = 1000
 MAX_DEPTH = 19
 
 _DAY = r"\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])"
 _SHAPES = {
-    "plain": re.compile(numbers.PLAIN),
-    ".": re.compile(numbers.DECIMAL_POINT),
-    ",": re.compile(numbers.DECIMAL_COMMA),
-    "boolean": re.compile("true|false", re.IGNORECASE),
+    "boolean": re.compile("|".join(numbers.BOOLEANS), re.IGNORECASE),
     "local date": re.compile(
         r"(\d{1,4}[-./ ]+(\d\d?|[A-Za-z]{3,9})|[A-Za-z]{3,9} \d\d?,)[-./ ]+(\d\d|\d{4})( \d.*)?"
     ),
     "date": re.compile(rf"{_DAY}(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{{1,9}})?)?(?:Z|[+-]\d\d:?\d\d)?)?"),
 }
-_STYLES = {"plain", ".", ","}  # how numbers can be written; the last two by decimal mark
 _CODE = re.compile(numbers.CODE)
 _AMOUNT = re.compile(r"-?[$€£¥]\s?[\d.,]+|-?[\d.,\s]+[$€£¥%]")
 
@@ -34,13 +31,12 @@ _AMOUNT = re.compile(r"-?[$€£¥]\s?[\d.,]+|-?[\d.,\s]+[$€£¥%]")
 class Field:
     """What the values seen so far allow a field to be."""
 
+    notation: Notation
     types: Counter[type] = field(default_factory=Counter)
     shapes: set[str] = field(default_factory=lambda: set(_SHAPES))  # that all its text has
     has_text: bool = False  # other than words for "no value"
     quoted: bool = False  # has JSON strings, which their writer meant as text
     codes: bool = False
-    marks: bool = False  # has points or commas
-    decimal_mark: str | None = None  # of its spreadsheet
     decimals: bool = False
     largest: float = 0
     stray: str | None = None  # the first text among numbers
@@ -52,33 +48,36 @@ class Field:
             self.largest = max(self.largest, max(whole), -min(whole))
         self.decimals |= float in types
         self.types += types
-        if str in types and self.shapes:
+        if str in types and (self.shapes or self.notation.styles):
             self.quoted |= not cells
-            texts = list(dict.fromkeys([v.strip() for v in values if type(v) is str]))
-            # Only a spreadsheet's cells are rewritten, so only they may have a typeset minus.
-            self._add_text([t.replace(numbers.MINUS, "-") for t in texts] if cells else texts)
+            distinct = dict.fromkeys([value.strip() for value in values if type(value) is str])
+            if texts := [text for text in distinct if numbers.cleaned(text)]:
+                self._add_text(texts)
 
-    def _add_text(self, distinct: list[str]) -> None:
-        texts = [text for text in distinct if text.lower() not in numbers.NO_NUMBER]
-        if not texts:
-            return
-        fitting = {shape for shape in self.shapes if all(map(_SHAPES[shape].fullmatch, texts))}
-        if self.shapes & _STYLES and not fitting:
-            words = [t for t in texts if not any(_SHAPES[s].fullmatch(t) for s in _STYLES)]
+    def _add_text(self, texts: list[str]) -> None:
+        self.shapes = {shape for shape in self.shapes if all(map(_SHAPES[shape].fullmatch, texts))}
+        if self.notation.styles:
+            self._add_numbers(texts)
+        if not (self.has_text or self.quoted) and all(map(_AMOUNT.fullmatch, texts)):
+            self.amount = texts[0]
+        self.has_text = True
+
+    def _add_numbers(self, texts: list[str]) -> None:
+        # Only a spreadsheet's cells are rewritten, so only they may have a typeset minus.
+        figures = [t.lower() if self.quoted else str(numbers.cleaned(t)) for t in texts]
+        self.notation.add(figures)
+        if "plain" in self.notation.styles:
+            self.codes |= any(map(_CODE.fullmatch, texts))
+            self.largest = max(self.largest, *map(abs, map(float, figures)))
+        if self.largest == math.inf:  # which JSON cannot hold
+            self.notation.styles.clear()
+        if self.notation.styles:
+            self.decimals |= bool(self.notation.marked) or "e" in "".join(figures)
+        elif not self.shapes:
+            words = [t for t, f in zip(texts, figures, strict=True) if not numbers.is_number(f)]
             numbers_before = self.has_text or int in self.types or float in self.types
             if numbers_before or 2 * len(words) <= len(texts):
                 self.stray = (words or texts)[0]
-        if not (self.has_text or self.quoted) and all(map(_AMOUNT.fullmatch, texts)):
-            self.amount = texts[0]
-        self.shapes, self.has_text = fitting, True
-        if fitting & _STYLES:
-            joined = "".join(texts)
-            self.marks |= "." in joined or "," in joined
-            self.decimals |= self.marks or "e" in joined.lower()
-        if "plain" in fitting:
-            self.codes |= any(map(_CODE.fullmatch, texts))
-            if not self.decimals:
-                self.largest = max(self.largest, *map(abs, map(float, texts)))
 
     @property
     def doubt(self) -> str | None:
@@ -89,13 +88,13 @@ class Field:
             return f"it holds numbers and also text, such as {self.stray[:40]!r}"
         if self.has_text and "local date" in self.shapes:
             return "its dates are not written like 2025-01-31"
-        if self.has_text and self.shapes == {".", ","} and not self.quoted:
-            return "a comma as in 1,234 may mark decimals or thousands; write 1.234 or 1234"
+        if self.notation.doubt and not self.quoted:
+            return f"{self.notation.marked!r} {self.notation.doubt}"
         return None
 
     @property
     def has_numbers(self) -> bool:
-        return self.stray is not None or (self.has_text and "plain" in self.shapes)
+        return self.stray is not None or (self.has_text and self._number_style == "plain")
 
     @property
     def kind(self) -> str | None:
@@ -112,7 +111,9 @@ class Field:
             return "boolean"
         if not typed and "date" in self.shapes:
             return "date"
-        only_quoted_digits = self.quoted and not typed and not self.marks  # such as "12345"
+        only_quoted_digits = (
+            self.quoted and not typed and not self.notation.marked
+        )  # such as "12345"
         if bool in typed or only_quoted_digits or not self._number_style:
             return "text"
         if self.codes or (self.largest >= 2**63 and not self.decimals):
@@ -121,27 +122,21 @@ class Field:
 
     @property
     def _number_style(self) -> str | None:
-        styles = self.shapes & ({"plain"} if self.quoted else _STYLES)
-        if self.marks and self.decimal_mark in styles:
-            return self.decimal_mark
-        if "plain" in styles:
-            return "plain"
-        is_doubtful = len(styles) > 1 and self.marks  # as 1,234 is
-        return min(styles) if styles and not is_doubtful else None
+        if self.quoted:  # the engine reads such text itself
+            return "plain" if "plain" in self.notation.styles else None
+        return self.notation.style
 
     def cell_reader(self) -> Callable[[str], Any] | None:
         """How to turn a spreadsheet's cell into this field's value, unless it stays text."""
         kind, style = self.kind, self._number_style
-        marks = numbers.to_plain(style) if style in (".", ",") else None
 
         def read(cell: str) -> Any:
-            text = cell.strip().lower().replace(numbers.MINUS, "-")
-            if text in numbers.NO_NUMBER:
+            text = numbers.cleaned(cell)
+            if text is None:
                 return None
             if kind in ("boolean", "date"):
-                return text == "true" if kind == "boolean" else cell.strip()
-            text = text.translate(marks) if marks else text
-            return int(text) if len(text) < 20 and text.lstrip("+-").isdigit() else float(text)
+                return numbers.BOOLEANS[text] if kind == "boolean" else cell.strip()
+            return numbers.read_number(text, str(style))
 
         return read if kind in ("boolean", "date", "long", "double") else None
 
@@ -149,16 +144,12 @@ class Field:
 class Survey:
     """The fields of all documents, by dotted path. It does not look inside `closed` paths."""
 
-    def __init__(self, closed: Collection[str] = ()) -> None:
+    def __init__(self, closed: Collection[str] = (), decimal_mark: DecimalMark = None) -> None:
         self.fields: dict[str, Field] = {}
-        self._closed = closed
-        self._decimal_mark: str | None = None
+        self._closed, self._decimal_mark = closed, decimal_mark
 
     def add(self, documents: list[dict[str, Any]], *, cells: bool, prefix: str = "") -> None:
         """Take a batch, a field at a time. `cells` says that it came from a spreadsheet."""
-        if cells and not self.fields:
-            first = chain.from_iterable(map(dict.values, documents[:SAMPLE_LINES]))
-            self._decimal_mark = numbers.decimal_mark(first)
         for name in dict.fromkeys(chain.from_iterable(documents)):
             path = prefix + name
             values, types = _flattened(list(map(dict.get, documents, repeat(name))))
@@ -176,7 +167,7 @@ class Survey:
                 f"{MAX_DEPTH + 1} levels. To store an object without searching it, give it "
                 '{"enabled": false} in a --mapping file.'
             )
-        return self.fields.setdefault(path, Field(decimal_mark=self._decimal_mark))
+        return self.fields.setdefault(path, Field(Notation(self._decimal_mark)))
 
 
 def _flattened(values: list[Any]) -> tuple[list[Any], Counter[type]]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,9 +12,8 @@ import pandas as pd
 from indexer.basics import files
 from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
-from indexer.formats.delimited import sniff
 from indexer.formats.json_files import to_json
-from indexer.formats.readers import read_documents
+from indexer.formats.reader import open_file
 from reranker.clicks.flat import REQUIRED, count_flat
 from reranker.clicks.intake import Intake
 from reranker.clicks.tally import ClickTally, ReadOptions
@@ -113,30 +111,18 @@ def _files(path: Path, options: ReadOptions) -> list[Path]:
 
 
 def _file_lines(path: Path, options: ReadOptions) -> Lines | None:
-    if files.stored_as(path) == "text":
-        names = set(sniff(path, _HEADER_NAMES).names)
-    else:
-        first = next(read_documents(path, reject=lambda line, reason: None), None)
-        if first is None:
-            return read_lines(path) if files.named_format(path) == "jsonl" else iter(())
-        names = set(first.document)
+    source = open_file(path, _HEADER_NAMES)
+    names = set(source.names)
+    if not names:
+        return read_lines(path) if files.named_format(path) == "jsonl" else iter(())
     position = name_key(options.columns.get("position", "position"))
     is_query = "user_query" in names and position not in map(name_key, names)
     if not (is_query or names & _ONLY_IN_UBI):
         return None
-    if _has_a_record_on_each_line(path):
+    if source.is_json_lines:
         return read_lines(path)
-    records = read_documents(path, files.refuse(path), _HEADER_NAMES)
+    records = source.records()
     return ((record.line, to_json(_nested(record.document))) for record in records)
-
-
-def _has_a_record_on_each_line(path: Path) -> bool:
-    """Such a file needs no second parse, and a damaged line in it spoils only itself."""
-    if files.named_format(path) == "parquet":
-        return False
-    lines = [line.rstrip() for _, line in islice(read_lines(path), 3)]
-    whole = any(line.startswith(b"{") and line.endswith(b"}") for line in lines)
-    return whole and not lines[0].startswith(b"[") and b"\r" not in lines[0]
 
 
 def _nested(row: dict[str, Any]) -> dict[str, Any]:

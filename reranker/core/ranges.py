@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from indexer.basics.groups import group_key, group_names
 from indexer.errors import EvenrankError
+from indexer.formats.numbers import cleaned
 from reranker.core.candidates import GroupValue
 
 MOST_RANGES = 100
@@ -94,7 +95,7 @@ class Derived(Struct, forbid_unknown_fields=True):
         return np.array([self._number(value) for value in values], np.float64)
 
     def _number(self, value: Any) -> float:
-        if value is None:
+        if value is None or (isinstance(value, str) and cleaned(value) is None):
             return math.nan
         try:
             return _milliseconds(_moment(value)) if self.of_dates else float(value)

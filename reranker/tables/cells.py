@@ -1,5 +1,6 @@
-"""Turn a column's cells into text or numbers, a whole column at a time."""
+"""The rules of `indexer.formats.columns` for pandas, and what a column of no known part holds."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,27 +8,22 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from indexer.formats.numbers import (
-    CODE,
-    DECIMAL_COMMA,
-    DECIMAL_POINT,
-    MINUS,
-    NO_NUMBER,
-    PLAIN,
-    SPACES,
-)
-
-_PLAIN = f"^({PLAIN}|[+-]?(inf|infinity))$"
-_DECIMAL_POINT, _DECIMAL_COMMA, _CODE = (f"^({p})$" for p in (DECIMAL_POINT, DECIMAL_COMMA, CODE))
-PROBE_ROWS = 200
+from indexer.formats import columns
+from indexer.formats.columns import PROBE_ROWS
+from indexer.formats.numbers import ANSWERS, BOOLEANS, CODE, DecimalMark, NotNumbers
 
 
-def from_arrow(text: Any, index: "pd.Index[Any]") -> "pd.Series[Any]":
+def from_arrow(text: Any, index: pd.Index) -> pd.Series:
     return pd.Series(pd.array(text, dtype="str"), index=index, copy=False)
 
 
-def to_arrow(text: "pd.Series[Any]") -> Any:
-    array = pa.array(text.array)
+def to_arrow(column: pd.Series) -> Any:
+    """Any column as Arrow text, untrimmed."""
+    if column.dtype.kind in "iu":
+        return pa.array(column).cast(columns.TEXT)
+    if not isinstance(column.dtype, pd.StringDtype):
+        column = column.map(columns.cell_text, na_action="ignore")
+    array = pa.array(column.astype("str").array, columns.TEXT)
     if not isinstance(array, pa.ChunkedArray):
         return array
     return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
@@ -40,70 +36,62 @@ def frame_from_arrow(table: Any) -> pd.DataFrame:
     ends = [end or 0 for column in with_blanks for end in pc.min_max(column).as_py().values()]
     exact = any(abs(end) > 2**53 for end in ends)
     frame: pd.DataFrame = table.to_pandas(ignore_metadata=True, integer_object_nulls=exact)
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        if columns.is_json(column):
+            frame[name] = pd.Series(columns.to_values(column), dtype=object)
     return frame
 
 
-def from_values(values: list[Any]) -> "pd.Series[Any]":
-    """A column of JSON values. Long integers stay exact, even beside blanks."""
-    kinds = set(map(type, values))
-    if kinds <= {str, type(None)}:
-        return pd.Series(values, dtype="str")
-    if kinds == {int} or (float in kinds and kinds <= {int, float, type(None)}):
-        return pd.Series(values)
-    return pd.Series(values, dtype=object)
-
-
-def as_text(column: "pd.Series[Any]") -> "pd.Series[Any]":
+def as_text(column: pd.Series) -> pd.Series:
     """Trimmed text, with blanks missing. The number 7.0 becomes "7"."""
-    if column.dtype.kind in "iu":
-        return from_arrow(pa.array(column).cast(pa.large_string()), column.index)
-    if column.dtype == "category":
-        categories = as_text(pd.Series(column.cat.categories)).array
-        codes = column.cat.codes.to_numpy()
-        return pd.Series(categories.take(codes, allow_fill=True), index=column.index)
-    if not isinstance(column.dtype, pd.StringDtype):
-        column = column.astype(object).map(_cell_text, na_action="ignore")
-    given = to_arrow(column.astype("str"))
-    trimmed = pc.utf8_trim_whitespace(given)
-    text = given if trimmed.equals(given) else trimmed  # so that a clean table is not held twice
-    blank = pc.equal(text, "")
-    if pc.any(blank).as_py():
-        text = pc.if_else(blank, None, text)
-    return from_arrow(text, column.index)
+    return from_arrow(columns.as_text(to_arrow(column)), column.index)
+
+
+def read_numbers(
+    column: pd.Series, decimal_mark: DecimalMark = None, words: Mapping[str, bool] = ANSWERS
+) -> pd.Series:
+    """The column as int64, bool, or float64 with NaN for blanks. Raises `NotNumbers`."""
+    if column.dtype.kind in "iufb":
+        return column if isinstance(column.dtype, np.dtype) else column.astype("float64")
+    if column.dtype == object and len(column) > PROBE_ROWS and holds_words(column):
+        read_numbers(column.iloc[:PROBE_ROWS], ".", words)  # before all of it is made text
+    numbers = columns.as_numbers(to_arrow(column), decimal_mark, words)
+    if numbers.null_count:
+        numbers = numbers.cast(pa.float64(), safe=False)
+    values = numbers.to_numpy(zero_copy_only=False, writable=True)
+    return pd.Series(values, index=column.index, copy=False)
 
 
 def as_numbers(
-    column: "pd.Series[Any]", decimal_mark: str | None = None
-) -> "pd.Series[Any] | None":
-    """The column as int64, bool or float64 with NaN for blanks; None if any cell is no number."""
-    if column.dtype.kind in "iufb":
-        plain = isinstance(column.dtype, np.dtype)
-        return column if plain else column.astype("float64")
-    if column.dtype.kind != "O":
+    column: pd.Series, decimal_mark: DecimalMark = None, words: Mapping[str, bool] = ANSWERS
+) -> pd.Series | None:
+    """`read_numbers`, or None if some cell is no number."""
+    try:
+        return read_numbers(column, decimal_mark, words)
+    except NotNumbers:
         return None
-    # Arrow is slow to fail, so the first rows choose what to try on the rest.
-    head = column.iloc[:PROBE_ROWS]
-    if isinstance(column.dtype, pd.StringDtype):
-        for kind in (pa.int64(),) if decimal_mark == "," else (pa.int64(), pa.float64()):
-            numbers = _cast(to_arrow(head), kind) and _cast(to_arrow(column), kind)
-            if numbers:
-                return _series(numbers, column)
-    if pc.any(pc.invert(_numberlike(_values(head)))).as_py():
-        return None
-    numbers = _parse(_values(column), decimal_mark)
-    return None if numbers is None else _series(numbers, column)
 
 
-def inferred(column: "pd.Series[Any]", decimal_mark: str | None = None) -> "pd.Series[Any]":
+def first_non_number(column: pd.Series, decimal_mark: DecimalMark = None) -> tuple[int, str]:
+    """The position of the cell that made `as_numbers` fail, and what is wrong with it."""
+    try:
+        read_numbers(column, decimal_mark)
+    except NotNumbers as error:
+        return error.position, str(error)
+    raise ValueError("Every cell is a number.")
+
+
+def inferred(column: pd.Series, decimal_mark: DecimalMark = None) -> pd.Series:
     """A column of no known part: numbers if that loses nothing, else as it is."""
-    numbers = as_numbers(column, decimal_mark)
-    if numbers is None or holds_codes(column):
+    numbers = as_numbers(column, decimal_mark, BOOLEANS) if column.dtype.kind in "iufbO" else None
+    if numbers is None:
         return column
     # With no number beside it, NA is as likely to be Namibia.
-    return column if column.dtype.kind == "O" and numbers.isna().all() else numbers
+    is_words = column.dtype.kind == "O" and np.isnan(numbers.to_numpy()).all()
+    return column if is_words or holds_codes(column) else numbers
 
 
-def as_arrays(column: "pd.Series[Any]") -> Any | None:
+def as_arrays(column: pd.Series) -> Any | None:
     """A column of arrays of numbers, or of text like "[0.5 2]", as Arrow lists; else None."""
     try:
         arrays = pa.array(column, from_pandas=True)
@@ -119,112 +107,46 @@ def as_arrays(column: "pd.Series[Any]") -> Any | None:
     return arrays if len(arrays.flatten()) else None
 
 
-def is_text(column: "pd.Series[Any]") -> bool:
+def is_text(column: pd.Series) -> bool:
     """Whether a column holds text or mixed values, and was not declared to hold categories."""
     return column.dtype.kind == "O" and column.dtype != "category"
 
 
-def is_blank(column: "pd.Series[Any]") -> bool:
+def is_blank(column: pd.Series) -> bool:
     """Whether no cell has a value, other than words such as N/A."""
     if is_text(column) and not holds_words(column):
-        return bool(_values(column).null_count == len(column))
+        return bool(columns.cleaned(to_arrow(column)).null_count == len(column))
     return bool(column.isna().all())
 
 
-def holds_words(column: "pd.Series[Any]") -> bool:
+def holds_words(column: pd.Series) -> bool:
     """Whether the first rows are mostly not numbers."""
-    fits = _numberlike(_values(column.iloc[:PROBE_ROWS]))
+    fits = columns.is_number(to_arrow(column.iloc[:PROBE_ROWS]))
     return bool(fits.false_count > fits.true_count)
 
 
-def holds_codes(column: "pd.Series[Any]") -> bool:
+def holds_codes(column: pd.Series) -> bool:
     """Whether a text column has cells such as 007, which must not become numbers."""
     if not isinstance(column.dtype, pd.StringDtype):
         return False
     text = to_arrow(column)
-    if pc.any(pc.match_substring(text.slice(0, PROBE_ROWS), ".")).as_py():
+    if pc.match_substring(text.slice(0, PROBE_ROWS), ".").true_count:
         return False
     suspects = pc.or_(
         pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1)),
         pc.or_(pc.starts_with(text, "+"), pc.greater(pc.binary_length(text), 18)),
     )
-    return bool(pc.any(pc.match_substring_regex(text.filter(suspects), _CODE)).as_py())
+    return bool(columns.matches(text.filter(suspects), CODE).true_count)
 
 
-def first_non_number(column: "pd.Series[Any]") -> tuple[int, str]:
-    """The position of the cell that made `as_numbers` fail, and what is wrong with it."""
-    values = _values(column)
-    styles = [pc.match_substring_regex(values, style) for style in (_PLAIN, _DECIMAL_COMMA)]
-    if pc.all(styles[1]).as_py():
-        position = pc.index(pc.match_substring(values, ","), True).as_py()
-        problem = "has a comma that may mark decimals or thousands. Write it as 1.234 or 1234"
-    else:
-        position = pc.index(_numberlike(values), False).as_py()
-        if position < 0:
-            position = pc.index(max(styles, key=lambda fits: fits.true_count), False).as_py()
-        problem = "is not a number. Write it like 1234.5, or leave the cell blank"
-    return position, f"{str(column.iloc[position])[:60]!r} {problem}."
-
-
-def is_spoilt_numbers(column: "pd.Series[Any]") -> bool:
+def is_spoilt_numbers(column: pd.Series) -> bool:
     """Whether a text column is numbers but for a few cells, or for signs such as % and $."""
     for rows in (column.iloc[:PROBE_ROWS], column):
-        bare = pc.utf8_trim(_values(rows), "%$€£¥ \u00a0").drop_null()
-        numbers = _numberlike(bare).true_count
-        if len(bare) > 10 and numbers < len(bare) / 2:
+        bare = pc.utf8_trim(columns.cleaned(to_arrow(rows)), "%$€£¥ \u00a0").drop_null()
+        fits = columns.is_number(bare).fill_null(False)
+        if len(bare) > 10 and fits.true_count < len(bare) / 2:
             return False
-    words = bare.filter(pc.invert(_numberlike(bare)))
-    mostly = numbers > len(words) and (len(words) <= len(bare) / 10 or len(words.unique()) <= 2)
+    words = bare.filter(pc.invert(fits))
+    are_few = len(words) <= len(bare) / 10 or len(words.unique()) <= 2
+    mostly = fits.true_count > len(words) and are_few
     return mostly and as_numbers(column) is None and not holds_codes(column)
-
-
-def _cell_text(value: object) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _values(column: "pd.Series[Any]") -> Any:
-    text = pc.replace_substring(pc.utf8_lower(to_arrow(as_text(column))), MINUS, "-")
-    return pc.if_else(pc.is_in(text, pa.array(NO_NUMBER, text.type)), None, text)
-
-
-def _numberlike(values: Any) -> Any:
-    return pc.match_substring_regex(
-        values, f"{_PLAIN}|{_DECIMAL_POINT}|{_DECIMAL_COMMA}|^(true|false)$"
-    )
-
-
-def _parse(values: Any, decimal_mark: str | None) -> Any | None:
-    def all_match(pattern: str) -> bool:
-        return bool(pc.all(pc.match_substring_regex(values, pattern), min_count=0).as_py())
-
-    if all_match("^(true|false|0|1)$") and not all_match("^[01]$"):
-        return values.cast(pa.bool_())
-    is_plain = all_match(_PLAIN)
-    if decimal_mark == "," or not is_plain:
-        styles = {".": _DECIMAL_POINT, ",": _DECIMAL_COMMA}
-        marks = [mark for mark, style in styles.items() if all_match(style)]
-        if decimal_mark in marks:
-            marks = [decimal_mark]
-        elif all_match("^[^,]*$"):  # as in 1 200, where the mark does not matter
-            marks = marks[:1]
-        if len(marks) == 1:
-            thousands = "." if marks == [","] else ","
-            values = pc.replace_substring_regex(values, f"[{thousands}{SPACES}]", "")
-            values = pc.replace_substring(values, ",", ".")
-        elif not is_plain:
-            return None
-    return values.cast(pa.int64() if all_match(r"^-?\d{1,18}$") else pa.float64())
-
-
-def _cast(text: Any, kind: Any) -> Any | None:
-    try:
-        return text.cast(kind)
-    except pa.ArrowInvalid:
-        return None
-
-
-def _series(numbers: Any, like: "pd.Series[Any]") -> "pd.Series[Any]":
-    if numbers.null_count:
-        numbers = numbers.cast(pa.float64(), safe=False)
-    values = numbers.to_numpy(zero_copy_only=False, writable=True)
-    return pd.Series(values, index=like.index, copy=False)

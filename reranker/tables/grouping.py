@@ -12,33 +12,30 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from indexer.basics.groups import SEVERAL, check_categories
+from indexer.basics.groups import SEVERAL, Spellings, check_categories
+from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
-from reranker.core.groups import JOINER, Spellings
+from reranker.core.groups import JOINER
 from reranker.core.ranges import Derived
 from reranker.tables.names import ATTRIBUTE
 
-SAMPLED_CELLS = 100  # enough to tell measurements from categories
+SAMPLED_GROUPS = 100  # enough to tell measurements from categories
 
 
-class GroupEncoder:
-    """Turns one attribute's raw cells into text, with one spelling per group in all batches."""
+def group_cells(column: pd.Series, spellings: Spellings, where: str | None = None) -> Any:
+    """A text array, with one spelling for each group.
 
-    def __init__(self) -> None:
-        self._spellings = Spellings()
-        self._sample: dict[object, None] = {}
-
-    def encode(self, column: "pd.Series[Any]", where: str | None = None) -> Any:
-        """A text array. With `where`, which names the column, fractions and dates are refused."""
+    With `where`, which names the column, objects, fractions and dates are refused.
+    """
+    try:
         codes, cells = _factorize(column)
-        if where and len(self._sample) < SAMPLED_CELLS:
-            self._sample |= dict.fromkeys(cells[:SAMPLED_CELLS])
-            check_categories(self._sample, where)
-        return _spread(self._text, codes, cells)
-
-    def _text(self, cell: object) -> str | None:
-        value = self._spellings[cell]
-        return SEVERAL.join(value) if isinstance(value, tuple) else value
+    except TypeError:
+        raise EvenrankError(f"{where or 'A group'} is an object. Name a field inside it.") from None
+    is_early = len(spellings.names) < SAMPLED_GROUPS
+    text = _spread(spellings.cell, codes, cells)
+    if where and is_early:
+        check_categories(spellings.names, where)
+    return text
 
 
 def group_columns(frame: pd.DataFrame) -> dict[str, str]:
@@ -54,7 +51,7 @@ def group_values(frame: pd.DataFrame) -> dict[str, NDArray[np.object_]]:
     values = {}
     for attribute, column in group_columns(frame).items():
         codes, cells = _factorize(frame[column])
-        distinct = np.fromiter(map(Spellings().__getitem__, [*cells, None]), dtype=object)
+        distinct = np.fromiter(map(Spellings(limit=None).__getitem__, [*cells, None]), dtype=object)
         values[attribute] = distinct[codes]
     return values
 
@@ -62,7 +59,7 @@ def group_values(frame: pd.DataFrame) -> dict[str, NDArray[np.object_]]:
 def group_frame(groups: Mapping[str, Sequence[GroupValue]]) -> dict[str, Any]:
     """The table columns that hold `groups`, which maps each attribute to one value per row."""
     columns = {
-        ATTRIBUTE + attribute: GroupEncoder().encode(pd.Series(list(values), dtype=object))
+        ATTRIBUTE + attribute: group_cells(pd.Series(list(values), dtype=object), Spellings(None))
         for attribute, values in groups.items()
     }
     if not columns:
@@ -71,7 +68,7 @@ def group_frame(groups: Mapping[str, Sequence[GroupValue]]) -> dict[str, Any]:
     return combined if len(columns) == 1 else combined | columns
 
 
-def range_names(column: "pd.Series[Any]", attribute: Derived) -> "pd.Series[Any]":
+def range_names(column: pd.Series, attribute: Derived) -> pd.Series:
     """For each number or date, the name of the range that it is in."""
     codes, cells = _factorize(column)
     names = attribute.groups_of(attribute.numbers(cells))
@@ -95,7 +92,7 @@ def _spread(text: Callable[[Any], str | None], codes: NDArray[np.intp], cells: l
     return pd.array([*map(text, cells), None], dtype="str").take(codes)
 
 
-def _factorize(column: "pd.Series[Any]") -> tuple[NDArray[np.intp], list[Any]]:
+def _factorize(column: pd.Series) -> tuple[NDArray[np.intp], list[Any]]:
     """Codes into the distinct cells, with -1 for a missing one."""
     if column.dtype == object or isinstance(column.dtype, pd.ArrowDtype):
         lists = (list, np.ndarray, set)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from indexer.basics.files import is_gzipped, open_text
+from indexer.basics.files import is_gzipped, named_format, open_text, read_lines
 from indexer.errors import EvenrankError
 from indexer.formats.numbers import PLAIN
 
@@ -64,11 +65,28 @@ def read_blocks(path: Path) -> Iterator[Lines]:
             done += len(block)
 
 
-def read_qrels(path: Path) -> pd.DataFrame:
-    return _read_trec(path, QRELS_LINE, "`query 0 document grade`")
+def read_headerless(path: Path, features: Sequence[str] = ()) -> pd.DataFrame | None:
+    """A file in one of these formats, indexed by line; None if its first lines are of another."""
+    if path.is_dir() or named_format(path) in ("parquet", "json", "jsonl"):
+        return None
+    with open_text(path) as text:
+        rows = map(str.strip, read_lines(text, path))
+        sample = list(islice((row for row in rows if row and row[0] != "#"), 20))
+
+    def mostly(pattern: str) -> bool:
+        return sum(bool(re.fullmatch(pattern, row[:1000])) for row in sample) > len(sample) / 2
+
+    if mostly(SVMLIGHT_START):
+        return _read_svmlight(path, features)
+    # A table with a header can have rows of the same shape as TREC's.
+    if not (sample and re.search(r"\s[-+.]?\d", sample[0])):
+        return None
+    if mostly(QRELS_LINE):
+        return _read_trec(path, QRELS_LINE, "`query 0 document grade`")
+    return _read_run(path) if mostly(RUN_LINE) else None
 
 
-def read_run(path: Path) -> pd.DataFrame:
+def _read_run(path: Path) -> pd.DataFrame:
     """As in trec_eval, ranks come from the scores, and ties go to the later document id."""
     run = _read_trec(path, RUN_LINE, "`query Q0 document rank score name`")
     run["score"] = run["score"].astype("float64")
@@ -104,7 +122,7 @@ def _read_trec(path: Path, pattern: str, form: str) -> pd.DataFrame:
     return frame
 
 
-def read_svmlight(path: Path, features: Sequence[str]) -> pd.DataFrame:
+def _read_svmlight(path: Path, features: Sequence[str]) -> pd.DataFrame:
     """Feature 3 becomes the column `f3`. An absent value is 0, in all of `features` too."""
     heads, blocks = [], []
     keywords: dict[str, str] = {}

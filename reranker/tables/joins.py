@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from indexer.basics.groups import listed_twice
+from indexer.basics.groups import listed_twice, share_matched
 from indexer.errors import EvenrankError
 from reranker.core.ranges import Derived
 from reranker.tables.names import Naming, is_group
 from reranker.tables.reading import standard_batches
-from reranker.tables.standard import AnyFrame, as_pandas, standardize
+from reranker.tables.standard import AnyFrame, Standardizer, as_pandas, standardize
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def read_groups(
     derived: Mapping[str, Derived] | None = None,
 ) -> pd.DataFrame:
     """Only `docno` and the groups of a file. Its other columns are not checked."""
-    naming = Naming(columns or {}, _GROUPED, groups, derived=derived or {}, only_required=True)
+    naming = Naming(columns or {}, _GROUPED, groups, derived=derived or {}, of_documents=True)
     return pd.concat(batch.drop_duplicates() for batch in standard_batches(path, naming))
 
 
@@ -81,8 +81,10 @@ def join_groups(
     if isinstance(source, str | Path):
         known = read_groups(Path(source), groups, columns)
     else:
-        known = standardize(source, columns=columns, require=_GROUPED, groups=groups)
-    known = known[["docno", *filter(is_group, known.columns)]]
+        naming = Naming(columns or {}, _GROUPED, groups, of_documents=True)
+        standardizer = Standardizer(naming, name or "the table of groups")
+        known = standardizer.convert(as_pandas(source))
+        standardizer.report()
     source = name or (source if isinstance(source, str | Path) else "the table of groups")
     used = known[known["docno"].isin(frame["docno"].unique())].dropna(thresh=2).drop_duplicates()
     if used.empty and len(frame):
@@ -94,9 +96,9 @@ def join_groups(
     repeated = used["docno"].duplicated()
     if repeated.any():
         raise listed_twice(used["docno"][repeated].iloc[0], source)
-    absent = frame["docno"].nunique() - len(used)
-    if absent:
-        log.info("No group was found for %s documents, so they count as unknown.", f"{absent:,}")
+    unlisted = frame["docno"][~frame["docno"].isin(used["docno"])].unique()
+    if len(unlisted):
+        log.warning("%s", share_matched(source, len(used), unlisted))
     kept = [column for column in frame.columns if not is_group(str(column))]
     return frame[kept].join(used.set_index("docno"), on="docno")
 

@@ -1,10 +1,10 @@
 """Which of a table's columns plays which part."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from indexer.basics.fields import is_row_number, name_key
+from indexer.basics.fields import find_name, id_column, is_row_number, name_key
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.ranges import Derived
 from reranker.features import ENGINE_SCORE
@@ -56,7 +56,7 @@ class Naming:
     groups: Sequence[str] = ()
     features: Sequence[str] = ()
     derived: Mapping[str, Derived] = field(default_factory=dict)
-    only_required: bool = False  # leave out the other columns, unchecked
+    of_documents: bool = False  # a row is a document, and only the required columns are read
 
     def expected(self) -> list[str]:
         """Names by which to recognise the header."""
@@ -73,7 +73,7 @@ class Naming:
         found = {}
         for name, attribute in self.derived.items():
             theirs = self.columns.get(attribute.field, attribute.field)
-            column = _find([theirs, DISPLACED + theirs], _keys(names))
+            column = find_name([theirs, DISPLACED + theirs], names)
             if ATTRIBUTE + name in names or (column is None and name in names):
                 continue  # the table holds the ranges' names already
             if column is None:
@@ -110,7 +110,7 @@ class Naming:
         if only_scores and "label" in self.require and "score" not in self.require:
             kept["label"] = kept.pop("score")
         self._check_required(kept, names, source)
-        if self.only_required:
+        if self.of_documents:
             return {ours: kept[ours] for ours in kept if ours in self.require or is_group(ours)}
         return kept
 
@@ -144,19 +144,21 @@ class Naming:
         wanted |= SPELLINGS | {name: (name,) for name in self.require if name not in SPELLINGS}
         if ENGINE_SCORE in names:  # retrieval wrote this table, so its `rating` is a feature
             wanted["label"] = ("label",)
+        if self.of_documents and (ids := id_column(names)):  # as the indexer and the proxy read it
+            wanted["docno"] = (ids,)
         if any(map(is_group, named)):
             del wanted["group"]
-        free = _keys(name for name in names if name not in named.values())
+        free = [name for name in names if name not in named.values()]
         recognised = {}
         for ours, spellings in wanted.items():
-            found = None if ours in named else _find(spellings, free)
+            found = None if ours in named else find_name(spellings, free)
             if found is None:
                 continue
             # A film's `rating` of PG-13 is no label, unless a label must be found.
             is_guess = ours == "label" and name_key(found) != ours and ours not in self.require
             if not (is_guess and holds_words(found)):
                 recognised[ours] = found
-                del free[found]
+                free.remove(found)
         return recognised
 
     def _check_required(self, kept: Mapping[str, str], names: Sequence[str], source: str) -> None:
@@ -183,34 +185,19 @@ def columns_that_fit(
     The table has the columns `names`, and is read for `parts`. It must have the column, and not
     need it for another part: `qid=id` is not meant for a table whose `id` is the document's.
     """
-    keys = _keys(names)
-    present = {ours: _find([theirs], keys) for ours, theirs in columns.items() if ours in parts}
-    usual = {part: _find(SPELLINGS[part], keys) for part in parts if not present.get(part)}
+    present = {
+        ours: find_name([theirs], names) for ours, theirs in columns.items() if ours in parts
+    }
+    usual = {part: find_name(SPELLINGS[part], names) for part in parts if not present.get(part)}
     needed = {name for part, name in usual.items() if part != "query"}  # it may serve as qid too
     return {ours: name for ours, name in present.items() if name and name not in needed}
 
 
 def _asked_for(theirs: str, names: Sequence[str], source: str) -> str:
-    found = _find([theirs], _keys(names))
+    found = find_name([theirs], names)
     if found is None:
         raise EvenrankError(_missing(theirs, names, source))
     return found
-
-
-def _keys(names: Iterable[str]) -> dict[str, str]:
-    return {name: name_key(name) for name in names}
-
-
-def _find(spellings: Iterable[str], keys: Mapping[str, str]) -> str | None:
-    """The column with the earliest of these spellings."""
-    for spelling in spellings:
-        if spelling in keys:
-            return spelling
-        wanted = name_key(spelling)
-        for name, key in keys.items():
-            if key == wanted:
-                return name
-    return None
 
 
 def _missing(name: str, names: Sequence[str], source: str) -> str:

@@ -1,14 +1,10 @@
-"""Tell a table's format, and read it whole or in batches."""
+"""Read a table whole or in batches."""
 
 import mmap
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -16,15 +12,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
 
-from indexer.basics import files
-from indexer.errors import EvenrankError
-from indexer.formats.delimited import sniff
-from indexer.formats.json_files import read_json
-from indexer.formats.parquet import parquet_batches
+from indexer.formats.reader import open_file
 from reranker.core.ranges import Derived
-from reranker.tables import cells, headerless, spreadsheet
+from reranker.tables import cells
+from reranker.tables.headerless import read_headerless
 from reranker.tables.names import Naming, may_be_feature
-from reranker.tables.spreadsheet import BATCH_ROWS
 from reranker.tables.standard import Standardizer
 
 
@@ -80,18 +72,27 @@ def read_batches(
 
 def column_names(path: str | Path, expected: Iterable[str] = ()) -> list[str]:
     """The columns of a file's first rows. `expected` names help to find a header."""
-    first = next(iter(_open(Path(path), Naming(require=list(expected))).frames), pd.DataFrame())
-    return [str(name).strip() for name in first.columns]
+    if (frame := read_headerless(Path(path))) is not None:
+        return list(frame.columns)
+    source = open_file(path, Naming(require=list(expected)).expected())
+    return [name.strip() for name in next(source.batches()).table.schema.names]
 
 
 def standard_batches(path: Path, naming: Naming) -> Iterator[pd.DataFrame]:
-    raw = _open(path, naming)
-    standardizer = Standardizer(naming, str(path), raw.where, raw.decimal_mark)
+    frames: Iterable[pd.DataFrame]  # indexed by line
+    if (frame := read_headerless(path, naming.features)) is not None:
+        frames, standardizer = [frame], Standardizer(naming, str(path), "line")
+    else:
+        source = open_file(path, naming.expected())
+        batches = source.document_batches() if naming.of_documents else source.batches()
+        frames = (cells.frame_from_arrow(table).set_axis(lines) for table, lines in batches)
+        standardizer = Standardizer(naming, str(path), source.unit, source.decimal_mark)
     done = 0
-    for frame in raw.frames:
+    for frame in frames:
         batch = standardizer.convert(frame, drop_empty=True)
         yield batch.set_axis(pd.RangeIndex(done, done + len(batch)))
         done += len(batch)
+    standardizer.report()
 
 
 class _Column:
@@ -100,10 +101,10 @@ class _Column:
     def __init__(self) -> None:
         self._numbers: NDArray[Any] | None = None  # the first rows, while they have one type
         self._filled = 0  # of `_numbers`
-        self._pieces: list[pd.Series[Any]] = []  # the other rows
+        self._pieces: list[pd.Series] = []  # the other rows
         self._rows = 0
 
-    def add(self, piece: "pd.Series[Any]", start: int) -> None:
+    def add(self, piece: pd.Series, start: int) -> None:
         self._pad(start)
         self._rows += len(piece)
         if start == 0 and isinstance(piece.dtype, np.dtype) and piece.dtype.kind in "iufb":
@@ -120,7 +121,7 @@ class _Column:
         self._numbers[self._filled : self._rows] = piece.to_numpy()
         self._filled = self._rows
 
-    def whole(self, name: str, rows: int) -> "pd.Series[Any]":
+    def whole(self, name: str, rows: int) -> pd.Series:
         self._pad(rows)
         pieces = self._pieces
         if self._numbers is not None:
@@ -145,74 +146,3 @@ class _Column:
         if rows > self._rows:
             self._pieces.append(pd.Series(np.nan, index=range(rows - self._rows)))
             self._rows = rows
-
-
-@dataclass(frozen=True)
-class _Raw:
-    frames: Iterable[pd.DataFrame]
-    where: Callable[[int], str] = "line {}".format  # names a row by its index
-    decimal_mark: str | None = None
-
-
-def _open(path: Path, naming: Naming) -> _Raw:
-    stored_as = "parquet" if path.is_dir() else files.stored_as(path)
-    if stored_as == "parquet":
-        return _Raw(_parquet_frames(path), "row {}".format)
-    if stored_as == "json":
-        return _Raw(_json_frames(path))
-    with files.open_text(path) as text:
-        rows = map(str.strip, files.read_lines(text, path))
-        sample = list(islice((row for row in rows if row and row[0] != "#"), 20))
-
-    def mostly(pattern: str) -> bool:
-        return sum(bool(re.fullmatch(pattern, row[:1000])) for row in sample) > len(sample) / 2
-
-    if mostly(headerless.SVMLIGHT_START):
-        return _Raw([headerless.read_svmlight(path, naming.features)])
-    # A table with a header can have rows of the same shape as TREC's.
-    if sample and re.search(r"\s[-+.]?\d", sample[0]):
-        if mostly(headerless.QRELS_LINE):
-            return _Raw([headerless.read_qrels(path)])
-        if mostly(headerless.RUN_LINE):
-            return _Raw([headerless.read_run(path)])
-    dialect = sniff(path, naming.expected())
-    return _Raw(
-        spreadsheet.spreadsheet_batches(path, dialect),
-        lambda row: f"line {spreadsheet.line_of(path, dialect, row)}",
-        dialect.decimal_mark,
-    )
-
-
-def _json_frames(path: Path) -> Iterator[pd.DataFrame]:
-    records = read_json(path, files.refuse(path))
-    names: dict[str, None] = {}
-    while batch := list(islice(records, BATCH_ROWS)):
-        lines, rows, _ = zip(*batch, strict=True)
-        names |= dict.fromkeys(chain.from_iterable(rows))
-        columns = {name: cells.from_values([row.get(name) for row in rows]) for name in names}
-        yield pd.DataFrame(columns, copy=False).set_axis(list(lines))
-    if not names:
-        raise EvenrankError(f"{path} is empty. It needs one JSON object per row.")
-
-
-def _parquet_frames(path: Path) -> Iterator[pd.DataFrame]:
-    done = 0
-    for part in _parquet_parts(path) if path.is_dir() else [path]:
-        # A partitioned folder keeps a column in its names, as in day=2025-01-31/part.0.parquet.
-        folders = (name.partition("=") for name in part.relative_to(path).parent.parts)
-        partition = {name: unquote(value) for name, is_pair, value in folders if is_pair}
-        for batch in parquet_batches(part, BATCH_ROWS):
-            frame = cells.frame_from_arrow(batch)
-            for name, value in partition.items():
-                frame[name] = None if value == "__HIVE_DEFAULT_PARTITION__" else value
-            frame.index += done + 1
-            done += len(frame)
-            yield frame
-
-
-def _parquet_parts(folder: Path) -> list[Path]:
-    parts = [part for part in files.files_in(folder) if files.named_format(part) == "parquet"]
-    if not parts:
-        raise EvenrankError(f"{folder} is a folder with no .parquet files. Give a file's name.")
-    # part.10 follows part.9.
-    return sorted(parts, key=lambda part: re.sub(r"\d+", lambda n: n[0].zfill(20), str(part)))

@@ -1,7 +1,9 @@
 """Give a table its standard column names and types."""
 
+import logging
+import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -9,12 +11,17 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from indexer.basics.fields import value_at
+from indexer.basics.fields import other_ids, value_at
+from indexer.basics.groups import Spellings
 from indexer.errors import EvenrankError
+from indexer.formats.numbers import DecimalMark, NotNumbers
 from reranker.core.ranges import Derived
 from reranker.tables import cells, names
-from reranker.tables.grouping import GroupEncoder, intersection, range_names
+from reranker.tables.grouping import group_cells, intersection, range_names
 from reranker.tables.names import Naming
+from reranker.tables.pages import Paging
+
+log = logging.getLogger(__name__)
 
 # PyTerrier keeps a row's features as one array, in this column.
 PACKED_FEATURES = "features"
@@ -63,9 +70,10 @@ def standardize(
     The options are those of `read_table`, and `source` names the frame in messages. The result is
     a new pandas DataFrame, with the same rows and index.
     """
-    frame = as_pandas(frame, source)
     naming = Naming(columns or {}, require, groups, features, derived or {})
-    table = Standardizer(naming, source, lambda row: f"row {row}").convert(frame)
+    standardizer = Standardizer(naming, source)
+    table = standardizer.convert(as_pandas(frame, source))
+    standardizer.report()
     if len(table) > LARGE_ROWS:
         pa.default_memory_pool().release_unused()
     return table
@@ -92,26 +100,38 @@ def feature_names(frame: AnyFrame) -> list[str]:
 
 
 class Standardizer:
-    """Converts the batches of one table. `where` turns a row's index into words for messages."""
+    """Converts the batches of one table. `unit` is what their index counts, for messages."""
 
     def __init__(
-        self,
-        naming: Naming,
-        source: str,
-        where: Callable[[Any], str],
-        decimal_mark: str | None = None,
+        self, naming: Naming, source: str, unit: str = "row", decimal_mark: DecimalMark = None
     ) -> None:
+        self._naming, self._source, self._unit = naming, source, unit
         self._decimal_mark = decimal_mark
-        self._naming, self._source, self._where = naming, source, where
-        self._encoders: defaultdict[str, GroupEncoder] = defaultdict(GroupEncoder)
+        self._spellings: defaultdict[str, Spellings] = defaultdict(lambda: Spellings(limit=None))
         self._is_numeric: dict[str, bool] = {}  # for named features, once a batch has shown it
+        self._pagings = {name: Paging(name, source) for name in ("rank", "position")}
+        self._choice_of_ids = ""
+
+    def report(self) -> None:
+        """After the last batch: log what was decided for the user."""
+        if self._choice_of_ids:
+            log.warning("%s", self._choice_of_ids)
+        for name, spellings in self._spellings.items():
+            if spellings.merged:
+                log.warning("In %s, column %r: %s", self._source, name, spellings.merges())
 
     def convert(self, frame: pd.DataFrame, *, drop_empty: bool = False) -> pd.DataFrame:
         raw = self._raw_columns(frame)
         raw |= self._ranges(raw)
-        kept = self._naming.resolve(
-            list(raw), self._source, lambda name: cells.holds_words(raw[name])
-        )
+        try:
+            kept = self._naming.resolve(
+                list(raw), self._source, lambda name: cells.holds_words(raw[name])
+            )
+        except EvenrankError:
+            _refuse_nested_rows(frame, self._source)
+            raise
+        if self._naming.of_documents and "docno" not in self._naming.columns:
+            self._choice_of_ids = other_ids(kept["docno"], raw, self._source)
         table = {ours: self._typed(ours, raw[theirs], theirs) for ours, theirs in kept.items()}
         if "query" in table:
             # Text pasted from a web page would else count as another query.
@@ -128,9 +148,12 @@ class Standardizer:
             if name in self._naming.require and result[name].hasnans:
                 row = result.index[result[name].isna()][0]
                 self._refuse(row, kept[name], "the cell is blank. Fill it in, or remove the row.")
+        for name, paging in self._pagings.items():
+            if name in result and self._holds_numbers(name):
+                result[name] = paging.true_ranks(result)
         return result
 
-    def _raw_columns(self, frame: pd.DataFrame) -> dict[str, "pd.Series[Any]"]:
+    def _raw_columns(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
         raw = {str(name).strip(): column for name, column in frame.items()}
         if len(raw) < frame.shape[1]:
             raise EvenrankError(f"{self._source} has two columns of one name. Rename one of them.")
@@ -141,11 +164,11 @@ class Standardizer:
                 values = [value_at({head: cell}, path) for cell in raw[head]]
                 if any(value is not None for value in values):
                     raw[path] = pd.Series(values, index=frame.index, dtype=object)
-        if PACKED_FEATURES in raw and not naming.only_required:
+        if PACKED_FEATURES in raw and not naming.of_documents:
             raw = self._unpacked(raw)
         return raw
 
-    def _ranges(self, raw: dict[str, "pd.Series[Any]"]) -> dict[str, "pd.Series[Any]"]:
+    def _ranges(self, raw: dict[str, pd.Series]) -> dict[str, pd.Series]:
         """A column for each derived attribute, which holds the names of its ranges."""
         columns = {}
         for name, theirs in self._naming.range_columns(list(raw), self._source).items():
@@ -154,7 +177,7 @@ class Standardizer:
             columns[name] = range_names(values, attribute)
         return columns
 
-    def _unpacked(self, raw: dict[str, "pd.Series[Any]"]) -> dict[str, "pd.Series[Any]"]:
+    def _unpacked(self, raw: dict[str, pd.Series]) -> dict[str, pd.Series]:
         """Replace PyTerrier's arrays of features by the columns f0, f1 and so on."""
         packed = raw[PACKED_FEATURES]
         arrays = cells.as_arrays(packed)
@@ -180,11 +203,15 @@ class Standardizer:
             )
         return {name: raw[name] for name in raw if name != PACKED_FEATURES} | unpacked
 
-    def _typed(self, name: str, column: "pd.Series[Any]", theirs: str) -> "pd.Series[Any]":
+    def _holds_numbers(self, name: str) -> bool:
+        """Unless it is required, a `position` may be a job's."""
+        return name in names.NUMBER_COLUMNS or (name == "position" and name in self._naming.require)
+
+    def _typed(self, name: str, column: pd.Series, theirs: str) -> pd.Series:
         if names.is_group(name):
-            text = self._encoders[name].encode(column, f"{self._source}, column {theirs!r}")
-            return pd.Series(text, index=column.index)
-        if name in names.NUMBER_COLUMNS:
+            where = f"{self._source}, column {theirs!r}"
+            return pd.Series(group_cells(column, self._spellings[theirs], where), column.index)
+        if self._holds_numbers(name):
             return self._numbers(name, column, theirs)
         if names.is_id_or_query(name) and name not in self._naming.features:
             return cells.as_text(column)
@@ -192,12 +219,20 @@ class Standardizer:
             return column
         if name in self._naming.features:
             return self._feature(name, column, theirs)
-        return cells.inferred(column, self._decimal_mark)
+        return self._inferred(name, column, theirs)
 
-    def _feature(self, name: str, column: "pd.Series[Any]", theirs: str) -> "pd.Series[Any]":
+    def _inferred(self, name: str, column: pd.Series, theirs: str) -> pd.Series:
+        typed = cells.inferred(column, self._decimal_mark)
+        if self._decimal_mark == "either" and cells.is_text(typed):
+            # Left as text, a doubtful 1.200 would be 1.2 to whatever reads the table next.
+            is_doubtful = not cells.is_text(cells.inferred(typed))
+            return self._numbers(name, column, theirs) if is_doubtful else typed
+        return typed
+
+    def _feature(self, name: str, column: pd.Series, theirs: str) -> pd.Series:
         """A named feature holds numbers or categories. Numbers with a stray word are refused."""
         if name not in self._is_numeric:
-            typed = cells.inferred(column, self._decimal_mark)
+            typed = self._inferred(name, column, theirs)
             if cells.is_blank(typed):
                 return self._numbers(name, column, theirs)
             is_spoilt = cells.is_text(typed) and cells.is_spoilt_numbers(typed)
@@ -205,11 +240,11 @@ class Standardizer:
             column = typed
         return self._numbers(name, column, theirs) if self._is_numeric[name] else column
 
-    def _numbers(self, name: str, column: "pd.Series[Any]", theirs: str) -> "pd.Series[Any]":
-        numbers = cells.as_numbers(column, self._decimal_mark)
-        if numbers is None:
-            position, problem = cells.first_non_number(column)
-            self._refuse(column.index[position], theirs, problem)
+    def _numbers(self, name: str, column: pd.Series, theirs: str) -> pd.Series:
+        try:
+            numbers = cells.read_numbers(column, self._decimal_mark)
+        except NotNumbers as error:
+            self._refuse(column.index[error.position], theirs, str(error))
         if name not in ("label", "score"):
             return numbers
         numbers = numbers.astype("float64")
@@ -220,7 +255,20 @@ class Standardizer:
         return numbers
 
     def _refuse(self, row: object, column: str, problem: str) -> NoReturn:
-        raise EvenrankError(f"{self._source}, {self._where(row)}, column {column!r}: {problem}")
+        raise EvenrankError(f"{self._source}, {self._unit} {row}, column {column!r}: {problem}")
+
+
+def _refuse_nested_rows(frame: pd.DataFrame, source: str) -> None:
+    """Tools for judging export a tree of queries and documents, which no --column can reach."""
+    for name, column in frame.head(1).items():
+        text = str(column.tolist()) if column.dtype == object else ""
+        lists_documents = "[{" in text[1:] and re.search(r"(?i)'doc(ument)?_?(id|no)'", text)
+        if lists_documents or (len(frame) == 1 and "{" in text):
+            raise EvenrankError(
+                f"{source} has its rows nested inside {name!r}. Flatten it to one row for each "
+                "query and document, with the columns query, docno and label: export it as CSV, "
+                "or use jq or pandas.json_normalize."
+            ) from None
 
 
 def _without_empty_rows(frame: pd.DataFrame) -> pd.DataFrame:

@@ -5,14 +5,18 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
 from indexer.basics.atomic import atomic_path
 from indexer.basics.files import is_gzipped, named_format, suffix
 from indexer.errors import EvenrankError
+from indexer.formats.columns import has_byte, matches
+from indexer.formats.delimited import FORMULA, FORMULA_SIGNS
 from indexer.formats.json_files import to_json
+from indexer.formats.numbers import PLAIN
+from indexer.formats.source import BATCH_ROWS
 from reranker.tables.headerless import run_columns
-from reranker.tables.spreadsheet import BATCH_ROWS, escaped, has_byte
 from reranker.tables.standard import AnyFrame, as_pandas
 
 _WRITABLE = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq", ".run", ".trec")
@@ -77,4 +81,11 @@ def _as_cells(column: Any) -> Any:
     if pa.types.is_primitive(column.type):
         return column
     text = pa.concat_arrays([column.cast(pa.large_string())])  # a copy, without other rows' bytes
-    return escaped(text)
+    if not has_byte(text, FORMULA_SIGNS):
+        return text
+    # A formula gets an apostrophe in front. A number such as -5 needs none, nor does a lone dash.
+    is_formula = pc.match_substring_regex(text, f"^{FORMULA}")
+    if not is_formula.true_count:
+        return text
+    needs_one = pc.and_not(is_formula, matches(text, f"-|{PLAIN}"))
+    return pc.if_else(needs_one, pc.utf8_replace_slice(text, 0, 0, "'"), text)

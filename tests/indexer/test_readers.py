@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from indexer.basics import files
 from indexer.errors import EvenrankError
 from indexer.formats import json_files
-from indexer.formats.readers import read_documents
+from indexer.formats.numbers import decimal_mark
+from indexer.formats.reader import open_file
 from indexer.loading.survey import Survey
 
 words = st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from('",;\t\n'))
@@ -32,7 +32,7 @@ JSON_STYLES = {
 
 
 def read_records(path, reject=None):
-    records = read_documents(path, reject or files.refuse(path))
+    records = open_file(path).records(reject)
     return [(record.line, record.document) for record in records]
 
 
@@ -46,7 +46,7 @@ def folder(tmp_path_factory):
 def test_json_in_any_style_gives_the_documents(folder, expected, style):
     path = folder / "documents.json.gz"
     path.write_bytes(gzip.compress(JSON_STYLES[style](expected).encode("utf-8-sig")))
-    records = list(read_documents(path, files.refuse(path)))
+    records = list(open_file(path).records())
 
     assert [record.document for record in records] == expected
     assert [json.loads(record.text) for record in records] == expected
@@ -68,7 +68,7 @@ def test_what_the_csv_module_writes_is_read_back(folder, cells, separator, title
     path = folder / "rows.csv"
     path.write_bytes(text.getvalue().encode())
 
-    assert [record.document for record in read_documents(path, None, ["id"])] == rows
+    assert [record.document for record in open_file(path, ["id"]).records()] == rows
 
 
 @settings(max_examples=100)
@@ -151,7 +151,7 @@ def test_too_many_fields_are_refused_unless_the_mapping_closes_them():
     ],
 )
 def test_other_columns_settle_a_doubtful_number_or_it_stays_text(cells, beside, expected):
-    survey = Survey()
+    survey = Survey(decimal_mark=decimal_mark([*cells, beside]))
     survey.add([{"value": cell, "other": beside} for cell in cells], cells=True)
     field = survey.fields["value"]
     if isinstance(expected, str):

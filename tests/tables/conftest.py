@@ -1,6 +1,7 @@
 import pytest
 
-from reranker.tables import read_table, reading, spreadsheet
+from indexer.formats import delimited, source
+from reranker.tables import read_table
 
 
 @pytest.fixture
@@ -14,6 +15,5 @@ def read(tmp_path):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(spreadsheet, "BLOCK_BYTES", 128)
-    monkeypatch.setattr(spreadsheet, "BATCH_ROWS", 5)
-    monkeypatch.setattr(reading, "BATCH_ROWS", 5)
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 64)
+    monkeypatch.setattr(source, "BATCH_ROWS", 5)

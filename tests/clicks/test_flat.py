@@ -168,7 +168,7 @@ def test_ways_to_write_a_click(click):
         ({"position": [0, 1]}, "row 1: the position is 0.*--position-base 0"),
         ({"position": [1, 2.5]}, "row 2: the position is 2.5"),
         ({"position": [1, 10**9]}, "from 1 to 10,000"),
-        ({"position": ["1", "top"]}, "row 2: expected a position, not 'top'"),
+        ({"position": ["1", "top"]}, "column 'position': 'top' is not a number"),
         ({"click": [1, -1]}, "row 2: 'click' is -1"),
         ({"click": 0}, "None of the 2 results shown has a click"),
     ],

@@ -132,9 +132,12 @@ class Sheet(Source):
         if self._is_spaced or (b'"' in block and not matches(pa.scalar(block), rows).as_py()):
             return None
         numbered = [str(at) for at in range(len(self._header))]
+        # A thread of Arrow's that lets go of Python's bytes as the program ends would abort it.
+        copy = pa.allocate_buffer(len(block))
+        pa.FixedSizeBufferWriter(copy).write(block)
         try:
             table = csv.read_csv(
-                pa.py_buffer(block),
+                copy,
                 csv.ReadOptions(column_names=numbered),
                 csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False),
                 csv.ConvertOptions(

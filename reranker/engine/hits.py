@@ -33,8 +33,11 @@ from reranker.features import (
 _NOTHING: Any = {}
 
 
-class Identity(msgspec.Struct, kw_only=True, gc=False):
-    """One version of one document."""
+Identity = tuple[str, str, str | None, int, int]
+
+
+class Document(msgspec.Struct, kw_only=True, gc=False):
+    """One version of one document. What a search did not ask for has its default."""
 
     index: str = msgspec.field(name="_index")
     id: str = msgspec.field(name="_id", default="")
@@ -42,8 +45,13 @@ class Identity(msgspec.Struct, kw_only=True, gc=False):
     seq_no: int = msgspec.field(name="_seq_no", default=-1)
     primary_term: int = msgspec.field(name="_primary_term", default=-1)
 
+    @property
+    def identity(self) -> Identity:
+        """An id can repeat across indices and routings, and a sequence number across shards."""
+        return self.index, self.id, self.routing, self.seq_no, self.primary_term
 
-class Hit(Identity, kw_only=True):
+
+class Hit(Document, kw_only=True):
     score: float | None = msgspec.field(name="_score", default=None)  # a sort may leave it out
     fields: dict[str, tuple[Any, ...]] = msgspec.field(default_factory=lambda: _NOTHING)
     source: dict[str, Any] | None = msgspec.field(name="_source", default=None)

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Coroutine
 from traceback import format_exc
-from typing import Any
+from typing import Any, TypeVar
 
 from reranker.config import Settings
 from reranker.proxy.cluster.breaker import Breaker
@@ -15,6 +15,7 @@ from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.ledgers import Ledgers
 from reranker.proxy.protocol.outcomes import Degraded
+from reranker.proxy.telemetry.budget import Budget
 from reranker.proxy.telemetry.impression_log import ImpressionLog, Record, impression
 from reranker.proxy.telemetry.metrics import Metrics
 from reranker.proxy.telemetry.sinks import open_sink
@@ -25,6 +26,7 @@ REFRESH_SECONDS = 5.0
 # Bookkeeping costs a third as much a search in batches, while its code is in the cache.
 RECORD_SECONDS = 0.01
 QUIET_SECONDS = 10.0  # between log lines about one kind of fault
+Result = TypeVar("Result")
 
 
 class Service:
@@ -35,10 +37,13 @@ class Service:
         self.breakers: defaultdict[str, Breaker] = defaultdict(Breaker)  # by index
         self.points_in_time: dict[int, str] = {}  # the indices of each, by the hash of its id
         self.ledgers = Ledgers(catalog, metrics)
+        self.counting = Budget()  # of matches, for the log
         self._log = self._open_log()
-        self._unrecorded: list[Record] = []
+        self._unrecorded: deque[Record | asyncio.Task[Record]] = deque()  # in the order served
+        self._recording: asyncio.TimerHandle | None = None
+        self._indices_behind: defaultdict[str, set[str]] = defaultdict(set)
         self._retired: list[Upstream] = []
-        self._background: set[asyncio.Task[object]] = set()
+        self._background: set[asyncio.Task[Any]] = set()
         self._reported_at: dict[tuple[str, str], float] = {}
         self._refresher = asyncio.create_task(self._keep_fresh())
 
@@ -49,6 +54,13 @@ class Service:
     @property
     def most_search_bytes(self) -> int:
         return self.settings.server.max_search_mb << 20
+
+    def indices_behind(self, name: str) -> set[str]:
+        """Those that a configured name has ever stood for. A point in time outlives an alias."""
+        known = self._indices_behind[name]
+        if layout := self.catalog.layouts.get(name):
+            known.update(layout.indices)
+        return known
 
     async def adopt(self, catalog: Catalog) -> None:
         """Switch to new settings. Requests under way finish with the old ones."""
@@ -65,7 +77,7 @@ class Service:
 
     async def close(self) -> None:
         self._refresher.cancel()
-        await asyncio.gather(*self._background)
+        await asyncio.gather(*self._background, return_exceptions=True)
         self._record_all()
         await self.ledgers.close()
         for upstream in (*self._retired, self.upstream):
@@ -73,25 +85,25 @@ class Service:
         if self._log:
             self._log.close()
 
-    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run `work` after the response, unless too much of it is waiting already."""
-        if len(self._background) >= self.settings.server.max_concurrent:
-            work.close()
-            self.metrics.impressions("dropped").inc()
-        else:
-            self.start(work)
-
-    def start(self, work: Coroutine[Any, Any, object]) -> None:
+    def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         """Run `work` as a task, which `close` waits for."""
         task = asyncio.create_task(work)
         self._background.add(task)
         task.add_done_callback(self._background.discard)
+        return task
 
-    def record(self, record: Record) -> None:
+    def record(self, record: Record | asyncio.Task[Record]) -> None:
         """Count and log a search, once its response has gone out."""
-        if not self._unrecorded:
-            asyncio.get_running_loop().call_later(RECORD_SECONDS, self._record_all)
         self._unrecorded.append(record)
+        self._record_soon()
+
+    def record_later(self, record: Record, completed: Coroutine[Any, Any, Record]) -> None:
+        """Record what `completed` makes of `record`, unless too much such work is waiting."""
+        if len(self._background) >= self.settings.server.max_concurrent:
+            completed.close()
+            self.record(record)
+        else:
+            self.record(self.start(completed))
 
     def report(self, index: str, reason: str, detail: str) -> None:
         """Tell the operator of a fault, without a line for every search that meets it."""
@@ -101,14 +113,24 @@ class Service:
             fields = {"index": index, "reason": reason, "detail": detail}
             log.warning("A request was degraded or refused.", extra={"fields": fields})
 
+    def _record_soon(self) -> None:
+        if self._recording is None:
+            loop = asyncio.get_running_loop()
+            self._recording = loop.call_later(RECORD_SECONDS, self._record_all)
+
     def _record_all(self) -> None:
-        batch, self._unrecorded = self._unrecorded, []
-        for record in batch:
+        self._recording = None
+        while self._unrecorded:
+            record = self._unrecorded[0]
+            if isinstance(record, asyncio.Task) and not record.done():
+                self._record_soon()
+                return
+            self._unrecorded.popleft()
             try:
-                self._record(record)
+                self._record(record if isinstance(record, Record) else record.result())
             except Exception:  # the other searches deserve their records
                 self.metrics.impressions("dropped").inc()
-                self.report(record.index.name, "not_recorded", format_exc())
+                self.report("", "not_recorded", format_exc())
 
     def _record(self, record: Record) -> None:
         index, outcome = record.index, record.outcome
@@ -126,5 +148,7 @@ class Service:
 
     async def _keep_fresh(self) -> None:
         while True:
+            for name in self.catalog.indices:
+                self.indices_behind(name)
             await asyncio.sleep(REFRESH_SECONDS if self.catalog.is_ready else 1.0)
             await asyncio.wait([self.catalog.refresh_soon()])

@@ -18,7 +18,8 @@ def comparable(response):
 
 
 def place_of(hit):
-    return hit["_score"], hit.get("sort")
+    """A hit keeps its own values for the sort's other keys."""
+    return hit["_score"], hit["_score"] in hit.get("sort", ())
 
 
 def both(engine_url, proxy, index, params, body, **options):

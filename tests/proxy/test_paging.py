@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from reranker import FairExposure, Reranker, Retriever, load_model
 from reranker.config import ServerSettings
 from reranker.core.distribution import seed_point
-from reranker.proxy.search.draw import choose_draw
+from reranker.proxy.protocol.identity import identify
+from reranker.proxy.protocol.visit import Visit
 from tests.proxy.conftest import FEATURES, QUERY, WORDS
 from tests.proxy.support import proxy_for, send
 
@@ -56,10 +57,11 @@ def test_display_options_do_not_change_the_draw(proxy, jobs):
 def test_draws_change_once_a_slice_at_staggered_times(key, length):
     def changes(search):
         moments = range(0, 3 * length + 1, length // 100)
-        draws = [choose_draw(search, key, None, ServerSettings(), now) for now in moments]
+        visit = Visit("jobs", {"q": search}, {}, {}, key)
+        draws = [identify(visit, ServerSettings(), now).draw for now in moments]
         return [at for at in range(1, len(draws)) if draws[at] != draws[at - 1]]
 
-    schedules = [changes(str(number).encode()) for number in range(20)]
+    schedules = [changes(str(number)) for number in range(20)]
     assert all(np.diff(schedule).tolist() == [100, 100] for schedule in schedules)
     assert len({schedule[0] for schedule in schedules}) > 10
 

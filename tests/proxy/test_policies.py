@@ -11,7 +11,7 @@ import pytest
 from indexer.errors import EvenrankError
 from reranker.config import parse_settings
 from reranker.impressions import read_impressions
-from reranker.proxy.search.draw import assign_policy
+from reranker.proxy.protocol.identity import assign_policy, whole_split
 from tests.proxy.conftest import FEATURES, WORDS
 from tests.proxy.shapes import Q
 from tests.proxy.support import ndjson, proxy_for, send
@@ -96,7 +96,7 @@ def test_a_mistake_in_the_settings_is_named(settings, message):
 
 def test_a_split_gives_its_shares_and_raising_one_keeps_its_visitors():
     def arms(**split):
-        return {visitor: assign_policy(split, visitor) for visitor in VISITORS}
+        return {visitor: assign_policy(whole_split(split), visitor) for visitor in VISITORS}
 
     before, after = arms(none=0.5, lift=0.1, grid=0.2), arms(grid=0.2, lift=0.4, none=0.3)
     for name, share in {"none": 0.5, "lift": 0.1, "grid": 0.2, "default": 0.2}.items():
@@ -116,10 +116,10 @@ def test_a_visitor_keeps_one_arm_and_a_search_without_one_keeps_its_own(engine_u
         return answer.headers["X-Evenrank-Policy"]
 
     with proxy_for(engine_url, {jobs: settings}, log={"path": str(tmp_path)}) as url:
-        by_visitor = [{arm(url, word, visitor) for word in WORDS[:3]} for visitor in VISITORS[:8]]
-        by_search = [{arm(url, word), arm(url, word, **{"from": 10})} for word in WORDS]
-        for visitor in VISITORS[:8]:
-            arm(url, "by price", visitor, sort=["salary"], post_filter={"match_all": {}})
+        by_visitor = [{arm(url, word, visitor) for word in WORDS[:2]} for visitor in VISITORS[:24]]
+        texts = [f"java {number}" for number in range(24)]
+        by_search = [{arm(url, text), arm(url, text, **{"from": 10})} for text in texts]
+        for visitor in VISITORS[:24]:
             arm(url, "java", visitor, sort=["salary"])
     for arms in (by_visitor, by_search):
         assert sorted(set(map(tuple, arms))) == [("default",), ("none",)]

@@ -10,9 +10,7 @@ ASKED, OTHER = {"match": {"title": "asked"}}, {"match": {"city": {"query": "othe
 
 
 def text_of(params, body):
-    visit = Visit("jobs", params, body, {})
-    visit.take_extensions(logged=False)
-    return visit.text
+    return Visit("jobs", params, body, {}).with_extensions_read(logged=False).text
 
 
 @pytest.mark.parametrize(

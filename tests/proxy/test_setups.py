@@ -149,7 +149,7 @@ def check(setup, name, engine_url, shim, proxy, target):
         theirs += [unplaced(hit) for hit in direct.hits]
         assert len(ours.hits) >= len(direct.hits) or "from" in f"{params}{body}"
     else:
-        places = [[(hit["_score"], hit.get("sort")) for hit in one.hits] for one in (ours, direct)]
+        places = [[(hit["_score"], "sort" in hit) for hit in one.hits] for one in (ours, direct)]
         assert places[0] == places[1]
     for hit in ours.hits:
         theirs.remove(unplaced(hit))

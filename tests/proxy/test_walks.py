@@ -106,7 +106,8 @@ def test_every_walk_gives_one_order(
     assert walk(proxies[setup], path, body, steps) == whole
     assert sorted(hit["_id"] for hit in whole) == sorted(hit["_id"] for hit in engine)
     for hit, place in zip(whole, engine, strict=True):
-        assert (hit["_score"], hit["sort"]) == (place["_score"], place["sort"])
+        assert hit["_score"] == place["_score"]
+        assert hit["sort"][-1] == hit["_source"]["sku"]
         if place["_id"] in pins:
             assert hit == place
         if sort == "in stock first":

@@ -82,7 +82,14 @@ def is_plain(query: object) -> bool:
 
 def asked_text(clauses: object) -> str:
     """The words of the first clause that scores text, or else of the first that filters by it."""
-    return min(_texts(clauses, only_filters=False), key=itemgetter(0), default=(False, ""))[1]
+    unread = LONGEST_TEXT  # for all the query strings together, since reading them is slow
+    for _, kind, text in sorted(_texts(clauses, only_filters=False), key=itemgetter(0)):
+        if kind not in _SYNTAXES:
+            return text
+        if words := words_of(text[:unread], kind):
+            return words
+        unread = max(0, unread - len(text))
+    return ""
 
 
 def words_of(text: str, kind: str = "query_string") -> str:
@@ -109,8 +116,8 @@ def words_of(text: str, kind: str = "query_string") -> str:
     return " ".join(filter(None, words))
 
 
-def _texts(node: object, only_filters: bool) -> Iterator[tuple[bool, str]]:
-    """For each clause with text: whether it only filters, and its words."""
+def _texts(node: object, only_filters: bool) -> Iterator[tuple[bool, str, str]]:
+    """For each clause with text: whether it only filters, its kind, and the text."""
     if isinstance(node, list):
         if node and isinstance(node[0], dict | list):  # a list of terms can be very long
             for child in node:
@@ -118,9 +125,9 @@ def _texts(node: object, only_filters: bool) -> Iterator[tuple[bool, str]]:
     elif isinstance(node, dict):
         for kind, clause in node.items():
             if kind in _TEXT_FOR_A_MODEL and isinstance(clause, str):
-                yield only_filters, clause
+                yield only_filters, kind, clause
             elif kind in _HAVE_A_QUERY and (text := _text_in(kind, clause)):
-                yield only_filters, text
+                yield only_filters, kind, text
             elif kind not in _NOT_WHAT_WAS_ASKED:
                 yield from _texts(clause, only_filters or kind == "filter")
 
@@ -135,6 +142,4 @@ def _text_in(kind: str, clause: Any) -> str | None:
         text = text.get("query")
     if isinstance(text, int | msgspec.Raw):
         return msgspec.json.encode(text).decode()
-    if not isinstance(text, str):
-        return None
-    return words_of(text, kind) if kind in _SYNTAXES else text
+    return text if isinstance(text, str) else None

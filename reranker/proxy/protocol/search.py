@@ -11,7 +11,7 @@ from typing import Any
 
 from reranker.proxy.protocol.clauses import is_plain
 from reranker.proxy.protocol.outcomes import Skipped
-from reranker.proxy.protocol.sorts import Sort, relevance_order, sort_keys
+from reranker.proxy.protocol.sorts import Sort, SortKey, relevance_order, sort_keys
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.protocol.wire import is_on, whole_number, write_object
 
@@ -63,19 +63,24 @@ _REVEALING = re.compile(rb'"(_name|inner_hits)":')
 class Search:
     visit: Visit
     params: dict[str, str]  # less paging, `q`, `sort`, and how the response is laid out
-    body: dict[str, Any]  # less paging
+    body: dict[str, Any]  # less paging, and sorted forwards
     start: int
     size: int
     cursor: list[Any] | None  # `search_after`
     sort: Sort | None  # None if the visitor chose the order
+    sort_as_sent: list[SortKey]
     # The keys that make a hit show something of the query. A false alarm only costs time.
     reveals: frozenset[bytes]
 
+    def paging(self, cursor: list[Any] | None) -> dict[str, Any]:
+        """The keys that ask for this page of the engine's list. `cursor` replaces the caller's."""
+        where = {"search_after": cursor} if cursor else {"from": self.start}
+        order = {"sort": self.sort_as_sent} if self.sort_as_sent else {}
+        return {**order, **where, "size": self.size}
+
     @property
-    def own_page(self) -> dict[str, Any]:
-        """The body that asks for the engine's own page."""
-        where = {"search_after": self.cursor} if self.cursor else {"from": self.start}
-        return {**self.body, **where, "size": self.size}
+    def has_aggregations(self) -> bool:
+        return bool(self.body.get("aggs") or self.body.get("aggregations"))
 
     @property
     def collapse_field(self) -> str | None:
@@ -145,8 +150,9 @@ def normalise(visit: Visit, fair_sorts: Collection[str]) -> Search:
     if body.get("ext") == {}:
         del body["ext"]
     keys = sort_keys(visit.body.get("sort", []), visit.params.get("sort"))
+    sort = relevance_order(keys, fair_sorts)
     if keys:
-        body["sort"] = keys
+        body["sort"] = sort.keys if sort else keys
 
     query, collapse = body.get("query", {}), body.get("collapse", {"field": None})
     if not (isinstance(query, dict) and isinstance(collapse, dict) and "field" in collapse):
@@ -154,20 +160,25 @@ def normalise(visit: Visit, fair_sorts: Collection[str]) -> Search:
     start, size = visit.count("from", 0), visit.count("size", 10)
     if start is None or size is None:
         raise Skipped("unreadable_body")
-    if not size:
+    if not size or _only_suggests(params, body):
         raise Skipped("size_zero")
     cursor = visit.body.get("search_after")
     is_usable = isinstance(cursor, list) and cursor and not start and "collapse" not in body
     if "search_after" in visit.body and not is_usable:
         raise Skipped("search_after")
-    reveals = frozenset(_REVEALING.findall(visit.selection))
-    sort = relevance_order(keys, fair_sorts)
-    return Search(visit, params, body, start, size, cursor, sort, reveals)
+    reveals = frozenset(_REVEALING.findall(write_object(visit.selection)))
+    return Search(visit, params, body, start, size, cursor, sort, keys, reveals)
 
 
 def both(first: Any, second: Any) -> Any:
     """A filter for hits that pass `second`, and `first` if there is one."""
     return {"bool": {"filter": [first, second]}} if first else second
+
+
+def _only_suggests(params: dict[str, str], body: dict[str, Any]) -> bool:
+    """The engine then looks for no hits."""
+    looks = body.keys() & {"query", "knn", "retriever", "aggs", "aggregations"}
+    return ("suggest" in body or "suggest_field" in params) and not looks
 
 
 def _is_plain_rescore(rescore: Any) -> bool:

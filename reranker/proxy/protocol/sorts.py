@@ -8,6 +8,7 @@ from typing import Any
 from reranker.proxy.protocol.outcomes import Skipped
 
 SCORE = "_score"
+MAX_SORT_KEYS = 32
 _IDENTIFIER = re.compile(r"(^|[._])(id|uuid|key|sku|doc|seq_no)$|[a-z]Id$")
 _MISSING_NUMBERS = ("Infinity", "-Infinity", "NaN")
 
@@ -21,6 +22,11 @@ class Sort:
     keys: Sequence[SortKey] = ()
     leading: int = 0  # how many come before the relevance
     is_by_score: bool = True  # or else by a field from `fair_sorts`
+    is_backward: bool = False  # the caller sent each key reversed, to get the previous page
+
+    @property
+    def fields(self) -> list[str]:
+        return [field for key in self.keys for field in key]
 
     def deciding(self, rows: Sequence[Sequence[Any]]) -> int:
         """How many keys state a preference, given each hit's sort values.
@@ -53,6 +59,8 @@ def sort_keys(in_body: object, in_url: str | None) -> list[SortKey]:
         if has_direction and direction not in ("asc", "desc"):
             raise Skipped("unreadable_body")
         keys.append({field: direction or {}})
+    if len(keys) > MAX_SORT_KEYS:
+        raise Skipped("too_complex")
     return keys
 
 
@@ -61,14 +69,28 @@ def relevance_order(keys: list[SortKey], fair_sorts: Collection[str]) -> Sort | 
     if not keys:
         return Sort()
     for place, key in enumerate(keys):
-        [(field, options)] = key.items()
-        stated = options.get("order") if isinstance(options, dict) else options
-        direction = str(stated or ("desc" if field == SCORE else "asc")).lower()
-        if field == SCORE:
-            return Sort(keys, place) if direction == "desc" else None
+        [field], direction = key, _direction(key)
+        if field == SCORE and direction == "desc":
+            return Sort(keys, place)
+        if field == SCORE:  # nobody wants the worst first, but with a cursor it leads back
+            return Sort([*map(_reversed, keys)], place, is_backward=True) if keys[1:] else None
         if field in fair_sorts or f"{field}:{direction}" in fair_sorts:
             return Sort(keys, place, is_by_score=False)
     return None
+
+
+def _direction(key: SortKey) -> str:
+    [(field, options)] = key.items()
+    stated = options.get("order") if isinstance(options, dict) else options
+    return str(stated or ("desc" if field == SCORE else "asc")).lower()
+
+
+def _reversed(key: SortKey) -> SortKey:
+    [(field, options)] = key.items()
+    options = dict(options) if isinstance(options, dict) else {}
+    if options.get("missing") == "_first":  # as they must be, for a list that had them last
+        del options["missing"]
+    return {field: options | {"order": "asc" if _direction(key) == "desc" else "desc"}}
 
 
 def _is_name(value: object) -> bool:

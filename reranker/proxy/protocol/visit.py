@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -13,9 +13,15 @@ from indexer.errors import did_you_mean
 from reranker.config import MAX_WINDOW
 from reranker.proxy.protocol.clauses import LONGEST_TEXT, asked_text, words_of
 from reranker.proxy.protocol.outcomes import Refused
-from reranker.proxy.protocol.wire import as_float, whole_number, write_object
+from reranker.proxy.protocol.wire import as_float, whole_number
 
-_SELECTING = ("query", "post_filter", "knn", "retriever", "min_score", "rescore", "indices_boost")
+# What chooses the hits, in the body and in the URL.
+_SELECTING_KEYS = frozenset(
+    {"query", "post_filter", "knn", "retriever", "rank", "min_score", "rescore", "indices_boost"}
+    | {"runtime_mappings", "derived", "search_pipeline"}
+)
+_SELECTING_PARAMS = frozenset({"q", "df", "default_operator", "routing", "search_pipeline"})
+_OURS = ("evenrank", "ubi")
 # A response's `ext.evenrank` may be sent back whole.
 _ONLY_IN_RESPONSES = ("status", "reason", "model", "window")
 ShortText = Annotated[str, msgspec.Meta(max_length=100)]  # the UBI schema's bound
@@ -43,34 +49,32 @@ class Ubi(msgspec.Struct):
     query_attributes: dict[str, Any] | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Visit:
     target: str
     params: dict[str, str]
     body: dict[str, Any]
     headers: CIMultiDict[str]  # for the engine
-    visitor: str | None = None  # the visitor key
+    key: str | None = None  # `X-Evenrank-Key`
     policy: str | None = None  # the one that the application asked for
     options: Options = field(default_factory=Options)
     ubi: Ubi = field(default_factory=Ubi)
     query_id: str | None = None  # set if the caller or the log wants one
     has_extensions: bool = False
+    brings_candidates: bool = False  # a call to the rerank endpoint
 
     @property
     def path(self) -> str:
         return f"/{self.target}/_search" if self.target else "/_search"
 
     @cached_property
-    def selection(self) -> bytes:
+    def selection(self) -> dict[str, Any]:
         """What chooses the hits: the same for every page and display of one search."""
-        collapse = self.body.get("collapse")
-        parts = [
-            self.params.get("q"),
-            self.params.get("routing"),
-            collapse.get("field") if isinstance(collapse, dict) else None,
-            *map(self.body.get, _SELECTING),
-        ]
-        return write_object(parts, sort_keys=True)
+        chosen = {name: self.body[name] for name in _SELECTING_KEYS & self.body.keys()}
+        chosen |= {name: self.params[name] for name in _SELECTING_PARAMS & self.params.keys()}
+        if isinstance(self.body.get("collapse"), dict):
+            chosen["collapse"] = self.body["collapse"].get("field")
+        return chosen
 
     @cached_property
     def text(self) -> str:
@@ -95,24 +99,29 @@ class Visit:
             return whole_number(self.params[name])
         return in_body
 
-    def take_extensions(self, logged: bool) -> None:
-        """Remove `ext.evenrank` and `ext.ubi` from the body: the engine would reject them."""
+    def with_extensions_read(self, logged: bool) -> "Visit":
+        """With `ext.evenrank` and `ext.ubi` out of the body: the engine would reject them."""
         ext = self.body.get("ext")
-        ours = {}
-        if isinstance(ext, dict):
-            ours = {name: ext.pop(name) for name in ("evenrank", "ubi") if name in ext}
-        if ours:
-            self.has_extensions = True
-            _check_options(ours.get("evenrank"))
-            self.options = _convert(ours, "evenrank", Options)
-            self.ubi = _convert(ours, "ubi", Ubi)
-            if not ext:
-                del self.body["ext"]
-        if logged or "ubi" in ours:
-            self.query_id = self.ubi.query_id or str(uuid.uuid4())
-        self.policy = self.options.policy or self.policy
-        preference = self.params.get("preference", "_")
-        self.visitor = self.visitor or (None if preference.startswith("_") else preference)
+        if not isinstance(ext, dict) or ext.keys().isdisjoint(_OURS):
+            return replace(self, query_id=query_id_for(self.ubi)) if logged else self
+        _check_options(ext.get("evenrank"))
+        options, ubi = _convert(ext, "evenrank", Options), _convert(ext, "ubi", Ubi)
+        body = {name: value for name, value in self.body.items() if name != "ext"}
+        if theirs := {name: value for name, value in ext.items() if name not in _OURS}:
+            body["ext"] = theirs
+        return replace(
+            self,
+            body=body,
+            policy=options.policy or self.policy,
+            options=options,
+            ubi=ubi,
+            query_id=query_id_for(ubi) if logged or "ubi" in ext else None,
+            has_extensions=True,
+        )
+
+
+def query_id_for(ubi: Ubi) -> str:
+    return ubi.query_id or str(uuid.uuid4())
 
 
 def _check_options(options: object) -> None:

@@ -13,11 +13,11 @@ from reranker.impressions import UNREADABLE
 from reranker.proxy.cluster.pool import Headers
 from reranker.proxy.protocol import wire
 from reranker.proxy.protocol.body import SMALL_BYTES, check_size, off_loop, text_start
-from reranker.proxy.protocol.outcomes import NotReranked, Refused, Skipped
+from reranker.proxy.protocol.outcomes import Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.routes.searching import FairAnswer, index_of, without_extension
+from reranker.proxy.routes.searching import index_of, start, without_extension
 from reranker.proxy.routes.single import is_of_concern, unpack, visit_of
-from reranker.proxy.search.path import Run
+from reranker.proxy.search.run import Run
 from reranker.proxy.service import Service
 
 MAX_ITEMS = 10_000
@@ -44,7 +44,6 @@ class Item:
     named: Any = None  # the indices that its header names
     may_be_ours: bool = False
     run: Run | None = None  # if it reaches a configured index
-    outcome: FairAnswer | NotReranked | None = None
     has_extensions: bool = False  # though it reaches no configured index
 
     @property
@@ -139,7 +138,7 @@ async def _as_run(service: Service, batch: Visit, item: Item) -> Run:
     params |= {name: _text(value) for name, value in header.items()}
     body = await off_loop(size, wire.parse_object, item.body)
     headers = _as_json(batch.headers)
-    visit = Visit(_target(batch, item), params, body, headers, batch.visitor, batch.policy)
+    visit = Visit(_target(batch, item), params, body, headers, batch.key, batch.policy)
     try:
         index = await index_of(service, catalog, visit)
         if not header.keys() <= _ITEM_PARAMS:
@@ -149,10 +148,10 @@ async def _as_run(service: Service, batch: Visit, item: Item) -> Run:
             item.body = without_extension(body, "evenrank")
             item.has_extensions = True
         raise
-    visit.take_extensions(index.logged)
-    if visit.has_extensions:
-        item.body = wire.write_object(visit.body)
-    return await off_loop(size, Run, service, catalog, index, visit)
+    run = await off_loop(size, start, service, catalog, index, visit)
+    if run.visit.has_extensions:
+        item.body = wire.write_object(run.visit.body)
+    return run
 
 
 async def _check_allowed(

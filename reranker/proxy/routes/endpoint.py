@@ -1,6 +1,5 @@
 """`POST /_evenrank/rerank/NAME`: candidates in, fair order out, with no call to the cluster."""
 
-from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -8,17 +7,16 @@ from urllib.parse import unquote
 from aiohttp import web
 from multidict import CIMultiDict
 
-from indexer.errors import EvenrankError
-from reranker.proxy.cluster.upstream import POLICY_HEADER
+from reranker.proxy.cluster.upstream import KEY_HEADER, POLICY_HEADER
 from reranker.proxy.protocol.body import check_size, off_loop, read_body, text_start
-from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
-from reranker.proxy.protocol.visit import Options
+from reranker.proxy.protocol.outcomes import Refused, Skipped
+from reranker.proxy.protocol.visit import Options, Visit, query_id_for
 from reranker.proxy.routes.admin import HOW_TO_BE_AN_OPERATOR, is_operator
 from reranker.proxy.routes.responses import respond
-from reranker.proxy.routes.searching import fail_if_strict
-from reranker.proxy.routes.single import visit_of
-from reranker.proxy.search.given import CALL, Call, Given
-from reranker.proxy.search.path import Run, fair_page
+from reranker.proxy.search import given
+from reranker.proxy.search.given import CALL, Call
+from reranker.proxy.search.path import OwnPage, attempt, fall_back
+from reranker.proxy.search.run import Page, Run
 from reranker.proxy.service import Service
 
 PREFIX = "/_evenrank/rerank/"
@@ -44,18 +42,26 @@ async def rerank(service: Service, request: web.BaseRequest) -> web.Response:
     except (ValueError, RecursionError, Skipped) as error:
         raise Refused(400, "bad_request", f"Cannot rerank: {error}") from error
 
-    visit = visit_of(request, name, {}, {"query": call.query or call.ids}, CIMultiDict())
-    visit.options = Options(call.query, call.draw, call.explain, call.policy, call.pin)
-    visit.ubi = call.ubi
-    visit.take_extensions(index.logged and service.settings.log.rerank_endpoint)
-    run = await off_loop(len(text), Run, service, catalog, index, visit)
-    run.breaker = nullcontext()  # it guards the cluster
+    is_logged = index.logged and service.settings.log.rerank_endpoint
+    visit = Visit(
+        target=name,
+        params={},
+        body={"query": call.query or call.ids},
+        headers=CIMultiDict(),
+        key=request.headers.get(KEY_HEADER),
+        policy=call.policy or request.headers.get(POLICY_HEADER),
+        options=Options(call.query, call.draw, call.explain, call.policy, call.pin),
+        ubi=call.ubi,
+        query_id=query_id_for(call.ubi) if is_logged else None,
+        brings_candidates=True,
+    )
+    run = await off_loop(len(text), Run.start, service, catalog, index, visit)
     content, status = await _answer(run, call)
     if visit.query_id:
         content["query_id"] = visit.query_id
     response = await respond(request, content, status)
     if index.has_choices:
-        response.headers[POLICY_HEADER] = run.record.policy
+        response.headers[POLICY_HEADER] = run.policy
     return response
 
 
@@ -67,21 +73,15 @@ def _parse(text: bytes) -> Call:
 
 
 async def _answer(run: Run, call: Call) -> tuple[dict[str, Any], str]:
-    try:
-        page, report, status = await fair_page(run, partial(Given, call))
-    except NotReranked as outcome:
-        if outcome.reason == "cannot_rank":
-            raise Refused(400, "bad_request", f"Cannot rerank: {outcome.detail}") from None
-        if isinstance(outcome, Degraded):
-            fail_if_strict(run, outcome)
-        ids = call.ids[call.start : call.start + call.size]
-        shown = list(map(str, ids)) if run.visit.query_id else None
-        if outcome.reason == "control":
-            with suppress(EvenrankError):
-                run.record.engines_window = Given(call, run, run.record.ranker).candidates()
-        run.service.record(run.record.ended(outcome, shown, call.start))
-        return {"ids": ids, **run.report(outcome)}, outcome.header
-    if run.record.ranker.settings.shadow:
-        shadow = Skipped("shadow")
-        return page.response | report | run.report(shadow), shadow.header
-    return page.response | report, status
+    outcome = await attempt(run, partial(given.fair_page, call))
+    if isinstance(outcome, Page):
+        report = run.report(outcome.ranked)
+        if run.ranker.settings.shadow:
+            shadow = Skipped("shadow")
+            return outcome.response | report | run.report(shadow), shadow.header
+        return outcome.response | report, outcome.ranked.header
+    ids = call.ids[call.start : call.start + call.size]
+    shown = list(map(str, ids)) if run.visit.query_id else None
+    window = await given.as_sent(call, run) if shown and outcome.reason == "control" else None
+    outcome = fall_back(run, outcome, OwnPage(shown, call.start, window=window))
+    return {"ids": ids, **run.report(outcome)}, outcome.header

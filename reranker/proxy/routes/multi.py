@@ -18,13 +18,15 @@ from reranker.proxy.cluster.pool import Headers, Reply
 from reranker.proxy.cluster.upstream import address
 from reranker.proxy.protocol import wire
 from reranker.proxy.protocol.body import off_loop, read_start
-from reranker.proxy.protocol.outcomes import Degraded, Refused, Skipped
+from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.routes.batch import LAYOUT, Item, ItemStatus, prepare, read_batch
 from reranker.proxy.routes.filter_path import filtered
 from reranker.proxy.routes.relay import relay
 from reranker.proxy.routes.responses import begin_stream, cut_on_fault, respond, write
-from reranker.proxy.routes.searching import FairAnswer, engines_answer, fair_answer, pass_on
+from reranker.proxy.routes.searching import engines_answer, fair_answer, pass_on
+from reranker.proxy.search.path import attempt
+from reranker.proxy.search.run import Page
 from reranker.proxy.service import Service
 
 AT_ONCE = 8
@@ -32,6 +34,7 @@ PART_ITEMS = 16
 PART_HITS = 2000  # a part ends with the item that takes it to this many
 HELD_BYTES = 8 << 20  # a longer answer is streamed
 _WORST_FIRST = ("degraded", "closest", "skipped", "single_group", "fair", "already_fair")
+Outcome = Page | NotReranked | None  # None for a search that is not ours
 
 
 class _Responses(msgspec.Struct):
@@ -125,10 +128,10 @@ class _MultiAnswer:
     async def _answer(self, part: list[Item]) -> bytes:
         for item in part:
             await prepare(self._service, self._batch, item)
-        await _rerank(part)
+        tried = list(zip(part, await _rerank(part), strict=True))
         # What is left goes as one batch, so that its errors have the engine's own shape.
-        rest = [item for item in part if not isinstance(item.outcome, FairAnswer)]
-        theirs = []
+        rest = [item for item, outcome in tried if not isinstance(outcome, Page)]
+        theirs, started = [], time.perf_counter()
         if rest:
             params = {k: v for k, v in self._batch.params.items() if k not in LAYOUT}
             body = await self._ask_engine(rest, params)
@@ -138,8 +141,8 @@ class _MultiAnswer:
                 self._statuses.append(Degraded("unreadable_json").header)
                 body = await self._ask_engine(part, self._batch.params)
                 return _inside_the_list(body)
-        answers = iter(theirs)
-        return await self._laid_out([self._response(item, answers) for item in part])
+        answers, seconds = iter(theirs), time.perf_counter() - started
+        return await self._laid_out([self._response(*each, answers, seconds) for each in tried])
 
     async def _ask_engine(self, items: list[Item], params: dict[str, str]) -> bytes:
         async def send(bodies: list[bytes]) -> Reply:
@@ -154,16 +157,18 @@ class _MultiAnswer:
         self._headers = reply.headers
         return reply.body
 
-    def _response(self, item: Item, theirs: Iterator[msgspec.Raw]) -> Any:
-        if isinstance(item.outcome, FairAnswer):
-            self._statuses.append(item.outcome.status)
-            self._headers = self._headers or item.outcome.headers
-            return {**item.outcome.response, "status": 200}
-        if not (item.run and item.outcome):
+    def _response(
+        self, item: Item, outcome: Outcome, theirs: Iterator[msgspec.Raw], seconds: float
+    ) -> Any:
+        if not (item.run and outcome):
             return next(theirs)
+        if isinstance(outcome, Page):
+            self._statuses.append(outcome.ranked.header)
+            self._headers = self._headers or outcome.headers
+            return {**fair_answer(item.run, outcome), "status": 200}
         answer = bytes(next(theirs))
         reply = Reply(msgspec.json.decode(answer, type=ItemStatus).status, CIMultiDict(), answer)
-        status, content = engines_answer(item.run, item.outcome, reply)
+        status, content = engines_answer(item.run, outcome, reply, seconds)
         self._statuses.append(status)
         return msgspec.Raw(content) if isinstance(content, bytes) else content
 
@@ -191,16 +196,18 @@ def _inside_the_list(text: bytes) -> bytes:
     return text[text.find(b"[") + 1 : text.rfind(b"]")] if b"[" in text else b""
 
 
-async def _rerank(items: list[Item]) -> None:
-    waiting = deque(items)
+async def _rerank(items: list[Item]) -> list[Outcome]:
+    outcomes: list[Outcome] = [None] * len(items)
+    waiting = deque(enumerate(items))
 
     async def work() -> None:
         try:
             while waiting:
-                item = waiting.popleft()
+                at, item = waiting.popleft()
                 if item.run:
-                    item.outcome = await fair_answer(item.run)
+                    outcomes[at] = await attempt(item.run)
         finally:
             waiting.clear()  # after a refusal, such as a 429, start no more
 
     await asyncio.gather(*(work() for _ in range(min(AT_ONCE, len(items)))))
+    return outcomes

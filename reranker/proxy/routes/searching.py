@@ -1,43 +1,31 @@
-"""What `_search` and each item of `_msearch` share: try for a fair page, else use the engine's."""
+"""What `_search` and each item of `_msearch` share: its index, and the body of its answer."""
 
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from reranker.impressions import UNREADABLE
-from reranker.proxy.cluster.breaker import Throttled
-from reranker.proxy.cluster.pool import Headers, Reply
+from reranker.proxy.cluster.pool import Reply
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.protocol.body import off_loop
-from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
+from reranker.proxy.protocol.outcomes import NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.protocol.wire import parse_object, write_object
 from reranker.proxy.routes.responses import with_extensions
-from reranker.proxy.search import sources
 from reranker.proxy.search.answers import ONE_LEVEL, shown_ids
-from reranker.proxy.search.path import Run, fair_page
+from reranker.proxy.search.path import OwnPage, fall_back
+from reranker.proxy.search.run import Page, Run
 from reranker.proxy.service import Service
 
-# Visitors saw these pages, so the log says who else was in the running.
-_AUDITED_SKIPS = ("sort", "control")
 MOST_POINTS_IN_TIME = 1024
 _WHICH_INDICES = {
     "size": 0,
     "terminate_after": 1,
     "aggs": {"indices": {"terms": {"field": "_index", "size": 1000}}},
 }
-
-
-@dataclass(slots=True)
-class FairAnswer:
-    response: dict[str, Any]
-    status: str  # as the header has it
-    headers: Headers | None
 
 
 async def index_of(service: Service, catalog: Catalog, visit: Visit) -> FairIndex:
@@ -60,63 +48,33 @@ async def index_of(service: Service, catalog: Catalog, visit: Visit) -> FairInde
         target = known[pit_hash] = ",".join(bucket["key"] for bucket in buckets)
     if not target:
         raise Skipped("pit")
-    return await catalog.reached_by(target)
+    held = set(target.split(","))
+    reached = [name for name in catalog.indices if held & service.indices_behind(name)]
+    return await catalog.reached_by(reached[0] if len(reached) == 1 else target)
 
 
-async def fair_answer(run: Run) -> FairAnswer | NotReranked:
-    """A fair page, or the reason to ask for the engine's own."""
-    try:
-        page, report, status = await fair_page(run, sources.live)
-    except NotReranked as outcome:
-        # The engine's own errors are the caller's to see, whatever the operator chose.
-        if isinstance(outcome, Degraded) and outcome.reason != "engine_error":
-            fail_if_strict(run, outcome)
-        run.fell_back_at = time.perf_counter()
-        # Its traceback holds the run, which will hold it: a cycle that only the collector frees.
-        return outcome.with_traceback(None)
-    except Throttled:
-        run.service.record(run.record.ended(Degraded("cluster_busy"), None, 0))
-        raise
-    page.response["took"] = int(sum(run.record.seconds.values()) * 1000)
-    response = with_extensions(page.response, run.visit.query_id, evenrank=report)
-    return FairAnswer(response, status, page.headers)
+def start(service: Service, catalog: Catalog, index: FairIndex, visit: Visit) -> Run:
+    return Run.start(service, catalog, index, visit.with_extensions_read(index.logged))
 
 
-def engines_answer(run: Run, outcome: NotReranked, reply: Reply) -> tuple[str, Any]:
-    """Account for the engine's own answer. Return the status and the content to send."""
-    visit = run.visit
-    if isinstance(outcome, Degraded):
-        seconds = time.perf_counter() - run.fell_back_at
-        run.service.breakers[run.index.name].saw(outcome, reply, seconds, run.server.deadline)
-    if reply.code != 200:
-        outcome = Skipped("engine_error")
-    elif isinstance(outcome, Degraded):
-        fail_if_strict(run, outcome)
-    content: Any = reply.body
-    shown = None
+def fair_answer(run: Run, page: Page) -> dict[str, Any]:
+    response = page.response | {"took": int(sum(run.watch.seconds.values()) * 1000)}
+    return with_extensions(response, run.visit.query_id, evenrank=run.report(page.ranked))
+
+
+def engines_answer(run: Run, outcome: NotReranked, reply: Reply, seconds: float) -> tuple[str, Any]:
+    """Fall back on `reply`, which took `seconds`. Returns the status and the content to send."""
+    visit, response, shown = run.visit, None, None
     if reply.code == 200 and (visit.query_id or run.index.has_choices):
         with suppress(*UNREADABLE):  # not JSON, or a document with comments in it
             response = ONE_LEVEL.decode(reply.body)
-            shown = shown_ids(response, visit.id_field) if run.index.logged else None
-            ours = {"evenrank": run.report(outcome)} if run.index.has_choices else {}
-            content = with_extensions(response, visit.query_id, **ours)
-
-    run.record.ended(outcome, shown or None, _least_offset(visit))
-    run.is_after_the_answer = True
-    if outcome.reason == "shadow":
-        run.service.in_background(_in_shadow(run))
-    elif shown and outcome.reason in _AUDITED_SKIPS:
-        run.service.in_background(_record_with_window(run))
-    else:
-        run.service.record(run.record)
-    return outcome.header, content
-
-
-def fail_if_strict(run: Run, outcome: Degraded) -> None:
-    if run.server.on_error == "fail":
-        run.service.record(run.record.ended(outcome, None, 0))
-        message = f"The search could not be ranked fairly ({outcome.reason})."
-        raise Refused(503, "not_fair", message, outcome.header)
+    if response is not None and run.index.logged:
+        shown = shown_ids(response, visit.id_field) or None
+    outcome = fall_back(run, outcome, OwnPage(shown, _least_offset(visit), reply, seconds))
+    if response is None:
+        return outcome.header, reply.body
+    ours = {"evenrank": run.report(outcome)} if run.index.has_choices else {}
+    return outcome.header, with_extensions(response, visit.query_id, **ours)
 
 
 def without_extension(body: dict[str, Any], name: str) -> bytes:
@@ -152,23 +110,3 @@ def _least_offset(visit: Visit) -> int:
     if "search_after" in visit.body:
         return visit.count("size", 10) or 0
     return visit.count("from", 0) or 0
-
-
-async def _in_shadow(run: Run) -> None:
-    try:
-        await fair_page(run, sources.Shadow)
-        return
-    except NotReranked as outcome:
-        run.record.outcome = outcome
-    except Refused as refusal:
-        run.record.outcome = Degraded(refusal.kind, str(refusal))
-    if run.record.shown and run.record.outcome.reason in _AUDITED_SKIPS:
-        await _record_with_window(run)
-    else:
-        run.service.record(run.record)
-
-
-async def _record_with_window(run: Run) -> None:
-    with suppress(NotReranked, Refused):  # the page itself is still worth its record
-        run.record.engines_window = await sources.engines_window(run, run.record.ranker)
-    run.service.record(run.record)

@@ -1,6 +1,7 @@
 """`_search` and `_search/template`."""
 
 import re
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -24,15 +25,16 @@ from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.routes.relay import relay
 from reranker.proxy.routes.responses import respond, with_extensions
 from reranker.proxy.routes.searching import (
-    FairAnswer,
     engines_answer,
     fair_answer,
     index_of,
     pass_on,
+    start,
     without_extension,
 )
 from reranker.proxy.search.answers import ONE_LEVEL
-from reranker.proxy.search.path import Run
+from reranker.proxy.search.path import OwnPage, attempt, fall_back
+from reranker.proxy.search.run import Page, Run
 from reranker.proxy.service import Service
 
 LARGE_PAGE = 500  # more hits than this are an export, not something that a visitor sees
@@ -60,9 +62,9 @@ async def search(
         check_size(len(text), limit)
         params, text, headers = unpack(request, text)
         body = await off_loop(len(text), wire.parse_object, text)
-        visit = visit_of(request, route.target, params, body, headers)
         if route.endpoint == "_search/template":
-            visit.body = await _rendered(service, params, visit.body, headers)
+            body = await _rendered(service, params, body, headers)
+        visit = visit_of(request, route.target, params, body, headers)
     except Skipped as skipped:
         with suppress(Skipped):
             index = await catalog.reached_by(route.target)
@@ -73,27 +75,26 @@ async def search(
     except Skipped as skipped:
         return await _answer_other_index(service.upstream, request, visit, skipped)
 
-    visit.take_extensions(index.logged)
-    run = await off_loop(len(text), Run, service, catalog, index, visit)
+    run = await off_loop(len(text), start, service, catalog, index, visit)
     response = await _answer(run, request, sent)
     if index.has_choices and not response.prepared:
-        response.headers[POLICY_HEADER] = run.record.policy
+        response.headers[POLICY_HEADER] = run.policy
     return response
 
 
 async def _answer(run: Run, request: web.BaseRequest, sent: bytes) -> web.StreamResponse:
     service, visit = run.service, run.visit
-    outcome = await fair_answer(run)
-    if isinstance(outcome, FairAnswer):
-        return await respond(
-            request, outcome.response, outcome.status, headers=outcome.headers, params=visit.params
-        )
+    outcome = await attempt(run)
+    if isinstance(outcome, Page):
+        content, status = fair_answer(run, outcome), outcome.ranked.header
+        return await respond(request, content, status, headers=outcome.headers, params=visit.params)
     is_export = (visit.count("size", 0) or 0) > LARGE_PAGE
     if is_export and isinstance(outcome, Skipped) and not visit.has_extensions:
-        service.record(run.record.ended(outcome, None, 0))
+        fall_back(run, outcome, OwnPage(None, 0))
         return await relay(service.upstream, request, body=sent, status=outcome.header)
+    started = time.perf_counter()
     reply = await _ask_as_sent(service.upstream, request, visit, sent)
-    status, content = engines_answer(run, outcome, reply)
+    status, content = engines_answer(run, outcome, reply, time.perf_counter() - started)
     return await _respond_as_engine(request, visit, reply, content, status)
 
 
@@ -109,9 +110,9 @@ async def _answer_other_index(
     reply, lost_ubi = await pass_on(send, [without_extension(visit.body, "evenrank")])
     content: Any = reply.body
     if lost_ubi and reply.code == 200:
-        visit.take_extensions(logged=False)
+        query_id = visit.with_extensions_read(logged=False).query_id
         with suppress(*UNREADABLE):
-            content = with_extensions(ONE_LEVEL.decode(content), visit.query_id)
+            content = with_extensions(ONE_LEVEL.decode(content), query_id)
     return await _respond_as_engine(request, visit, reply, content, skipped.header)
 
 
@@ -147,8 +148,8 @@ def visit_of(
     body: dict[str, Any],
     headers: Headers,
 ) -> Visit:
-    visitor, policy = request.headers.get(KEY_HEADER), request.headers.get(POLICY_HEADER)
-    return Visit(target, params, body, headers, visitor, policy)
+    key, policy = request.headers.get(KEY_HEADER), request.headers.get(POLICY_HEADER)
+    return Visit(target, params, body, headers, key, policy)
 
 
 def unpack(request: web.BaseRequest, text: bytes) -> tuple[dict[str, str], bytes, Headers]:

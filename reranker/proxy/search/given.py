@@ -8,17 +8,19 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from indexer.basics.groups import check_categories, group_name
+from indexer.basics.groups import SEVERAL, Spellings, check_categories, group_name
 from indexer.errors import EvenrankError
 from reranker.config import MAX_WINDOW
 from reranker.core.candidates import Candidates, GroupValue
-from reranker.core.groups import Spellings
 from reranker.core.order import check_order
 from reranker.engine.hits import transformed
 from reranker.features import ENGINE_SCORE
-from reranker.proxy.indices.ranker import RELEVANCE, Gathered, Ranked, Ranker
+from reranker.impressions import Matches
+from reranker.proxy.indices.ranker import RELEVANCE, Gathered, Ranker
+from reranker.proxy.protocol.outcomes import Degraded, Refused
 from reranker.proxy.protocol.visit import Pins, Ubi
-from reranker.proxy.search.path import Page, Run, off_the_loop
+from reranker.proxy.search.run import Page, Run, off_the_loop
+from reranker.proxy.search.ways import check_policy_ranks, guarded
 
 QUICK_VALUES = 5000  # groups and features that can be read without holding up other requests
 
@@ -54,109 +56,132 @@ class Call(msgspec.Struct, forbid_unknown_fields=True):
 CALL = msgspec.json.Decoder(Call)
 
 
-class Given:
-    def __init__(self, call: Call, run: Run, ranker: Ranker) -> None:
-        self._call, self._run, self._ranker = call, run, ranker
-        self._ids = call.ids
-        self._window = call.candidates[: ranker.settings.window]
+async def fair_page(call: Call, run: Run) -> Page:
+    check_policy_ranks(run)
+    try:
+        async with guarded(run):
+            gathered = await _gather(call, run)
+            name = run.identity.in_books((), gathered.candidates.ids or ())
+            ranked = await run.rank(gathered, name)
+    except Degraded as fault:
+        if fault.reason != "cannot_rank":
+            raise
+        raise Refused(400, "bad_request", f"Cannot rerank: {fault.detail}") from None
+    order: list[int] = [] if run.ranker.settings.shadow else ranked.order.tolist()
+    order += range(len(order), len(call.candidates))
+    ids = [call.candidates[at].id for at in order[call.start : call.start + call.size]]
+    shown = list(map(str, ids)) if run.visit.query_id else None
+    return Page(ranked, call.start, call.size, shown, {"ids": ids}, matches=_matches(call, run))
 
-    async def gather(self) -> Gathered:
-        self._run.check_policy_ranks()
-        if len(set(self._ids)) < len(self._ids):
-            raise EvenrankError("Two candidates have the same id.")
-        counts_matches = self._ranker.settings.shares == "matches"
-        if counts_matches and self._window and not self._call.matches:
-            raise EvenrankError(
-                'The settings have shares = "matches". Send how many documents of each group '
-                'matched, as "matches": {"a": 120, "b": 30}.'
-            )
-        is_large = sum(_values_in(c.group) + len(c.features) for c in self._window) > QUICK_VALUES
-        candidates = await off_the_loop(self.candidates) if is_large else self.candidates()
-        if not (self._ranker.model or RELEVANCE in self._ranker.features):
-            _check_best_first(candidates)
-        shares = self._call.matches if counts_matches else None
-        return Gathered(candidates, shares, is_from_caller=True, is_large=is_large)
 
-    async def fetch_page(self, ranked: Ranked) -> Page:
-        call = self._call
-        order: list[int] = [] if self._ranker.settings.shadow else ranked.order.tolist()
-        order += range(len(order), len(self._ids))
-        ids = [self._ids[at] for at in order[call.start : call.start + call.size]]
-        shown = list(map(str, ids)) if self._run.visit.query_id else None
-        return Page(call.start, call.size, shown, {"ids": ids})
+async def as_sent(call: Call, run: Run) -> Candidates | None:
+    """The window of a call that was not reranked, for the log. None if it has a mistake."""
+    try:
+        return (await _gather(call, run)).candidates
+    except EvenrankError:
+        return None
 
-    def candidates(self) -> Candidates:
-        ids, pins = [str(candidate.id) for candidate in self._window], set(map(str, self._call.pin))
-        scores = np.array([candidate.score for candidate in self._window], dtype=np.float64)
-        outside = self._run.index.outside
-        groups = outside.look_up(ids) if outside else {}
-        attributes = self._ranker.settings.groups
-        sent = [attribute for attribute in attributes if attribute not in groups]
-        groups |= {attribute: self._groups(attribute, len(sent)) for attribute in sent}
-        return Candidates(
-            scores,
-            {attribute: groups[attribute] for attribute in attributes},
-            {ENGINE_SCORE: scores, **self._features()},
-            ids=ids,
-            text=self._call.query,
-            pinned=[place for place, docno in enumerate(ids) if docno in pins],
+
+async def _gather(call: Call, run: Run) -> Gathered:
+    ranker = run.ranker
+    window = call.candidates[: ranker.settings.window]
+    if len(set(call.ids)) < len(call.candidates):
+        raise EvenrankError("Two candidates have the same id.")
+    shares = call.matches if ranker.settings.shares == "matches" else None
+    if ranker.settings.shares == "matches" and window and not shares:
+        raise EvenrankError(
+            'The settings have shares = "matches". Send how many documents of each group '
+            'matched, as "matches": {"a": 120, "b": 30}.'
         )
+    values = sum(_values_in(c.group) + len(c.features) for c in window) + _values_in(shares)
+    if is_large := values > QUICK_VALUES:
+        candidates = await off_the_loop(_candidates, call, run)
+    else:
+        candidates = _candidates(call, run)
+    if not (ranker.model or RELEVANCE in ranker.features):
+        _check_best_first(candidates)
+    return Gathered(candidates, shares, is_from_caller=True, is_large=is_large)
 
-    def _features(self) -> dict[str, Any]:
-        ranker, features = self._ranker, {}
-        for name, definition in ranker.features.items():
-            sent_as = definition["field"] if name == RELEVANCE else name
-            if not all(sent_as in candidate.features for candidate in self._window):
-                if name == RELEVANCE or name in ranker.model_features:
-                    raise EvenrankError(
-                        "A candidate lacks one of the configured `features`. "
-                        "Send null for no value."
-                    )
-                continue
-            values = [candidate.features[sent_as] for candidate in self._window]
-            is_category = ranker.model is not None and name in ranker.model.categorical_features
-            has_text = any(isinstance(value, str) for value in values)
-            if (
-                has_text
-                and not is_category
-                and (name == RELEVANCE or name in ranker.model_features)
-            ):
-                raise EvenrankError("A candidate has text for a feature that must be a number.")
-            if is_category or has_text:
-                features[name] = np.array(
-                    [v if v is None else group_name(v) for v in values], object
+
+def _matches(call: Call, run: Run) -> Matches | None:
+    """The caller's counts, for the log, if they are by attribute."""
+    settings, counts = run.ranker.settings, call.matches
+    if not counts or (settings.intersect and len(settings.groups) > 1):
+        return None
+    groups = {name: each for name, each in counts.items() if isinstance(each, dict)}
+    groups = groups or {settings.groups[0]: {g: n for g, n in counts.items() if isinstance(n, int)}}
+    return Matches(max(sum(each.values()) for each in groups.values()), groups)
+
+
+def _candidates(call: Call, run: Run) -> Candidates:
+    ranker, outside = run.ranker, run.index.outside
+    window, attributes = call.candidates[: ranker.settings.window], ranker.settings.groups
+    ids, pins = [str(candidate.id) for candidate in window], set(map(str, call.pin))
+    scores = np.array([candidate.score for candidate in window], dtype=np.float64)
+    groups = outside.look_up(ids) if outside else {}
+    sent = [attribute for attribute in attributes if attribute not in groups]
+    groups |= {attribute: _groups(window, ranker, attribute, len(sent)) for attribute in sent}
+    return Candidates(
+        scores,
+        {attribute: groups[attribute] for attribute in attributes},
+        {ENGINE_SCORE: scores, **_features(window, ranker)},
+        ids=ids,
+        text=run.visit.text,
+        pinned=[place for place, docno in enumerate(ids) if docno in pins],
+    )
+
+
+def _features(window: list[Candidate], ranker: Ranker) -> dict[str, Any]:
+    features = {}
+    for name, definition in ranker.features.items():
+        sent_as = definition["field"] if name == RELEVANCE else name
+        if not all(sent_as in candidate.features for candidate in window):
+            if name == RELEVANCE or name in ranker.model_features:
+                raise EvenrankError(
+                    "A candidate lacks one of the configured `features`. Send null for no value."
                 )
-            elif "field" in definition:
-                transform = definition.get("transform", "none")
-                features[name] = transformed(np.array(values, np.float64), transform)
-            else:  # a clause that does not match scores 0
-                features[name] = np.nan_to_num(np.array(values, np.float64))
-        return features
+            continue
+        values = [candidate.features[sent_as] for candidate in window]
+        is_category = ranker.model is not None and name in ranker.model.categorical_features
+        has_text = any(isinstance(value, str) for value in values)
+        if has_text and not is_category and (name == RELEVANCE or name in ranker.model_features):
+            raise EvenrankError("A candidate has text for a feature that must be a number.")
+        if is_category or has_text:
+            features[name] = np.array([v if v is None else group_name(v) for v in values], object)
+        elif "field" in definition:
+            transform = definition.get("transform", "none")
+            features[name] = transformed(np.array(values, np.float64), transform)
+        else:  # a clause that does not match scores 0
+            features[name] = np.nan_to_num(np.array(values, np.float64))
+    return features
 
-    def _groups(self, attribute: str, attributes_sent: int) -> list[GroupValue]:
-        values = []
-        for candidate in self._window:
-            group = candidate.group
-            if group is msgspec.UNSET:
-                raise EvenrankError("A candidate has no `group`. Send null if it is unknown.")
-            if isinstance(group, dict) and attribute in group:
-                values.append(group[attribute])
-            elif isinstance(group, dict) or (group is not None and attributes_sent > 1):
-                raise EvenrankError("`group` must be an object with every configured attribute.")
-            else:
-                values.append(group)
-        if derived := self._ranker.settings.derived.get(attribute):
-            return derived.groups_of(derived.numbers(values))
-        spellings = Spellings()
-        groups = [spellings[value] for value in values]
-        check_categories(set(groups), "The candidates' `group`")
-        return groups
+
+def _groups(
+    window: list[Candidate], ranker: Ranker, attribute: str, attributes_sent: int
+) -> list[GroupValue]:
+    values = []
+    for candidate in window:
+        group = candidate.group
+        if group is msgspec.UNSET:
+            raise EvenrankError("A candidate has no `group`. Send null if it is unknown.")
+        if isinstance(group, dict) and attribute in group:
+            values.append(group[attribute])
+        elif isinstance(group, dict) or (group is not None and attributes_sent > 1):
+            raise EvenrankError("`group` must be an object with every configured attribute.")
+        else:
+            values.append(group)
+    if derived := ranker.settings.derived.get(attribute):
+        return derived.groups_of(derived.numbers(values))
+    spellings = Spellings()
+    groups = [spellings[value] for value in values]
+    check_categories(set(groups), "The candidates' `group`")
+    return groups
 
 
 def _values_in(group: object) -> int:
-    if isinstance(group, dict):
-        return sum(map(_values_in, group.values()))
-    return len(group) if isinstance(group, list) else 1
+    if isinstance(group, dict | list):
+        return sum(map(_values_in, group.values() if isinstance(group, dict) else group))
+    return group.count(SEVERAL) + 1 if isinstance(group, str) else 1
 
 
 def _check_best_first(candidates: Candidates) -> None:

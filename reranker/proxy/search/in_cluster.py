@@ -1,6 +1,7 @@
-"""What the sources that search the cluster share: from the engine's hits to candidates."""
+"""A search that is reranked against the cluster, and the step from its hits to candidates."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,33 +11,64 @@ import numpy as np
 from reranker.core.candidates import Candidates
 from reranker.core.measures import Floats, discounts
 from reranker.engine.groups import is_hash
-from reranker.engine.hits import Identity
+from reranker.engine.hits import Document
 from reranker.proxy.indices.inspection import Layout
-from reranker.proxy.indices.ranker import Gathered, Ranker
+from reranker.proxy.indices.ranker import Gathered, Ranked
 from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.search import Search, both
-from reranker.proxy.protocol.sorts import Sort
-from reranker.proxy.protocol.wire import write_object
-from reranker.proxy.search import matches
-from reranker.proxy.search.answers import LISTED_HITS, Answer, Listed, PageHit, ask, object_id
-from reranker.proxy.search.path import Run
+from reranker.proxy.protocol.sorts import SCORE, Sort
+from reranker.proxy.search.answers import (
+    LISTED_HITS,
+    Answer,
+    AnyHit,
+    Listed,
+    Parsed,
+    ask,
+    object_id,
+)
+from reranker.proxy.search.run import Run
 
 # Elasticsearch scores pinned hits at about 1.7e38. A boost around them may scale that down.
 PINNED_SCORE = 1e30
 
 
 class InCluster:
-    def __init__(self, run: Run, ranker: Ranker, search: Search, layout: Layout) -> None:
-        self.run, self.ranker, self.search, self.layout = run, ranker, search, layout
-        self.upstream, self.visit = run.service.upstream, run.visit
-        self.reader = layout.readers[ranker.name]
-        self.sort = search.sort or Sort()
-        self.pins = set(map(str, run.visit.options.pin))
-        self.id_field = run.visit.id_field if run.index.logged else None
-        self.reports_ids = run.index.logged or ranker.explains(run.visit) or ranker.needs_ids
+    """What is known before the first request. Nothing changes it afterwards."""
+
+    def __init__(self, run: Run, search: Search, layout: Layout) -> None:
+        ranker, visit = run.ranker, run.visit
         if "pit" not in search.body:
             # Replicas score and break ties differently; every request must see the same ones.
-            search.params.setdefault("preference", run.draw)
+            search = replace(search, params={"preference": run.identity.draw} | search.params)
+        self.run, self.ranker, self.visit = run, ranker, visit
+        self.search, self.layout, self.settings = search, layout, ranker.settings
+        self.reader = layout.readers[ranker.name]
+        self.sort = search.sort or Sort()
+        self.pins = set(map(str, visit.options.pin))
+        self.id_field = visit.id_field if run.index.logged else None
+        self.reports_ids = run.index.logged or ranker.explains(visit) or ranker.needs_ids
+        self.counts_matches = ranker.settings.shares == "matches"
+
+    @property
+    def can_be_split(self) -> bool:
+        """Whether it may be sent more than once, and with other display options."""
+        search = self.search
+        return search.can_be_split() and not self.layout.may_run_pipeline(search.pipeline())
+
+    async def ask(
+        self,
+        params: dict[str, str],
+        body: dict[str, Any],
+        decoder: "msgspec.json.Decoder[Parsed[AnyHit]]",
+    ) -> Answer[AnyHit]:
+        return await ask(self.run.service.upstream, self.visit, params, body, decoder)
+
+    def name_in_books(self, window: Sequence[Listed]) -> str:
+        sorted_by = [field for field in self.sort.fields[: self.sort.leading + 1] if field != SCORE]
+        return self.run.identity.in_books(sorted_by, (hit.id for hit in window))
+
+    async def rank(self, gathered: Gathered, window: Sequence[Listed]) -> Ranked:
+        return await self.run.rank(gathered, self.name_in_books(window))
 
     def ids(self, hits: Sequence[Listed]) -> list[str] | None:
         if not self.reports_ids:
@@ -48,10 +80,11 @@ class InCluster:
     def is_pinned(self, hit: Listed) -> bool:
         return hit.id in self.pins or (hit.score or 0.0) >= PINNED_SCORE
 
-    def check_indices(self, hits: Sequence[Identity]) -> None:
+    def check_indices(self, hits: Sequence[Document]) -> None:
         """A pattern may reach other indices too."""
         if hits and self.visit.target != self.run.index.name and self.layout.indices:
-            ours = [hit.index in self.layout.indices for hit in hits]
+            known = self.run.service.indices_behind(self.run.index.name)
+            ours = [hit.index in known for hit in hits]
             # A model knows nothing of other indices' documents; a policy only needs their groups.
             if not (all(ours) if self.ranker.model else any(ours)):
                 raise Skipped("other_indices")
@@ -92,17 +125,6 @@ class InCluster:
         ranks = np.array(preference or range(len(hits)), np.int64)
         return Gathered(candidates, shares, worth_by_rank=discounts(len(hits))[ranks])
 
-    def with_hits(self, answer: Answer[Any], hits: list[PageHit]) -> dict[str, Any]:
-        """The window's answer, as the answer for the page `hits`."""
-        response = answer.with_hits(hits)
-        if self.ranker.settings.shares == "matches":
-            matches.remove_from(response)
-        # After a cursor, the engine's best score is that of the hits which are left.
-        is_of_the_page = self.search.cursor and not self.search.asks_for("track_scores")
-        if is_of_the_page and bytes(response["hits"].get("max_score", b"null")) != b"null":
-            response["hits"]["max_score"] = hits[0]["_score"] if hits else None
-        return response
-
     async def check_groups_arrived(self, candidates: Candidates) -> None:
         """A role that masks or hides the group must not pass for a window with one group."""
         for attribute in self.reader.in_index:
@@ -123,16 +145,16 @@ class InCluster:
         if location.in_source:  # `exists` does not look into nested fields
             return True
         query = {"exists": {"field": location.path}}
-        body = self.reader.request(self.beside({"query": query, "size": 10}), "")
-        answer = await ask(self.upstream, self.visit, self.params_beside(), body, LISTED_HITS)
+        body = self.reader.request(self.own_body({"query": query, "size": 10}), "")
+        answer = await self.ask(self.own_params(), body, LISTED_HITS)
         return any(location.path in hit.fields for hit in answer.hits)
 
-    def beside(self, body: dict[str, Any]) -> dict[str, Any]:
+    def own_body(self, body: dict[str, Any]) -> dict[str, Any]:
         """A search of our own, in the caller's point in time if there is one."""
         pit = {"pit": self.search.body["pit"]} if "pit" in self.search.body else {}
         return {**body, **pit, "track_total_hits": False}
 
-    def params_beside(self) -> dict[str, str]:
+    def own_params(self) -> dict[str, str]:
         """The parameters for a search of our own: the caller's shards, and no pipeline."""
         same = ("preference", "routing", "ignore_unavailable", "expand_wildcards")
         params = {name: self.search.params[name] for name in same if name in self.search.params}
@@ -141,24 +163,7 @@ class InCluster:
         return params | self.reader.params
 
 
-def position_after(cursor: list[Any], hits: Sequence[Listed]) -> int | None:
-    """Where a walk goes on, if `cursor` is the sort values of one of `hits`."""
-    values = msgspec.json.decode(write_object(cursor))
-    for position in range(len(hits), 0, -1):
-        if hits[position - 1].sort == values:
-            return position
-    return None
-
-
-def put_in_place(hit: PageHit, place: Listed) -> PageHit:
-    """Give a hit its position's score and sort values, so that scores fall and cursors work."""
-    hit["_score"] = place.score
-    if place.sort is not None:
-        hit["sort"] = place.sort
-    return hit
-
-
-def with_these_ids(hits: Sequence[Identity]) -> dict[str, Any]:
+def with_these_ids(hits: Sequence[Document]) -> dict[str, Any]:
     """A filter for exactly these documents. An id can repeat across indices and routings."""
     ids: dict[tuple[str, str | None], list[str]] = {}
     for hit in hits:

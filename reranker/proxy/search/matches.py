@@ -1,4 +1,4 @@
-"""Count the groups among all documents that match a search, for `shares = "matches"`."""
+"""Count the groups among all documents that match a search: for `shares`, and for the log."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,55 +6,74 @@ from typing import Any
 
 import msgspec
 
-from reranker.config import IndexSettings
 from reranker.core.groups import JOINER
 from reranker.engine.hits import WindowReader
+from reranker.impressions import Matches
 from reranker.proxy.search.answers import ONE_LEVEL
 
 NAME = "evenrank:matches"
 
 
-def with_counts(
-    body: dict[str, Any], reader: WindowReader, settings: IndexSettings
-) -> dict[str, Any]:
+def with_counts(body: dict[str, Any], reader: WindowReader, intersect: bool) -> dict[str, Any]:
     """Add the aggregation that counts each group's matches."""
     name = "aggregations" if "aggregations" in body else "aggs"
-    ours = counting(reader, body.get("post_filter"), settings.intersect)
+    ours = counting(reader, body.get("post_filter"), intersect)
     return {**body, name: {**body.get(name, {}), **ours}}
 
 
 def counting(reader: WindowReader, post_filter: Any, intersect: bool) -> dict[str, Any]:
     """The aggregation to add. Aggregations ignore `post_filter`, so it is repeated here."""
     counts: dict[str, Any] = {}
-    for position, source in reversed(list(enumerate(reader.in_index.values()))):
-        name, groups = f"{NAME}:{position}", source.aggregation()
-        counts = {name: {**groups, "aggs": counts}} if intersect else {name: groups, **counts}
+    within: dict[str, Any] = {}  # for intersections, the next attribute is counted in each group
+    for position, attribute in reversed(_countable(reader)):
+        name, groups = f"{NAME}:{position}", reader.in_index[attribute].aggregation()
+        counts[name] = groups | {"aggs": within} if within else groups
+        within = {name: counts[name]} if intersect else {}
     return {NAME: {"filter": post_filter or {"match_all": {}}, "aggs": counts}}
 
 
-def remove_from(response: dict[str, Any]) -> None:
+def without_counts(response: dict[str, Any]) -> dict[str, Any]:
     """Take our aggregation out of a response, and leave the caller's."""
-    theirs = ONE_LEVEL.decode(response.pop("aggregations"))
+    theirs = ONE_LEVEL.decode(response["aggregations"])
     del theirs[_find(theirs, NAME)]
-    if theirs:
-        response["aggregations"] = theirs
+    rest = {name: part for name, part in response.items() if name != "aggregations"}
+    return response | {"aggregations": theirs} if theirs else rest
 
 
 def counts_in(response: bytes, reader: WindowReader, intersect: bool) -> dict[str, Any]:
     """Our aggregation's result, as the policy's shares."""
-    aggregations = ONE_LEVEL.decode(ONE_LEVEL.decode(response)["aggregations"])
-    ours = msgspec.json.decode(aggregations[_find(aggregations, NAME)])
-    attributes = list(enumerate(reader.in_index))
-
-    def counted(chain: list[tuple[int, str]]) -> dict[str, int]:
-        totals: Counter[str] = Counter()
-        for names, count in _buckets(ours, chain, reader):
-            totals[JOINER.join(names)] += count
-        return dict(totals)
-
+    ours, attributes = _ours(response), _countable(reader)
     if intersect or len(attributes) == 1:
-        return counted(attributes)
-    return {name: counted([(position, name)]) for position, name in attributes}
+        return _counted(ours, attributes, reader)
+    return {name: _counted(ours, [(position, name)], reader) for position, name in attributes}
+
+
+def matches_in(response: bytes, reader: WindowReader) -> Matches:
+    """Our aggregation's result, for the log."""
+    ours = _ours(response)
+    groups = {name: _counted(ours, [(at, name)], reader) for at, name in _countable(reader)}
+    return Matches(ours["doc_count"], groups)
+
+
+def can_count(reader: WindowReader) -> bool:
+    return bool(_countable(reader))
+
+
+def _countable(reader: WindowReader) -> list[tuple[int, str]]:
+    """The attributes that an aggregation can read, each with a number to name it by."""
+    return list(enumerate(name for name, at in reader.groups.items() if not at.in_source))
+
+
+def _ours(response: bytes) -> Any:
+    aggregations = ONE_LEVEL.decode(ONE_LEVEL.decode(response)["aggregations"])
+    return msgspec.json.decode(aggregations[_find(aggregations, NAME)])
+
+
+def _counted(ours: Any, chain: list[tuple[int, str]], reader: WindowReader) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for names, count in _buckets(ours, chain, reader):
+        totals[JOINER.join(names)] += count
+    return dict(totals)
 
 
 def _buckets(

@@ -11,15 +11,15 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from reranker.engine.hits import Identity
+from reranker.engine.hits import Document, Identity
 from reranker.proxy.cluster.breaker import failure
 from reranker.proxy.cluster.upstream import address
-from reranker.proxy.indices.inspection import SEQ_NO, Key, shard_tag
+from reranker.proxy.indices.inspection import SEQ_NO, Key
 from reranker.proxy.protocol.outcomes import Skipped
 from reranker.proxy.protocol.search import DISPLAY, SUMMARIES, Search, both
-from reranker.proxy.search.answers import PAGE_HITS, Listed, PageHit, Parsed, ask
+from reranker.proxy.search.answers import PAGE_HITS, Listed, PageHit, Parsed
 from reranker.proxy.search.in_cluster import InCluster, with_these_ids
-from reranker.proxy.search.window import StaleWindow
+from reranker.proxy.search.lister import StaleWindow
 
 REST_SECONDS = 300.0  # after `_mget` is refused: some roles and gateways allow searches only
 _NEEDS_A_SEARCH = (DISPLAY - {"_source"}) | {"collapse", "pit"}
@@ -34,7 +34,7 @@ class _Documents(msgspec.Struct):
 
 
 _DOCUMENTS = msgspec.json.Decoder(_Documents)
-_IDENTITIES = msgspec.json.Decoder(Parsed[Identity])
+_IDENTITIES = msgspec.json.Decoder(Parsed[Document])
 
 
 def can_look_up(source: InCluster, key: Key | None) -> bool:
@@ -66,10 +66,8 @@ async def look_up(
         if hit.index not in layout.indices:
             return None
         routing = hit.routing
-        if key and not layout.is_one_shard:
-            routing = layout.routing_by_tag.get(shard_tag(hit))
-            if routing is None:
-                return None
+        if key and not layout.is_one_shard and routing is None:
+            return None
         requests.append({"_id": hit.id, "routing": routing} if routing else {"_id": hit.id})
         if "_source" in search.body:
             requests[-1]["_source"] = search.body["_source"]
@@ -77,7 +75,7 @@ async def look_up(
     params = {"realtime": "false", "preference": search.params["preference"]}
     path = address(f"/{source.visit.target}/_mget", params)
     body = msgspec.json.encode({"docs": requests})
-    reply = await source.upstream.search(path, source.visit.headers, body)
+    reply = await source.run.service.upstream.search(path, source.visit.headers, body)
     if reply.code == 429:
         raise failure(reply)
     documents = _DOCUMENTS.decode(reply.body).docs if reply.code == 200 else []
@@ -116,16 +114,15 @@ async def search_page(
     # A key may repeat, and the count shows whether it led to more documents than we want.
     is_counted = bool(key) and not search.collapse_field
     body.update(size=len(wanted), track_total_hits=is_counted)
-    answer = await ask(source.upstream, source.visit, params, body, _IDENTITIES)
+    answer = await source.ask(params, body, _IDENTITIES)
     if (answer.total or 0) > len(wanted):
         raise StaleWindow
 
-    def identity(hit: Identity) -> tuple[Any, ...]:
-        """As much of it as the window knows."""
-        version = hit.index, hit.seq_no, hit.primary_term
+    def identity(hit: Document) -> Identity:
+        """Less what a window that names its hits by a key cannot know."""
         if key is None:
-            return *version, hit.id, hit.routing
-        return (*version, hit.id) if key.is_id else version
+            return hit.identity
+        return msgspec.structs.replace(hit, id=hit.id if key.is_id else "", routing=None).identity
 
     on_display = PAGE_HITS.decode(answer.reply.body).hits.hits
     found = dict(zip(map(identity, answer.hits), on_display, strict=True))

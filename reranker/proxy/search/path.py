@@ -1,183 +1,121 @@
-"""The way of every search: `_search`, `_msearch`, shadow mode and the rerank endpoint."""
+"""How every search ends: with a fair page or with the engine's own, and with one record.
 
-import asyncio
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
-from dataclasses import dataclass
-from traceback import format_exception
-from typing import Any, Protocol, TypeVar
+`_search`, `_msearch` and the rerank endpoint each call `attempt`. If that gives no page, they get
+the engine's own order in their own way, and then call `fall_back`.
+"""
 
-from indexer.errors import EvenrankError
-from reranker.config import DEFAULT_POLICY, NO_POLICY
-from reranker.core.distribution import Floats
-from reranker.impressions import UNREADABLE
-from reranker.proxy.cluster.pool import Headers
-from reranker.proxy.indices.catalog import Catalog
-from reranker.proxy.indices.fair_index import FairIndex
-from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
-from reranker.proxy.ledgers import Showing
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from reranker.core.candidates import Candidates
+from reranker.proxy.cluster.breaker import Throttled
+from reranker.proxy.cluster.pool import Reply
+from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
-from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.search.draw import assign_policy, choose_draw, drawn_search
-from reranker.proxy.service import Service
+from reranker.proxy.search import ways
+from reranker.proxy.search.run import Page, Run
 from reranker.proxy.telemetry.impression_log import Record
 
-QUICK_TO_SCORE = 1000  # candidates
-Result = TypeVar("Result")
-# One thread, since a solve cannot be stopped. Those that wait for it past their deadline never run.
-_SOLVER = ThreadPoolExecutor(1, "solver")
+# Visitors saw these pages, so the log says who else was in the running.
+_AUDITED_SKIPS = ("sort", "control")
 
 
-class Run:
-    """One search on its way. A reload may replace the service's catalog, but not this one."""
+@dataclass(frozen=True, slots=True)
+class OwnPage:
+    """What the caller got in place of a fair page."""
 
-    def __init__(self, service: Service, catalog: Catalog, index: FairIndex, visit: Visit) -> None:
-        self.service, self.catalog, self.index, self.visit = service, catalog, index, visit
-        self.server = catalog.settings.server
-        self.draw = choose_draw(
-            visit.selection, visit.visitor, visit.options.draw, self.server, time.time()
-        )
-        self.record = Record(index, visit, index.rankers[DEFAULT_POLICY])
-        self.breaker: AbstractContextManager[None] = service.breakers[index.name]
-        self.is_after_the_answer = False  # the caller has had the engine's own
-        self._lap = self.fell_back_at = time.perf_counter()
-
-    def choose_policy(self) -> Ranker:
-        """The policy that the application names, or else the one that `split` gives."""
-        visit, index, record = self.visit, self.index, self.record
-        if visit.policy:
-            if visit.policy not in index.rankers and visit.policy != NO_POLICY:
-                names = ", ".join([*index.rankers, NO_POLICY])
-                raise Refused(400, "unknown_policy", f"No policy has that name. Policies: {names}.")
-            record.policy = visit.policy
-        elif index.settings.split:
-            # With no visitor to go by, the draw keeps one search's pages under one policy.
-            visitor = visit.visitor or visit.ubi.client_id or self.draw
-            record.policy, record.is_assigned = assign_policy(index.settings.split, visitor), True
-        # Under `none`, the index's own settings still say what the log should hold.
-        record.ranker = index.rankers.get(record.policy, record.ranker)
-        return record.ranker
-
-    def check_policy_ranks(self) -> None:
-        """Raise `Skipped` under the policy `none`."""
-        if self.record.policy == NO_POLICY:
-            raise Skipped("control" if self.record.is_assigned else "opted_out")
-
-    async def score(self, ranker: Ranker, gathered: Gathered) -> Floats:
-        if len(gathered.candidates) <= QUICK_TO_SCORE:
-            return ranker.score(gathered)
-        return await off_the_loop(ranker.score, gathered)
-
-    async def order(self, ranker: Ranker, gathered: Gathered, utilities: Floats) -> Ranked:
-        """By this search's own linear program, or by the prices of a ledger."""
-        if ranker.ledger is None:
-            if ranker.is_quick(gathered):
-                return ranker.order(gathered, utilities, self.draw)
-            return await off_the_loop(ranker.order, gathered, utilities, self.draw)
-        visit = self.visit
-        showing = Showing(
-            "rerank" if gathered.is_from_caller else "search",
-            drawn_search(self.draw, visit.target, visit.selection),
-            is_one_visitors=bool(visit.visitor) and visit.options.draw is None,
-        )
-        ranked = await self.service.ledgers.order(ranker, gathered, utilities, self.draw, showing)
-        if ranked.status == Degraded.status and self.server.on_error == "fail":
-            raise Degraded(ranked.reason or "")
-        return ranked
-
-    def report(self, outcome: Ranked | NotReranked) -> dict[str, Any]:
-        """`ext.evenrank`. Groups and features appear only in an explanation."""
-        report: dict[str, Any] = {"status": outcome.status}
-        if outcome.reason:
-            report["reason"] = outcome.reason
-        if self.index.has_choices:
-            report["policy"] = self.record.policy
-        if isinstance(outcome, Ranked):
-            report |= self.record.ranker.report(outcome, self.visit)
-        return report
-
-    def finish_stage(self, name: str) -> None:
-        started, self._lap = self._lap, time.perf_counter()
-        seconds = self.record.seconds
-        seconds[name] = seconds.get(name, 0.0) + self._lap - started
-
-
-@dataclass(slots=True)
-class Page:
-    """What the caller is shown: `size` positions of the order, from `offset`."""
-
-    offset: int
-    size: int
     shown: list[str] | None  # the ids, if the log wants them
-    response: dict[str, Any]
-    headers: Headers | None = None  # the engine's
+    offset: int
+    reply: Reply | None = None  # the engine's; a streamed export and the rerank endpoint have none
+    seconds: float = 0.0  # that the reply took
+    window: Candidates | None = None  # who was in the running, if that is known already
 
 
-class Source(Protocol):
-    """Where a search's candidates and its page come from."""
-
-    async def gather(self) -> Gathered: ...
-
-    async def fetch_page(self, ranked: Ranked) -> Page | None:
-        """None if the candidates have gone stale, and must be gathered again."""
-
-
-async def fair_page(
-    run: Run, open_source: Callable[[Run, Ranker], Source]
-) -> tuple[Page, dict[str, Any], str]:
-    """Choose a policy, gather candidates, score, order, fetch the page, and record.
-
-    Returns the page, `ext.evenrank` and the status.
-    Raises `NotReranked` if the engine's own answer should go out instead.
-    """
-    ranker = run.choose_policy()
-    source = open_source(run, ranker)
-    page = None
-    async with guarded(run):
-        while page is None:
-            gathered = await source.gather()
-            run.finish_stage("window")
-            utilities = await run.score(ranker, gathered)
-            ranked = await run.order(ranker, gathered, utilities)
-            run.finish_stage("rank")
-            page = await source.fetch_page(ranked)
-            run.finish_stage("page")
-    run.service.ledgers.book(ranked, page.offset, page.size)
-    run.service.record(run.record.ended(ranked, page.shown, page.offset))
-    return page, run.report(ranked), ranked.header
-
-
-async def off_the_loop(work: Callable[..., Result], *arguments: Any) -> Result:
-    """For large windows, so that other searches go on meanwhile. The kernels release the GIL."""
-    return await asyncio.get_running_loop().run_in_executor(_SOLVER, work, *arguments)
-
-
-@asynccontextmanager
-async def guarded(run: Run) -> AsyncIterator[None]:
-    """Keep to the deadline, and turn every fault into `Degraded`: fairness never stops search."""
-    with run.breaker, _faults_degrade():
-        async with asyncio.timeout(run.server.deadline):
-            yield
-
-
-@contextmanager
-def _faults_degrade() -> Iterator[None]:
+async def attempt(
+    run: Run, way: Callable[[Run], Awaitable[Page]] = ways.fair_page
+) -> Page | NotReranked:
+    """A fair page, which is booked and recorded; or the reason to use the engine's own."""
     try:
-        yield
-    except NotReranked:
+        page = await way(run)
+    except NotReranked as outcome:
+        # The engine's own errors are the caller's to see, whatever the operator chose.
+        if outcome.reason != "engine_error":
+            _fail_if_strict(run, outcome)
+        return outcome.with_traceback(None)  # which would keep every answer alive
+    except Throttled:
+        run.service.record(_record(run, Degraded("cluster_busy")))
         raise
-    except Refused as refusal:
-        if refusal.code != 502:
-            raise
-        # A gateway may hang up on our requests, and still accept the caller's own.
-        raise Degraded("engine_error", str(refusal.__cause__)) from refusal
-    except TimeoutError:
-        raise Degraded("deadline") from None
-    except EvenrankError as error:
-        raise Degraded("cannot_rank", str(error)) from error
-    except UNREADABLE as error:
-        raise Degraded("unreadable_json", str(error)) from error
-    except Exception as error:
-        raise Degraded("internal_error", "".join(format_exception(error))) from error
+    run.watch.finish("page")
+    _finish(run, _booked(run, page), may_ask=not run.visit.brings_candidates)
+    return page
+
+
+def fall_back(run: Run, outcome: NotReranked, own: OwnPage) -> NotReranked:
+    """Account for a page that was not ours. Returns what the caller is to be told."""
+    if own.reply and isinstance(outcome, Degraded):
+        breaker = run.service.breakers[run.index.name]
+        breaker.saw(outcome, own.reply, own.seconds, run.server.deadline)
+    if own.reply and own.reply.code != 200:
+        outcome = Skipped("engine_error")
+    _fail_if_strict(run, outcome)
+    record = _record(run, outcome)
+    record.shown, record.offset, record.engines_window = own.shown, own.offset, own.window
+    _finish(run, record, may_ask=own.reply is not None)
+    return outcome
+
+
+def _fail_if_strict(run: Run, outcome: NotReranked) -> None:
+    if isinstance(outcome, Degraded) and run.server.on_error == "fail":
+        run.service.record(_record(run, outcome))
+        message = f"The search could not be ranked fairly ({outcome.reason})."
+        raise Refused(503, "not_fair", message, outcome.header)
+
+
+def _record(run: Run, outcome: Ranked | NotReranked) -> Record:
+    visitor, seconds = run.identity.visitor, run.watch.seconds
+    return Record(
+        run.index, run.visit, run.ranker, run.policy, run.split, visitor, seconds, outcome
+    )
+
+
+def _booked(run: Run, page: Page) -> Record:
+    run.service.ledgers.book(page.ranked, page.offset, page.size)
+    record = _record(run, page.ranked)
+    record.shown, record.offset, record.matches = page.shown, page.offset, page.matches
+    return record
+
+
+def _finish(run: Run, record: Record, may_ask: bool) -> None:
+    """Record it now; or, if we `may_ask` the cluster what else the log should hold, after that."""
+    reason = record.outcome.reason
+    needs_window = reason == "shadow" or (record.shown and reason in _AUDITED_SKIPS)
+    if may_ask and (needs_window or _is_to_count(run, record)):
+        run.service.record_later(record, _completed(run, record))
+    else:
+        run.service.record(record)
+
+
+async def _completed(run: Run, record: Record) -> Record:
+    if record.outcome.reason == "shadow":
+        try:
+            record = _booked(run, await ways.shadow_page(run, record.shown))
+        except NotReranked as outcome:
+            record = replace(record, outcome=outcome)
+        except Refused as refusal:
+            record = replace(record, outcome=Degraded(refusal.kind, str(refusal)))
+    with suppress(NotReranked, Refused):  # the page itself is still worth its record
+        if record.shown and record.outcome.reason in _AUDITED_SKIPS:
+            record = replace(record, engines_window=await ways.engines_window(run))
+        if _is_to_count(run, record):
+            with run.service.counting.spending():
+                record = replace(record, matches=await ways.counted_matches(run))
+    return record
+
+
+def _is_to_count(run: Run, record: Record) -> bool:
+    """Whether this search is in the sample whose matches the log gets."""
+    if record.offset or record.matches or not (run.index.logged and record.shown):
+        return False
+    is_audited = isinstance(record.outcome, Ranked) or record.outcome.reason in _AUDITED_SKIPS
+    return is_audited and run.service.counting.has_room

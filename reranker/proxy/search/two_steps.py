@@ -1,21 +1,25 @@
-"""The quick source: a window with nothing to display, and then the page's documents alone."""
+"""The quick way: a window with nothing to display, and then the page's documents alone."""
 
-import weakref
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from reranker.core.candidates import Candidates
-from reranker.proxy.indices.inspection import Key, Layout
-from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
+from reranker.impressions import Matches
+from reranker.proxy.indices.inspection import Key
+from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.protocol.outcomes import Degraded
-from reranker.proxy.protocol.search import Search
+from reranker.proxy.protocol.search import DISPLAY, SUMMARIES
 from reranker.proxy.search import matches
-from reranker.proxy.search.answers import PAGE_HITS, Answer, Listed, ask, shown_ids
-from reranker.proxy.search.in_cluster import InCluster, position_after, put_in_place
+from reranker.proxy.search.answers import LISTED_HITS, PAGE_HITS, Answer, Listed, shown_ids
+from reranker.proxy.search.in_cluster import InCluster
 from reranker.proxy.search.lineup import Lineup
+from reranker.proxy.search.lister import Lister, StaleWindow
 from reranker.proxy.search.page import can_look_up, look_up, search_page
-from reranker.proxy.search.path import Page, Run
-from reranker.proxy.search.window import Lister, StaleWindow
+from reranker.proxy.search.paging import FairList, as_page, needs_own_summary, page_of
+from reranker.proxy.search.run import Page
+from reranker.proxy.search.ties import with_ties_sampled
+from reranker.proxy.search.top_ups import topped_up
 
 ATTEMPTS_BY_ID = 2
 # The parts of the window's answer that may reach the caller. None of them can hold a document.
@@ -23,121 +27,126 @@ _SAFE_PARTS = frozenset(
     {"took", "timed_out", "terminated_early", "num_reduce_phases", "phase_took", "pit_id"}
     | {"_shards", "_clusters", "hits", "aggregations", "suggest"}
 )
+_NOT_FOR_A_COUNT = DISPLAY | SUMMARIES | {"sort", "collapse", "rescore", "track_total_hits"}
+Result = TypeVar("Result")
 
 
-class TwoSteps(InCluster):
-    def __init__(self, run: Run, ranker: Ranker, search: Search, layout: Layout) -> None:
-        super().__init__(run, ranker, search, layout)
-        # For its helpers, so that no cycle keeps each answer alive until the collector runs.
-        self._weakly: InCluster = weakref.proxy(self)
-        # The cheap key comes first, and then `_id`, which always exists.
-        key = self._usable_key()
-        by_id: list[Key | None] = [None] * ATTEMPTS_BY_ID
-        self._keys = iter([key, *by_id] if key else by_id)
-        self._is_rescored = search.narrow_rescore() is not None
-        self._has_summaries = (
-            not run.is_after_the_answer
-            and search.start < ranker.settings.window
-            and not self._is_rescored
-            and search.has_plain_summaries()
-        )
+async def fair_page(source: InCluster) -> Page:
+    return await _by_any_key(source, _fair_page)
 
-    async def gather(self) -> Gathered:
-        settings = self.ranker.settings
-        while True:
-            with suppress(StaleWindow):
-                await self._fetch_window()
-                shares = settings.shares if isinstance(settings.shares, dict) else None
-                counted = None
-                if settings.shares == "matches":
-                    body = self._window.reply.body
-                    shares = counted = matches.counts_in(body, self.reader, settings.intersect)
-                lineup = Lineup(self._weakly, self._lister, self._window.hits[: settings.window])
-                self._lineup = lineup
-                await lineup.take_turns()
-                candidates = self.reader.candidates(lineup.candidates)
-                await self.check_groups_arrived(candidates)
-                retrieved = None
-                if await lineup.top_up(candidates, shares):
-                    retrieved = len(candidates)
-                    candidates = self.reader.candidates(lineup.candidates)
-                gathered = self.gathered(lineup.candidates, candidates, counted, self._is_rescored)
-                gathered.retrieved = retrieved
-                return gathered
 
-    async def engines_window(self) -> Candidates:
-        """The first hits as the engine lists them, for the log of a search that was skipped."""
-        while True:
-            with suppress(StaleWindow):
-                await self._fetch_window()
-                hits = self._window.hits[: self.ranker.settings.window]
-                found = self.reader.candidates(hits)
-                return Candidates(found.scores, found.groups, ids=self.ids(hits))
+async def ranking(source: InCluster) -> tuple[Ranked, Answer[Any]]:
+    """The order alone, for shadow mode, and the answer that it came from."""
 
-    async def fetch_page(self, ranked: Ranked) -> Page | None:
-        search = self.search
-        try:
-            start, places = await self._places()
-            order = ranked.order.tolist()
-            wanted = [self._lineup.occupant(start + n, at, order) for n, at in enumerate(places)]
-            hits = await self._documents(wanted) if wanted else []
-        except StaleWindow:
-            return None
-        hits = [put_in_place(hit, place) for hit, place in zip(hits, places, strict=True)]
+    async def rank(lister: Lister) -> tuple[Ranked, Answer[Any]]:
+        window = await _first_hits(lister)
+        return (await _rank(lister, window))[1], window
 
-        answer: Answer[Any] = self._window
-        response = self.with_hits(answer, hits)
-        if not (hits and self._has_summaries and response.keys() <= _SAFE_PARTS):
-            answer = await ask(self.upstream, self.visit, search.params, search.own_page, PAGE_HITS)
-            response = answer.with_hits(hits or answer.hits)
-        shown = self.ids(wanted)
-        if shown == []:
-            shown = shown_ids(response, self.id_field)
-        return Page(start, search.size, shown, response, answer.reply.headers)
+    return await _by_any_key(source, rank)
 
-    async def _fetch_window(self) -> None:
-        search, window = self.search, self.ranker.settings.window
-        try:
-            key = next(self._keys)
-        except StopIteration:
-            raise Degraded("index_changing") from None
-        self._can_look_up = can_look_up(self, key)
-        needs_tags = self._can_look_up and key is not None and not self.layout.is_one_shard
-        self._lister = Lister(self._weakly, key, needs_tags)
-        self._size = max(window, search.start + search.size if search.start < window else 0)
-        self._window = await self._lister.window(self._size, self._has_summaries)
-        self.check_indices(self._window.hits[:window])
 
-    async def _places(self) -> tuple[int, list[Listed]]:
-        """The page's first position, and the hits that the engine has there.
+async def engines_window(source: InCluster) -> Candidates:
+    """The first hits as the engine lists them, for the log of a search that was skipped."""
 
-        There are none if the engine's own page is the answer.
-        """
-        search, known = self.search, self._window.hits
-        start = position_after(search.cursor, known) if search.cursor else search.start
-        if start is None:  # the walk is past the window, or the index has changed under it
-            places = await self._lister.further(
-                {"search_after": search.cursor, "size": search.size}
-            )
-            positions = {self._lister.identity(hit): at for at, hit in enumerate(known)}
-            first = self._lister.identity(places[0]) if places else ()
-            return positions.get(first, len(known)), places
+    async def read(lister: Lister) -> Candidates:
+        hits = (await _first_hits(lister)).hits
+        found = source.reader.candidates(hits)
+        return Candidates(found.scores, found.groups, ids=source.ids(hits))
+
+    return await _by_any_key(source, read)
+
+
+async def count_matches(source: InCluster) -> Matches:
+    """For the log: a search of its own, with the caller's query and filters."""
+    search = source.search
+    params = {name: value for name, value in search.params.items() if name not in _NOT_FOR_A_COUNT}
+    body = {name: value for name, value in search.body.items() if name not in _NOT_FOR_A_COUNT}
+    body = matches.with_counts(body, source.reader, intersect=False)
+    answer = await source.ask(params, body | {"size": 0, "track_total_hits": False}, LISTED_HITS)
+    return matches.matches_in(answer.reply.body, source.reader)
+
+
+async def _by_any_key(source: InCluster, work: Callable[[Lister], Awaitable[Result]]) -> Result:
+    """The cheap key comes first, and then `_id`, which always exists."""
+    cheap = _usable_key(source)
+    for key in [*filter(None, [cheap]), *[None] * ATTEMPTS_BY_ID]:
+        needs_tags = bool(key) and can_look_up(source, key) and not source.layout.is_one_shard
+        with suppress(StaleWindow):
+            return await work(Lister(source, key, needs_tags))
+    raise Degraded("index_changing")
+
+
+def _usable_key(source: InCluster) -> Key | None:
+    key = source.layout.key
+    if key is None or source.reader.source_paths or source.id_field:
+        return None
+    needs_ids = source.pins or source.reader.needs_ids or source.reports_ids
+    return key if key.is_id or not needs_ids else None
+
+
+async def _first_hits(lister: Lister, size: int = 0, summaries: bool = False) -> Answer[Listed]:
+    window = lister.source.settings.window
+    answer = await lister.window(max(size, window), summaries)
+    lister.source.check_indices(answer.hits[:window])
+    return answer
+
+
+async def _rank(lister: Lister, answer: Answer[Listed]) -> tuple[Lineup, Ranked]:
+    source = lister.source
+    settings, reader = source.settings, source.reader
+    shares = settings.shares if isinstance(settings.shares, dict) else None
+    counted = None
+    if source.counts_matches:
+        shares = counted = matches.counts_in(answer.reply.body, reader, settings.intersect)
+    lineup = await with_ties_sampled(lister, answer.hits[: settings.window])
+    candidates = reader.candidates(lineup.candidates)
+    await source.check_groups_arrived(candidates)
+    lineup, retrieved = await topped_up(lister, lineup, candidates, shares), None
+    if len(lineup.candidates) > len(candidates):
+        candidates, retrieved = reader.candidates(lineup.candidates), len(candidates)
+    is_rescored = source.search.narrow_rescore() is not None
+    gathered = source.gathered(lineup.candidates, candidates, counted, is_rescored)
+    gathered.retrieved = retrieved
+    return lineup, await source.rank(gathered, lineup.window)
+
+
+async def _fair_page(lister: Lister) -> Page:
+    source, search, key = lister.source, lister.source.search, lister.key
+    reaches_window = search.start < source.settings.window and not source.sort.is_backward
+    size = max(source.settings.window, search.start + search.size if reaches_window else 0)
+    has_summaries = (
+        search.narrow_rescore() is None
+        and search.has_plain_summaries()
+        and not needs_own_summary(source)
+    )
+    window = await _first_hits(lister, size, has_summaries)
+    lineup, ranked = await _rank(lister, window)
+
+    fair, known = FairList(lineup, ranked, source.sort), window.hits
+    cursor = fair.engines_cursor(search.cursor)
+    start = fair.start_in(known, search, cursor)
+    if start is None:
+        places = await lister.stretch(search.paging(cursor))
+    else:
         places = known[start : start + search.size]
-        is_ours = places or self._lineup.has_trades
-        if is_ours and len(places) < search.size and len(known) == self._size:
-            rest = {"from": start + len(places), "size": search.size - len(places)}
-            places += await self._lister.further(rest)
-        return start, places
+        if len(places) < search.size and len(known) == size:
+            rest = {"search_after": known[-1].sort} if cursor else {"from": start + len(places)}
+            places += await lister.stretch(rest | {"size": search.size - len(places)})
 
-    async def _documents(self, wanted: list[Listed]) -> list[dict[str, Any]]:
-        key = self._lister.key
-        hits = await look_up(self, key, wanted) if self._can_look_up else None
-        return hits or await search_page(self, key, wanted)
+    wanted, found = fair.occupants(places), None
+    if wanted and can_look_up(source, key):
+        found = await look_up(source, key, wanted)
+    if wanted and not found:
+        found = await search_page(source, key, wanted)
+    hits = fair.in_places(found or [], wanted, places)
 
-    def _usable_key(self) -> Key | None:
-        key = self.layout.key
-        if key is None or self.reader.source_paths or self.id_field:
-            return None
-        if self.pins or self.reader.needs_ids:
-            return key if key.is_id else None
-        return key if key.is_id or not self.reports_ids else None
+    answer: Answer[Any] = window
+    response = as_page(source, window, hits)
+    if not (hits and has_summaries and response.keys() <= _SAFE_PARTS):
+        answer = await source.ask(search.params, search.body | search.paging(cursor), PAGE_HITS)
+        response = answer.with_hits(hits or answer.hits)
+    shown = source.ids(wanted)
+    if shown == []:
+        shown = shown_ids(response, source.id_field)
+    offset, headers = fair.offset(places, start), answer.reply.headers
+    return page_of(source, ranked, window, offset, shown, response, headers)

@@ -5,12 +5,13 @@ from that one answer, so it holds nothing of ours, and no model runs twice. Grou
 from a second request, for the ids alone.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from reranker.engine.hits import Identity
-from reranker.proxy.indices.ranker import Gathered, Ranked
+from reranker.engine.hits import Document, Identity
+from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.wire import whole_number
 from reranker.proxy.search import matches
@@ -21,22 +22,18 @@ from reranker.proxy.search.answers import (
     Listed,
     PageHit,
     Parsed,
-    ask,
     shown_ids,
 )
-from reranker.proxy.search.in_cluster import (
-    InCluster,
-    position_after,
-    put_in_place,
-    with_these_ids,
-)
-from reranker.proxy.search.path import Page
+from reranker.proxy.search.in_cluster import InCluster, with_these_ids
+from reranker.proxy.search.lineup import Lineup
+from reranker.proxy.search.paging import FairList, as_page, needs_own_summary, page_of
+from reranker.proxy.search.run import Page
 
 DEFAULT_RANK_WINDOW = 10  # Elasticsearch's
 _UNBOUNDED_RETRIEVERS = ("standard", "knn")
 
 
-class _Placed(Identity, kw_only=True):
+class _Placed(Document, kw_only=True):
     """Of a hit that is on display, only who it is and where it stands."""
 
     score: float | None = msgspec.field(name="_score", default=None)
@@ -46,81 +43,104 @@ class _Placed(Identity, kw_only=True):
 _PLACED_HITS = msgspec.json.Decoder(Parsed[_Placed])
 
 
-class Widened(InCluster):
-    async def gather(self) -> Gathered:
-        search, settings = self.search, self.ranker.settings
-        widest = min(settings.window, search.narrow_rescore() or settings.window)
-        if search.start >= widest:
-            raise Skipped("beyond_window")
-        # A pipeline may reorder all that it is given, so every page must give it the same hits.
-        self._has_pipeline = self.layout.may_run_pipeline(search.pipeline())
-        is_steady = not self._has_pipeline and widest == settings.window
-        wanted = max(widest, search.size + (search.start if is_steady else 0))
-        self._size = min(wanted, max(most_hits(search.body) or wanted, search.size))
-        self._is_capped = self._size < wanted
-        body = {**same_results(search.body, search.size), "size": self._size}
-        if settings.shares == "matches":
-            body = matches.with_counts(body, self.reader, settings)
-        self._answer = await ask(self.upstream, self.visit, search.params, body, _PLACED_HITS)
-        self.check_indices(self._answer.hits[: settings.window])
-        self._hits = await self._described(self._answer.hits)
+@dataclass(frozen=True, slots=True)
+class _Widened:
+    answer: Answer[_Placed]
+    hits: list[Listed]  # the same, with their groups and features
+    may_have_more: bool  # the engine's own page may hold hits that this answer does not
+    ranked: Ranked
 
-        window = self._hits[: settings.window]
-        candidates = self.reader.candidates(window)
-        await self.check_groups_arrived(candidates)
-        shares = None
-        if settings.shares == "matches":
-            shares = matches.counts_in(self._answer.reply.body, self.reader, settings.intersect)
-        gathered = self.gathered(window, candidates, shares, may_be_moved=True)
-        gathered.is_narrowed = len(window) < settings.window
-        return gathered
 
-    async def fetch_page(self, ranked: Ranked) -> Page:
-        search, known = self.search, self._hits
-        start = position_after(search.cursor, known) if search.cursor else search.start
-        rest: list[PageHit] = []
-        if start is None or (start + search.size > len(known) and self._has_more(start)):
-            own = await ask(self.upstream, self.visit, search.params, search.own_page, _PLACED_HITS)
-            positions = {_who(hit): position for position, hit in enumerate(known)}
-            if start is None:
-                start = positions.get(_who(own.hits[0]), len(known)) if own.hits else len(known)
-            whole = zip(own.hits, _on_display(own), strict=True)
-            rest = [hit for who, hit in whole if _who(who) not in positions]
+async def fair_page(source: InCluster) -> Page:
+    search, widened = source.search, await _widen(source)
+    answer, known = widened.answer, widened.hits
+    fair = FairList(Lineup.of(known[: source.settings.window]), widened.ranked, source.sort)
+    cursor = fair.engines_cursor(search.cursor)
+    start = fair.start_in(known, search, cursor)
+    places = [] if start is None else known[start : start + search.size]
+    on_display, summary = _on_display(answer), None
+    is_short = len(places) < search.size and (start is None or widened.may_have_more)
+    if is_short or needs_own_summary(source):
+        summary = await source.ask(search.params, search.body | search.paging(cursor), _PLACED_HITS)
+        further = [hit for hit in summary.hits if start is None or hit.identity not in on_display]
+        places = (places + [Listed(**msgspec.structs.asdict(h)) for h in further])[: search.size]
+        on_display = _on_display(summary) | on_display
 
-        order = [*ranked.order.tolist(), *range(len(ranked.order), len(known))]
-        drawn, on_display = order[start : start + search.size], _on_display(self._answer)
-        hits = [put_in_place(on_display[at], known[start + n]) for n, at in enumerate(drawn)]
-        rest = rest[: search.size - len(hits)]
-        response = self.with_hits(self._answer, hits + rest)
-        shown = self.ids([known[at] for at in drawn])
-        if shown is not None:
-            shown += shown_ids({"hits": {"hits": rest}}, self.id_field) or ()
-        return Page(start, search.size, shown, response, self._answer.reply.headers)
+    occupants = fair.occupants(places)
+    hits = fair.in_places([on_display[hit.identity] for hit in occupants], occupants, places)
+    if summary and needs_own_summary(source):
+        response = summary.with_hits(hits)
+    else:
+        response = as_page(source, answer, hits)
+    shown = source.ids(occupants)
+    if source.id_field:  # a hit from the engine's own page has only what the caller displays
+        described = {hit.identity for hit in known}
+        ours, theirs = shown or [], shown_ids(response, source.id_field) or shown or []
+        each = zip(occupants, ours, theirs, strict=True)
+        shown = [read if hit.identity in described else seen for hit, read, seen in each]
+    offset = fair.offset(places, start)
+    return page_of(source, widened.ranked, answer, offset, shown, response, answer.reply.headers)
 
-    def _has_more(self, start: int) -> bool:
-        """Whether the engine's own page may hold hits that the widened search did not return."""
-        if len(self._hits) >= self._size:
-            return not self._is_capped
-        # A pipeline that cuts each answer short still gives further hits for a further page.
-        total = self._answer.total
-        return self._has_pipeline and start > 0 and (total is None or total > len(self._hits))
 
-    async def _described(self, placed: list[_Placed]) -> list[Listed]:
-        """The same hits with their groups and features."""
-        if not placed:
-            return []
-        if not all(hit.id for hit in placed):
-            raise Skipped("stored_fields")
-        search = self.beside({"query": with_these_ids(placed), "size": len(placed)})
-        body = self.reader.request(search, self.visit.text if self.reader.params else "")
-        if self.id_field:
-            body["_source"] = [*self.reader.source_paths, self.id_field]
-        answer = await ask(self.upstream, self.visit, self.params_beside(), body, LISTED_HITS)
-        found = {_who(hit): hit for hit in answer.hits}
-        if not all(_who(hit) in found for hit in placed):
-            raise Degraded("index_changing")
-        replace = msgspec.structs.replace
-        return [replace(found[_who(hit)], score=hit.score, sort=hit.sort) for hit in placed]
+async def ranking(source: InCluster) -> tuple[Ranked, Answer[Any]]:
+    """The order alone, for shadow mode, and the answer that it came from."""
+    widened = await _widen(source)
+    return widened.ranked, widened.answer
+
+
+async def _widen(source: InCluster) -> _Widened:
+    search, settings, reader = source.search, source.settings, source.reader
+    start = 0 if source.sort.is_backward else search.start
+    widest = min(settings.window, search.narrow_rescore() or settings.window)
+    if start >= widest:
+        raise Skipped("beyond_window")
+    # A pipeline may reorder all that it is given, so every page must give it the same hits.
+    has_pipeline = source.layout.may_run_pipeline(search.pipeline())
+    is_steady = not has_pipeline and widest == settings.window
+    wanted = max(widest, search.size + (start if is_steady else 0))
+    size = min(wanted, max(most_hits(search.body) or wanted, search.size))
+    body = {**same_results(search.body, search.size), "size": size}
+    if source.counts_matches:
+        body = matches.with_counts(body, reader, settings.intersect)
+    answer = await source.ask(search.params, body, _PLACED_HITS)
+    source.check_indices(answer.hits[: settings.window])
+    hits = await _described(source, answer.hits)
+
+    window, shares = hits[: settings.window], None
+    candidates = reader.candidates(window)
+    await source.check_groups_arrived(candidates)
+    if source.counts_matches:
+        shares = matches.counts_in(answer.reply.body, reader, settings.intersect)
+    gathered = source.gathered(window, candidates, shares, may_be_moved=True)
+    gathered.is_narrowed = len(window) < settings.window
+    if len(hits) >= size:
+        may_have_more = size == wanted
+    else:  # a pipeline that cuts each answer short still gives further hits for a further page
+        is_later = bool(start or search.cursor)
+        total = answer.total
+        may_have_more = has_pipeline and is_later and (total is None or total > len(hits))
+    return _Widened(answer, hits, may_have_more, await source.rank(gathered, window))
+
+
+async def _described(source: InCluster, placed: list[_Placed]) -> list[Listed]:
+    """The same hits with their groups and features."""
+    if not placed:
+        return []
+    if not all(hit.id for hit in placed):
+        raise Skipped("stored_fields")
+    reader = source.reader
+    search = source.own_body({"query": with_these_ids(placed), "size": len(placed)})
+    body = reader.request(search, source.visit.text if reader.params else "")
+    if placed[0].seq_no >= 0:
+        body["seq_no_primary_term"] = True
+    if source.id_field:
+        body["_source"] = [*reader.source_paths, source.id_field]
+    answer = await source.ask(source.own_params(), body, LISTED_HITS)
+    found = {hit.identity: hit for hit in answer.hits}
+    if not all(hit.identity in found for hit in placed):
+        raise Degraded("index_changing")
+    replace = msgspec.structs.replace
+    return [replace(found[hit.identity], score=hit.score, sort=hit.sort) for hit in placed]
 
 
 def same_results(body: dict[str, Any], size: int) -> dict[str, Any]:
@@ -158,9 +178,6 @@ def _with_k(node: Any, size: int, key: str = "") -> Any:
     return {name: _with_k(child, size, name) for name, child in node.items()}
 
 
-def _who(hit: Identity) -> tuple[str, str, str | None]:
-    return hit.index, hit.id, hit.routing
-
-
-def _on_display(answer: Answer[_Placed]) -> list[PageHit]:
-    return PAGE_HITS.decode(answer.reply.body).hits.hits
+def _on_display(answer: Answer[_Placed]) -> dict[Identity, PageHit]:
+    whole = PAGE_HITS.decode(answer.reply.body).hits.hits
+    return {hit.identity: shown for hit, shown in zip(answer.hits, whole, strict=True)}

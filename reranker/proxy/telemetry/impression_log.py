@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -9,10 +10,10 @@ from datetime import UTC, datetime
 import msgspec
 import numpy as np
 
-from reranker.config import DEFAULT_POLICY, NO_POLICY
+from reranker.config import NO_POLICY
 from reranker.core.candidates import Candidates
 from reranker.features import ENGINE_SCORE
-from reranker.impressions import FORMAT_VERSION, Impression, Served, Window
+from reranker.impressions import FORMAT_VERSION, Impression, Matches, Served, Window
 from reranker.ledger import PricedOrder
 from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.indices.ranker import Ranked, Ranker, own_features
@@ -34,20 +35,17 @@ class Record:
 
     index: FairIndex
     visit: Visit
-    ranker: Ranker  # under the policy `none`, the index's own
-    policy: str = DEFAULT_POLICY
-    is_assigned: bool = False  # `split` chose the policy
-    seconds: dict[str, float] = field(default_factory=dict)  # by stage
-    outcome: Ranked | NotReranked = field(init=False)
+    ranker: Ranker  # under the policy `none`, the one that the visitor would otherwise have had
+    policy: str
+    split: dict[str, float]  # each arm's share, if a split chose the policy
+    visitor: str | None  # a hash
+    seconds: dict[str, float]  # by stage
+    outcome: Ranked | NotReranked
     shown: list[str] | None = None  # the page's ids; without them the search is only counted
     offset: int = 0
     engines_window: Candidates | None = None  # for a page that the engine ordered
-
-    def ended(
-        self, outcome: Ranked | NotReranked, shown: list[str] | None, offset: int
-    ) -> "Record":
-        self.outcome, self.shown, self.offset = outcome, shown, offset
-        return self
+    matches: Matches | None = None
+    served_at: float = field(default_factory=time.time)
 
 
 def impression(record: Record) -> Impression:
@@ -55,7 +53,8 @@ def impression(record: Record) -> Impression:
     served = Served(
         FORMAT_VERSION, record.index.name, outcome.status, record.offset, outcome.reason
     )
-    served.policy_name, served.assigned = record.policy, record.is_assigned
+    served.policy_name, served.assigned = record.policy, bool(record.split)
+    served.split, served.visitor, served.matches = record.split, record.visitor, record.matches
     served.shadow = ranker.settings.shadow and record.policy != NO_POLICY
     if record.engines_window:
         served.policy = ranker.settings.options
@@ -75,11 +74,11 @@ def impression(record: Record) -> Impression:
         if isinstance(plan, PricedOrder):
             window.prices = plan.prices.tolist()
         window.retrieved = outcome.gathered.retrieved
-    ubi = visit.ubi
+    ubi, served_at = visit.ubi, datetime.fromtimestamp(record.served_at, UTC)
     return Impression(
         user_query=visit.text.encode(errors="replace").decode(),  # half an emoji is not UTF-8
         query_id=visit.query_id or "",
-        timestamp=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        timestamp=served_at.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         query_response_hit_ids=record.shown or [],
         evenrank=served,
         client_id=ubi.client_id,

@@ -1,0 +1,123 @@
+"""Ask for stretches of the engine's list, with groups and features and nothing to display.
+
+Where hits tie, the engine's order can depend on how many it must count, and on whether it has to
+aggregate. So every request for positions in the list does as the caller's own search does in both.
+"""
+
+from typing import Any
+
+from reranker.proxy.indices.inspection import SEQ_NO, Key, shard_tag, tagged
+from reranker.proxy.protocol.search import DISPLAY, SUMMARIES
+from reranker.proxy.search import matches
+from reranker.proxy.search.answers import LISTED_HITS, Answer, Listed
+from reranker.proxy.search.in_cluster import InCluster
+
+_JOINS = ("nested", "has_child", "has_parent")
+_CHEAPEST_AGGREGATION: dict[str, Any] = {"aggs": {"any": {"filter": {"match_none": {}}}}}
+
+
+class StaleWindow(Exception):
+    """The window does not lead to the page: a document changed, or its key is no good."""
+
+
+class Lister:
+    """Lists the hits of one search.
+
+    With a `key`, each hit's `id` is its key. With `shard_tags`, its `routing` leads to its shard.
+    """
+
+    def __init__(self, source: InCluster, key: Key | None, shard_tags: bool) -> None:
+        self.source, self.key, self._shard_tags = source, key, shard_tags
+        search = source.search
+        self._params = _without(search.params, DISPLAY)
+        self.body = _without(search.body, DISPLAY)
+        if b"inner_hits" in search.reveals:
+            self.body = _without_inner_hits(self.body)
+        if search.collapse_field:
+            self.body["collapse"] = {"field": search.collapse_field}
+
+    async def window(self, size: int, summaries: bool) -> Answer[Listed]:
+        """The first `size` hits, with the caller's totals and, if asked, `summaries`."""
+        source = self.source
+        params, body = (self._params, self.body) if summaries else self._bare()
+        body = {**body, "size": size}
+        if source.counts_matches:
+            body = matches.with_counts(body, source.reader, source.settings.intersect)
+        answer = await self._ask(params, body)
+        # Only a default pipeline that we have not heard of yet would leave hits out.
+        is_short = len(answer.hits) < size and "collapse" not in body
+        if is_short and (answer.total or 0) > len(answer.hits):
+            raise StaleWindow
+        rescored = source.search.narrow_rescore()
+        if rescored and rescored < len(answer.hits):  # they lead, as on the caller's first page
+            head = await self.stretch({"size": rescored})
+            leading = {hit.identity for hit in head}
+            rest = [hit for hit in answer.hits if hit.identity not in leading]
+            answer.hits[:] = (head + rest)[: len(answer.hits)]
+        return answer
+
+    async def stretch(self, paging: dict[str, Any]) -> list[Listed]:
+        """The hits at other positions of the same list."""
+        params, body = self._bare()
+        return (await self._ask(params, body | paging)).hits
+
+    async def chosen(self, changes: dict[str, Any]) -> list[Listed]:
+        """Hits of the same search in another order or choice. None in `changes` removes a key."""
+        unwanted = SUMMARIES | {"track_total_hits"}
+        body = _without(self.body, unwanted) | changes | {"track_total_hits": False}
+        kept = {name: value for name, value in body.items() if value is not None}
+        return (await self._ask(_without(self._params, unwanted), kept)).hits
+
+    def _bare(self) -> tuple[dict[str, str], dict[str, Any]]:
+        """The search without its summaries."""
+        body = _without(self.body, SUMMARIES)
+        if self.source.search.has_aggregations or self.source.counts_matches:
+            body |= _CHEAPEST_AGGREGATION
+        return _without(self._params, SUMMARIES), body
+
+    async def _ask(self, params: dict[str, str], body: dict[str, Any]) -> Answer[Listed]:
+        source, reader, key = self.source, self.source.reader, self.key
+        body = reader.request(body, source.visit.text if reader.params else "")
+        body["seq_no_primary_term"] = True
+        params = params | reader.params
+        if self._shard_tags:
+            params, body = tagged(params, body)
+        if key:
+            body["stored_fields"] = "_none_"  # reading `_id` would decompress every document
+            if key.field != SEQ_NO and key.field not in reader.doc_values:
+                body["docvalue_fields"] = [*reader.doc_values, key.field]
+        elif source.id_field:
+            body["_source"] = [*reader.source_paths, source.id_field]
+        answer = await source.ask(params, body, LISTED_HITS)
+        if key:
+            _name_by_key(key, answer)
+        if self._shard_tags:
+            for hit in answer.hits:
+                hit.routing = source.layout.routing_by_tag.get(shard_tag(hit))
+        return answer
+
+
+def _name_by_key(key: Key, answer: Answer[Listed]) -> None:
+    if key.field == SEQ_NO and answer.parsed.shards.total > 1:
+        raise StaleWindow
+    try:
+        for hit in answer.hits:
+            hit.id = str(hit.seq_no if key.field == SEQ_NO else hit.fields[key.field][0])
+    except KeyError:
+        raise StaleWindow from None
+
+
+def _without(request: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
+    return {name: value for name, value in request.items() if name not in names}
+
+
+def _without_inner_hits(node: Any, parent: str = "") -> Any:
+    if isinstance(node, list) and node and isinstance(node[0], dict):
+        return [_without_inner_hits(child) for child in node]
+    if not isinstance(node, dict):
+        return node
+    return {
+        name: _without_inner_hits(child, name)
+        for name, child in node.items()
+        if not (name == "inner_hits" and parent in _JOINS)
+    }

@@ -1,6 +1,5 @@
 import os
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +7,9 @@ import pytest
 from hypothesis import settings
 
 from indexer.connection import connect
+from indexer.loading import mapping
 from reranker.cli import main
+from tests.engines.modules import Engine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -39,24 +40,24 @@ def client(engine_url):
     return connect(engine_url)
 
 
-@dataclass
-class Engine:
-    is_opensearch: bool
-    version: tuple
-    parts: set  # its modules and plugins
-
-    def needs(self, *parts):
-        if absent := set(parts) - self.parts:
-            pytest.skip(f"this engine lacks {' and '.join(sorted(absent))}")
-
-
 @pytest.fixture(scope="session")
 def engine(client):
-    """What the test engine is. Elastic's minimal server has no `GET /` to ask."""
-    node = next(iter(client.nodes.info(metric="plugins")["nodes"].values()))
-    version = tuple(map(int, node["version"].split("-")[0].split(".")))
-    parts = {part["name"] for part in node["modules"] + node["plugins"]}
-    return Engine("build_flavor" not in node, version, parts)
+    engine = Engine.of(client)
+    with pytest.MonkeyPatch.context() as patch:
+        if "analysis-common" not in engine.parts:
+            # Only Elastic's minimal server lacks it. There the indexer gets plainer analysis.
+            plainer = {
+                f"analysis.normalizer.{mapping.GROUP_NORMALIZER}.filter": ["lowercase"],
+                f"analysis.analyzer.{mapping.DEFAULT_ANALYZER}.type": "standard",
+            }
+            patch.setattr(mapping, "_SETTINGS", plainer)
+        yield engine
+
+
+@pytest.fixture(autouse=True)
+def skip_what_the_engine_lacks(request):
+    if "engine" in request.fixturenames:
+        request.getfixturevalue("engine").skip_if_it_cannot_run(request.node.nodeid)
 
 
 @pytest.fixture(scope="session")
@@ -66,7 +67,7 @@ def opensearch_only(engine):
 
 
 @pytest.fixture(scope="session")
-def new_index_name(client):
+def new_index_name(client, engine):
     """Make names that no other run uses; whatever starts with them is deleted afterwards."""
     prefix = f"evenrank-test-{uuid.uuid4().hex[:8]}"
     yield lambda: f"{prefix}-{uuid.uuid4().hex[:6]}"

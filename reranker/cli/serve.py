@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="check the settings, models, indices and ledger, then exit",
+        help="check the settings, models, indices, ledger and log, then exit",
     )
 
 
@@ -24,6 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     from reranker.proxy.ledgers import store_problem
     from reranker.proxy.process.server import Listeners, prepare
     from reranker.proxy.process.workers import supervise
+    from reranker.proxy.telemetry.sinks import log_problem
 
     catalog = prepare(settings)
     if arguments.check:
@@ -32,6 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
         problems = [*catalog.problems.values()]
         if problem := asyncio.run(store_problem(catalog)):
             problems.append(f"[ledger]: The store does not work. {problem}")
+        if problem := log_problem(settings):
+            problems.append(f"[log]: {problem}")
         print("\n".join(problems) or "Ready to serve.")
         return 1 if problems else 0
     listeners = Listeners.open(settings.server)

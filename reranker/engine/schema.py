@@ -5,7 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from opensearchpy import NotFoundError, OpenSearch, TransportError
+from opensearchpy import (
+    AuthorizationException,
+    NotFoundError,
+    OpenSearch,
+    RequestError,
+    TransportError,
+)
 
 from indexer.connection import explained
 from indexer.errors import EvenrankError, did_you_mean
@@ -41,7 +47,9 @@ class Schema:
     fields: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # as in _field_caps
     id_field: str | None = None  # a copy of `_id` with doc values, written by the indexer
     absent_from: Mapping[str, list[str]] = field(default_factory=dict)  # some of an alias's indices
-    has_pipeline: bool = False  # a default search pipeline, which may drop, add or change hits
+    has_pipeline: bool = (
+        False  # perhaps a default search pipeline, which may drop, add or change hits
+    )
 
     @property
     def names(self) -> list[str]:
@@ -90,6 +98,12 @@ class Schema:
         if any(self.types(parent) & {"flat_object", "flattened"} for parent in _parents(name)):
             return Location(name, in_source=True)
         self.require(name, role)
+        if "derived" in self.types(name):  # it claims to have doc values, and returns none
+            raise EvenrankError(
+                f"In index {self.index!r}, {name!r} ({role}) is computed by a script at each "
+                "search, and cannot be read with the hits. Index it as a field of its own, or "
+                "see `derived` and `groups_from` in the settings."
+            )
         if self.types(name) & CONTAINER_TYPES:
             inside = [other for other in self.fields if other.startswith(f"{name}.")]
             raise EvenrankError(
@@ -130,10 +144,10 @@ def read_schema(client: OpenSearch, index: str) -> Schema:
     """The fields of an index, an alias or a pattern. Only privileges on `index` are needed."""
     with explained(client, f"read the mapping of {index!r}"):
         try:
-            mappings = client.indices.get_mapping(index=index)
+            found = list(client.indices.get_mapping(index=index).values())
         except NotFoundError:
-            mappings = {}
-        if not mappings:
+            found = []
+        if not found:
             names = {}
             with suppress(TransportError):  # not everyone may list the indices
                 names = client.indices.get_alias()
@@ -143,23 +157,33 @@ def read_schema(client: OpenSearch, index: str) -> Schema:
                 "Load one with `evenrank index`."
             )
         fields = client.field_caps(index=index, fields="*", include_unmapped=True)["fields"]
+        has_pipeline = _may_have_pipeline(client, index)
     absent_from = {
         name: sorted(kinds.pop("unmapped")["indices"])
         for name, kinds in fields.items()
         if "unmapped" in kinds
     }
-    keys = {
-        m["mappings"].get("_meta", {}).get("evenrank", {}).get("key") for m in mappings.values()
-    }
+    keys = {one["mappings"].get("_meta", {}).get("evenrank", {}).get("key") for one in found}
     id_field = keys.pop() if len(keys) == 1 else None
-    return Schema(index, fields, id_field, absent_from, _has_pipeline(client, index))
+    return Schema(index, fields, id_field, absent_from, has_pipeline)
 
 
-def _has_pipeline(client: OpenSearch, index: str) -> bool:
-    name, found = "index.search.default_pipeline", {}
-    with suppress(TransportError):  # a managed cluster or a narrow role may not say
-        found = client.indices.get_settings(index=index, name=name, flat_settings=True)
-    return any(entry["settings"].get(name, "_none") != "_none" for entry in found.values())
+def _may_have_pipeline(client: OpenSearch, index: str) -> bool:
+    with suppress(AuthorizationException, NotFoundError):
+        # Unlike `_settings`, this needs no privilege to monitor the index.
+        found = client.indices.get(index=index, filter_path="*.settings.index.search")
+        return any(map(has_default_pipeline, found.values()))
+    # A narrow role may not ask, so there may be one wherever the engine knows of pipelines.
+    with suppress(RequestError):
+        client.search(index=index, params={"size": "0", "search_pipeline": "_none"})
+        return True
+    return False
+
+
+def has_default_pipeline(description: Mapping[str, Any]) -> bool:
+    """Whether an index, as `GET /index` describes it, sends its searches through a pipeline."""
+    search = description.get("settings", {}).get("index", {}).get("search", {})
+    return bool(search.get("default_pipeline", "_none") != "_none")
 
 
 def engine_version(client: OpenSearch) -> str | None:

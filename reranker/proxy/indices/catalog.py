@@ -15,8 +15,9 @@ from opensearchpy import OpenSearch, TransportError
 from indexer.errors import EvenrankError
 from reranker.config import ClusterSettings, Settings
 from reranker.proxy.cluster.nodes import answering, trust
+from reranker.proxy.indices.concrete import resolve
 from reranker.proxy.indices.fair_index import FairIndex
-from reranker.proxy.indices.inspection import Layout, assumed_layout, inspect, resolve
+from reranker.proxy.indices.inspection import Layout, assumed_layout, inspect
 from reranker.proxy.protocol.outcomes import Skipped
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,12 @@ class Catalog:
     @property
     def is_ready(self) -> bool:
         return bool(self.ready)
+
+    @property
+    def cluster_answers(self) -> bool:
+        """Whether searches get an answer, though perhaps only the engine's own."""
+        troubles = map(self._troubles.get, self.indices)
+        return any(trouble is None or trouble.kind != "no_answer" for trouble in troubles)
 
     def reranked_names(self) -> dict[str, list[str]]:
         """For each configured index, every index name and alias whose searches it reranks."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from opensearchpy import NotFoundError, OpenSearch, TransportError
+from opensearchpy import OpenSearch, RequestError, TransportError
 
 from indexer.connection import explained
 from indexer.errors import EvenrankError
@@ -21,11 +21,11 @@ from reranker.engine.hits import Hit, WindowReader, shard_failure
 from reranker.engine.schema import Schema, engine_version, read_schema
 from reranker.fairness import FairExposure
 from reranker.fairness.solver.rates import MAX_GROUPS
+from reranker.proxy.indices.concrete import Concrete
 from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.indices.ranker import RELEVANCE, Ranker
 
 SEQ_NO = "_seq_no"
-LOOKUP_SECONDS = 5
 MOST_TAGGED_SHARDS = 32  # finding a routing for each takes a few searches
 
 # A hit without stored fields does not say which shard it is from. A random score is seeded by the
@@ -44,18 +44,12 @@ class Key:
     is_id: bool = False
 
 
-@dataclass(frozen=True)
-class Concrete:
-    """One of the indices that a configured name stands for."""
-
-    uuid: str | None  # serverless clusters give none
-    has_pipeline: bool  # a default search pipeline, which may drop, add or change hits
-
-
 @dataclass
 class Layout:
     readers: dict[str, WindowReader]  # by policy
     indices: dict[str, Concrete] = field(default_factory=dict)  # empty if we may not ask
+    engine: str | None = None  # as from `engine_version`
+    has_sequence_numbers: bool = True  # without them, no second request can prove a page's hits
     key: Key | None = None
     is_one_shard: bool = False
     routing_by_tag: dict[Any, str] = field(default_factory=dict)  # a routing to each shard
@@ -67,6 +61,10 @@ class Layout:
     @property
     def has_pipeline(self) -> bool:
         return any(concrete.has_pipeline for concrete in self.indices.values())
+
+    @property
+    def chooses_copies(self) -> bool:
+        return any(concrete.chooses_copies for concrete in self.indices.values())
 
     def may_run_pipeline(self, named: object) -> bool:
         """Whether a search that names this pipeline, or none, may go through one."""
@@ -84,22 +82,6 @@ def shard_tag(hit: Hit) -> Any:
     return hit.matched_queries.get(_TAG_NAME) if isinstance(hit.matched_queries, dict) else None
 
 
-def resolve(client: OpenSearch, name: str) -> tuple[dict[str, Concrete], set[str]]:
-    """The concrete indices behind `name`, and every name by which they go."""
-    wanted = "*.aliases,*.settings.index.uuid,*.settings.index.search.default_pipeline"
-    found = {}
-    with explained(client, f"look up {name!r}"), suppress(NotFoundError):
-        params = {"filter_path": wanted, "request_timeout": LOOKUP_SECONDS}
-        found = client.indices.get(index=name, params=params)
-    indices, names = {}, {name}
-    for index, entry in found.items():
-        settings = entry.get("settings", {}).get("index", {})
-        pipeline = settings.get("search", {}).get("default_pipeline", "_none")
-        indices[index] = Concrete(settings.get("uuid"), pipeline != "_none")
-        names |= {index, *entry.get("aliases", ())}
-    return indices, names
-
-
 def assumed_layout(index: FairIndex) -> Layout:
     """For an index that the proxy may not look at."""
     return Layout(_readers(index, Schema(index.name)))
@@ -108,7 +90,7 @@ def assumed_layout(index: FairIndex) -> Layout:
 def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) -> Layout:
     """Raises `EvenrankError` if the index does not fit its settings."""
     schema, engine = read_schema(client, index.name), engine_version(client)
-    layout = Layout(_readers(index, schema), indices)
+    layout = Layout(_readers(index, schema), indices, engine)
     no_pipeline = {"search_pipeline": "_none"} if layout.has_pipeline else {}
 
     def ask(body: dict[str, Any], params: dict[str, str]) -> dict[str, Any]:
@@ -134,6 +116,7 @@ def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) 
         layout.hashed_attributes |= {name for name, c in counts.items() if c.look_masked}
 
     with explained(client, "read the key"):
+        layout.has_sequence_numbers = _has_sequence_numbers(ask)
         layout.key = _key(ask, index, schema)
     # Within one shard, the sequence number names one version of one document.
     is_opensearch = bool(engine and engine.startswith("opensearch"))
@@ -200,6 +183,13 @@ def _check_groups(
                 f'one search can be fair to at most {MAX_GROUPS}. Set scope = "traffic", which '
                 "has no such limit, or use a smaller `window`."
             )
+
+
+def _has_sequence_numbers(ask: Ask) -> bool:
+    try:
+        return not shard_failure(ask({"_source": False, "seq_no_primary_term": True}, {}))
+    except RequestError:
+        return False
 
 
 def _key(ask: Ask, index: FairIndex, schema: Schema) -> Key | None:

@@ -32,7 +32,8 @@ def admin_app(service: Service, reload: Reload) -> web.Application:
 
     async def ready(request: web.Request) -> web.Response:
         catalog, asked = service.catalog, request.query.get("index")
-        is_ready = catalog.is_ready if asked is None else asked in catalog.ready
+        # Every replica would lose an index at once, and their other traffic must go on.
+        is_ready = catalog.cluster_answers if asked is None else asked in catalog.ready
         report: dict[str, Any] = {"ready": is_ready}
         if is_operator(request):
             report["indices"] = {name: name in catalog.ready for name in catalog.indices}

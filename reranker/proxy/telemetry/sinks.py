@@ -10,6 +10,7 @@ from typing import Protocol
 
 from opensearchpy import OpenSearch, RequestError
 
+from indexer.connection import describe, explained
 from indexer.errors import EvenrankError
 from reranker.config import Settings
 
@@ -46,6 +47,17 @@ def open_sink(settings: Settings) -> Sink | None:
     if log.path:
         return FileSink(log.path, log.max_file_mb << 20)
     return IndexSink(settings.cluster.connect(), log.index) if log.index else None
+
+
+def log_problem(settings: Settings) -> str | None:
+    """Why the log's index could not take records, if that is so. This creates the index."""
+    sink = open_sink(settings)
+    if isinstance(sink, IndexSink):
+        try:
+            sink.prepare()
+        except EvenrankError as error:
+            return str(error)
+    return None
 
 
 class FileSink:
@@ -116,34 +128,58 @@ def _prune(folder: Path, keep_bytes: int) -> None:
 
 
 class IndexSink:
+    """Writes to an index, an alias or a data stream."""
+
     def __init__(self, client: OpenSearch, index: str) -> None:
         client.transport.retry_on_timeout = True  # on the next node, should one be frozen
         self._client, self._index = client, index
-        self._is_mapped = False
+        self._is_prepared = self._is_stream = False
 
     def write(self, records: list[bytes]) -> int:
-        if not self._is_mapped:
-            self._map()
-        # Our own ids make the client's retries harmless.
+        if not self._is_prepared:
+            self.prepare()
+        start = b"{"
+        if self._is_stream:
+            start = b'{"@timestamp":%d,' % (time.time_ns() // 1_000_000)
+        # With our own ids, a record that the client sends again conflicts and is not doubled.
         body = b"".join(
-            b'{"index":{"_id":"%s"}}\n%s\n' % (secrets.token_urlsafe(15).encode(), record)
+            b'{"create":{"_id":"%s"}}\n%s%s\n' % (secrets.token_hex(10).encode(), start, record[1:])
             for record in records
         )
-        answer = self._client.bulk(index=self._index, body=body, request_timeout=WRITE_SECONDS)
-        return sum("error" not in item["index"] for item in answer["items"])
+        with explained(self._client, f"write to the log index {self._index!r}"):
+            answer = self._client.bulk(index=self._index, body=body, request_timeout=WRITE_SECONDS)
+        results = [item["create"] for item in answer["items"]]
+        errors = [result["error"] for result in results if result["status"] not in (201, 409)]
+        if len(errors) == len(records):
+            self._is_prepared = False  # it may have been replaced by a data stream
+            raise EvenrankError(f"The log index {self._index!r} refuses: {describe(errors[0])}")
+        return len(records) - len(errors)
 
     def close(self) -> None:
         self._client.close()
 
-    def _map(self) -> None:
-        indices = self._client.indices
-        if not indices.exists(index=self._index, request_timeout=WRITE_SECONDS):
+    def prepare(self) -> None:
+        """Create the index if need be, and keep our part of each record out of its mapping."""
+        indices, quickly = self._client.indices, {"request_timeout": WRITE_SECONDS}
+        with explained(self._client, f"prepare the log index {self._index!r}"):
+            if not indices.exists(index=self._index, **quickly):
+                self._create()
+            opaque = {"properties": {"evenrank": _OPAQUE}}
+            indices.put_mapping(index=self._index, body=opaque, **quickly)
+            self._is_stream = bool(
+                indices.get(index=self._index, filter_path="*.data_stream", **quickly)
+            )
+        self._is_prepared = True
+
+    def _create(self) -> None:
+        indices, quickly = self._client.indices, {"request_timeout": WRITE_SECONDS}
+        try:
             try:
-                body = {"mappings": _MAPPING}
-                indices.create(index=self._index, body=body, request_timeout=WRITE_SECONDS)
-            except RequestError as error:  # another worker may have been quicker
-                if error.error != "resource_already_exists_exception":
+                indices.create(index=self._index, body={"mappings": _MAPPING}, **quickly)
+            except RequestError as error:
+                if "data stream" not in str(error):  # a template reserves the name for one
                     raise
-        opaque = {"properties": {"evenrank": _OPAQUE}}
-        indices.put_mapping(index=self._index, body=opaque, request_timeout=WRITE_SECONDS)
-        self._is_mapped = True
+                indices.create_data_stream(name=self._index, **quickly)
+        except RequestError as error:  # another worker may have been quicker
+            if error.error != "resource_already_exists_exception":
+                raise

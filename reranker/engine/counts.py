@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 from opensearchpy import OpenSearch
 
-from indexer.basics.groups import check_categories
+from indexer.basics.groups import check_categories, share_matched
 from indexer.connection import explained
 from indexer.errors import EvenrankError
 from reranker.engine.groups import FieldGroups, GroupCounts, RangeGroups, names_in
@@ -31,7 +31,7 @@ def count_groups(client: OpenSearch, reader: WindowReader) -> dict[str, GroupCou
                 counts[name] = _count_in_engine(client, schema, source)
             elif reader.outside:
                 counts[name] = reader.outside.counts[name]
-                _warn_if_unlisted(client, schema, reader.outside, name)
+                _log_share_matched(client, schema, reader.outside, name)
         if isinstance(source, FieldGroups):
             where = f"In index {schema.index!r}, the group {name!r}"
             check_categories(counts[name].documents, where)
@@ -39,17 +39,19 @@ def count_groups(client: OpenSearch, reader: WindowReader) -> dict[str, GroupCou
     return counts
 
 
-def _warn_if_unlisted(
+def _log_share_matched(
     client: OpenSearch, schema: Schema, outside: OutsideGroups, attribute: str
 ) -> None:
-    found = schema.search(client, {"size": SAMPLE_SIZE, "_source": False})
+    # At random, since the ids that a table has spoilt or lacks tend to lie together.
+    query: dict[str, object] = {"function_score": {"random_score": {}}}
+    found = schema.search(client, {"query": query, "size": SAMPLE_SIZE, "_source": False})
     ids = [hit["_id"] for hit in found["hits"]["hits"]]
-    if ids and not any(outside.look_up(ids)[attribute]):
-        log.warning(
-            "`groups_from` gives no %r for any of %d documents of %r, such as %r. "
-            "It has to list them by `_id`.",
-            *(attribute, len(ids), schema.index, ids[0]),
-        )
+    groups = outside.look_up(ids)[attribute]
+    unmatched = [docno for docno, group in zip(ids, groups, strict=True) if not group]
+    sample = "a sample of " if len(ids) == SAMPLE_SIZE else ""
+    source = f"In {sample}index {schema.index!r}, for {attribute!r}, `groups_from`"
+    level = logging.WARNING if unmatched else logging.INFO
+    log.log(level, "%s", share_matched(source, len(ids) - len(unmatched), unmatched))
 
 
 def _count_in_engine(

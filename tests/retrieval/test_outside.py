@@ -212,3 +212,20 @@ def test_the_engine_cannot_count_or_pick_outside_groups(in_this_process, tmp_pat
     assert (reader.needs_ids, reader.members_of("owner", "a")) == (True, None)
     with pytest.raises(EvenrankError, match="groups_from"):
         WindowReader.for_index(Schema("shop"), counted, {}, groups)
+
+
+def test_the_share_of_documents_that_matched_is_told(
+    in_this_process, evenrank, client, engine_url, new_index_name
+):
+    shop, ids = new_index_name(), [f"{number:06}" for number in range(40)]
+    index_documents(client, [{"id": id_, "title": "lamp"} for id_ in ids], index=shop)
+    saved = [*ids[:20], *map(int, ids[20:])]  # a spreadsheet has dropped the zeros
+    pd.DataFrame({"id": saved, "owner": ["a", "b"] * 20}).to_csv("owners.csv", index=False)
+    pd.DataFrame({"qid": 1, "docno": ids, "score": 1}).to_csv("run.csv", index=False)
+    groups = ["--group", "owner", "--groups-from", "owners.csv"]
+    for command in (
+        ["init", "--index", shop, "--url", engine_url, *groups],
+        ["serve", "--check"],
+        ["rerank", "run.csv", "--constraint", "none", "--out", "out.csv", *groups],
+    ):
+        assert "20 of 40 documents (50%). The others, such as '0000" in evenrank(*command).err

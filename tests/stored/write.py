@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.error import URLError
 from urllib.request import Request, urlopen
 
+import lightgbm
 import numpy as np
 import pandas as pd
 
@@ -24,11 +25,9 @@ SKILLS = ["python", "java", "sql", "cloud", "design", "sales"]
 QUERIES = [f"{a} {b}" for a in SKILLS for b in SKILLS if a < b]
 MODELS = {
     "deltr": ["--protected", "female"],
-    "listnet": ["--gamma", "0"],
-    "colorblind": ["--colorblind", "--protected", "female"],
-    "lightgbm": ["--method", "lightgbm"],
-    "deltr-lightgbm": ["--method", "deltr-lightgbm", "--protected", "female", "--gamma", "100"],
-    "feature-model": ["--feature-model", "--protected", "female", "--gamma", "100"],
+    "categories": ["--protected", "female", "--gamma", "100"],
+    "category-trees": ["--method", "lightgbm"],
+    "imported": ["--from-lightgbm", "booster.txt"],
 }
 COMMAND = [sys.executable, "-m", "reranker.cli"]
 
@@ -59,15 +58,26 @@ def write_people_and_judgments(rng):
     pd.DataFrame(judged, columns=["query", "docno", "label"]).to_csv("judged.csv", index=False)
 
 
+def write_categories_and_booster():
+    """A column of words, and a booster that splits on it."""
+    table = pd.read_csv("table.csv")
+    table["level"] = pd.cut(table["years"], [-1, 4, 9, 20], labels=["junior", "mid", "senior"])
+    table.to_csv("categories.csv", index=False)
+    rows = lightgbm.Dataset(table[["engine_score", "level"]], table["label"])
+    options = {"num_leaves": 4, "min_data_per_group": 5, "verbose": -1}
+    lightgbm.train(options, rows, 5).save_model("booster.txt")
+
+
 def write_predictions():
-    table = pd.read_csv("table.csv").head(60)
+    table = pd.read_csv("categories.csv").head(60)
     columns = {}
     for name in MODELS:
         model = load_model(f"model-{name}.json")
-        features = {feature: table[feature].to_numpy(float) for feature in model.feature_names}
+        features = {feature: table[feature].to_numpy() for feature in model.feature_names}
         columns[f"{name} score"] = scores = model.predict(features, {"group": list(table["group"])})
         columns[f"{name} relevance"] = model.relevance(scores)
-    pd.DataFrame(columns).to_csv("predictions.csv", index=False, float_format="%.12g")
+    Path("categories.csv").unlink()
+    table[["level"]].assign(**columns).to_csv("predictions.csv", index=False, float_format="%.12g")
 
 
 def write_log_and_clicks(engine, settings, rng):
@@ -117,8 +127,11 @@ def main(engine):
         Path("evenrank.toml").write_text(settings)
         evenrank("features", "judged.csv", "--out", "table.csv")
         Path("judged.csv").unlink()
+        write_categories_and_booster()
         for name, options in MODELS.items():
-            evenrank("train", "table.csv", "--out", f"model-{name}.json", *options)
+            table = "table.csv" if name == "deltr" else "categories.csv"
+            evenrank("train", table, "--out", f"model-{name}.json", *options)
+        Path("booster.txt").unlink()
         write_predictions()
         settings = settings.replace('# model = "model.json"', 'model = "model-deltr.json"')
         settings = re.sub(r"(?m)^# (\[log\]\n)# path = .*", r'\1path = "log"', settings)

@@ -3,13 +3,13 @@ import gzip
 import io
 import json
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from indexer.errors import EvenrankError
-from indexer.formats import json_files
-from indexer.formats.numbers import decimal_mark
+from indexer.formats import columns, delimited, json_files, numbers
 from indexer.formats.reader import open_file
 from indexer.loading.survey import Survey
 
@@ -84,6 +84,51 @@ def test_any_bytes_give_records_or_a_message(folder, content, extension):
         assert path.name in str(error)
 
 
+@settings(max_examples=200)
+@given(
+    st.lists(st.sampled_from([*'a ,,"\n\r', "\r\n", "a,b\n", '"x,""",', "'=", "id,b\n"])),
+    st.sampled_from([101, 1000]),
+)
+def test_arrow_gives_the_rows_and_lines_that_the_csv_module_does(folder, pieces, block):
+    (folder / "rows.csv").write_bytes(
+        "".join(["Title\nid,b\n", "1,2\n" * delimited.SAMPLE_LINES, *pieces]).encode()
+    )
+    sheet = open_file(folder / "rows.csv", ["b"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "BLOCK_CHARACTERS", block)
+        rows = [
+            (line, {name: cell for name, cell in row.items() if cell and cell.strip()})
+            for table, lines in sheet.batches(lambda *_: None)
+            for line, row in zip(lines, table.to_pylist(), strict=True)
+        ]
+    records = sheet.records(lambda *_: None)
+    assert [row for row in rows if row[1]] == [(r.line, r.document) for r in records]
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(
+        st.lists(st.sampled_from([*"10.,- e+x", "200", "nan", "inf", "NA", "Y"]), max_size=4).map(
+            "".join
+        ),
+        min_size=1,
+        max_size=3,
+    ),
+    st.sampled_from([None, ".", ",", "either"]),
+)
+def test_arrow_gives_the_numbers_that_the_rule_does(cells, mark):
+    def outcome(read):
+        try:
+            return [None if number != number else number for number in read()]
+        except numbers.NotNumbers:
+            return "refused"
+
+    column = pa.array(cells, columns.TEXT)
+    assert outcome(lambda: columns.as_numbers(column, mark).to_pylist()) == outcome(
+        lambda: numbers.read_numbers(cells, mark, numbers.ANSWERS)
+    )
+
+
 def test_an_array_gives_line_numbers_across_buffer_ends(tmp_path, monkeypatch):
     monkeypatch.setattr(json_files, "_CHUNK", 7)
     path = tmp_path / "a.json"
@@ -151,7 +196,7 @@ def test_too_many_fields_are_refused_unless_the_mapping_closes_them():
     ],
 )
 def test_other_columns_settle_a_doubtful_number_or_it_stays_text(cells, beside, expected):
-    survey = Survey(decimal_mark=decimal_mark([*cells, beside]))
+    survey = Survey(decimal_mark=numbers.decimal_mark([*cells, beside]))
     survey.add([{"value": cell, "other": beside} for cell in cells], cells=True)
     field = survey.fields["value"]
     if isinstance(expected, str):

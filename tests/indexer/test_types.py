@@ -149,3 +149,16 @@ def test_the_installed_command_works(index, engine_url, tmp_path):
     command = [Path(sys.executable).with_name("evenrank"), "index", path, "--group", "gender"]
     subprocess.run([*command, "--index", index.name, "--url", engine_url], check=True)
     assert list(index.find()) == ["1"]
+
+
+def test_ids_keep_their_case_in_a_group_field(index, client):
+    assert "counts as" not in index.load("id,gender\n1,aB3\n2,Ab3\n3,x\n4,y\n5,z\n").out
+    assert list(index.find({"term": {"gender": "aB3"}})) == ["1"]
+    index.load("id,gender\n1,Nike\n2,Adidas\n3,iPhone15\n")
+    assert list(index.find({"term": {"gender": "nike"}})) == ["1"]
+    assert "may merge" in index.load("id,gender\n4,aB3\n5,Ab3\n", "--append").err
+
+
+def test_a_doubtful_number_is_indexed_as_neither_reading(index):
+    assert "'1.200' has a point that may mark" in index.load("id;gender;n\np2;f;1.200\n").err
+    assert "number" not in index.mapping()["properties"]["n"]["fields"]

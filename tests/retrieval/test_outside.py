@@ -111,6 +111,7 @@ def test_look_ups_agree_with_a_dictionary(in_this_process, tmp_path):
         ("id,owner\n1,a\n,b\n", "line 3: the id is blank"),
         ("id,owner\n1,0.04\n2,0.5\n3,0.7\n", "derived"),
         ("id,listings\n1,many\n", "'many'.*a number"),
+        ("id;listings\np2;1.200\n", "line 2: .* may mark decimals or thousands"),
         ('{"id": 1, "owner": {"name": "a"}}\n', "is an object"),
     ],
 )

@@ -169,3 +169,66 @@ def test_one_message_names_every_option_that_is_needed(read):
 def test_a_no_break_space_does_not_split_a_query(read):
     table = read("Search Term,id\noak\u00a0lamp,1\noak lamp,2\n")
     assert table["qid"].tolist() == table["query"].tolist() == ["oak lamp", "oak lamp"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["qid;docno;listings\n1;p2;1.200\n", "qid,docno,listings\n1,p2,1.200\n1,p3,35\n"],
+)
+def test_a_point_that_may_mark_thousands_is_not_guessed(read, content):
+    with pytest.raises(EvenrankError, match=r"'1\.200' has a point that may mark decimals or thou"):
+        tables.feature_names(read(content))
+
+
+def test_a_point_is_decimal_where_nothing_speaks_against_it(read):
+    assert read("qid,docno,score\n1,a,1.200\n1,b,35.000\n")["score"].tolist() == [1.2, 35]
+    assert read("qid;docno;score\n1;a;1.200\n1;b;0.5\n")["score"].tolist() == [1.2, 0.5]
+
+
+def test_yes_and_no_count_where_a_number_is_asked_for(read):
+    table = read(
+        "qid,docno,label,position,country\n1,a,Y,NULL,NO\n1,b,no,2,NO\n1,c,0,1 200,NO\n",
+        require=["position"],
+    )
+    assert table["label"].tolist() == [1, 0, 0]
+    assert table["position"].fillna(-1).tolist() == [-1, 2, 1200]
+    assert table["country"].tolist() == ["NO"] * 3
+
+
+@pytest.mark.parametrize(("first_page", "first_rank"), [(1, 1), (0, 0), (0, 1)])
+@pytest.mark.parametrize("name", ["rank", "position"])
+def test_ranks_that_restart_on_each_page_are_counted_on(read, name, first_page, first_rank):
+    places = [(qid, at) for qid, hits in (("a", 8), ("b", 2), ("c", 6)) for at in range(hits)][::-1]
+    rows = [f"{q},d{at},{at // 3 + first_page},{at % 3 + first_rank}" for q, at in places]
+    table = read("\n".join([f"qid,docno,Page,{name}", *rows]), require=[name])
+    assert table[name].tolist() == [at + first_rank for _, at in places]
+    assert_frame_equal(tables.standardize(table, require=[name]), table)
+
+
+def test_pages_of_unlike_lengths_are_refused_and_a_books_pages_are_left_alone(read):
+    with pytest.raises(EvenrankError, match="'rank' starts again on each 'page'"):
+        read("qid,docno,page,rank\n1,a,1,1\n1,b,1,2\n1,c,2,1\n2,a,1,1\n2,b,2,1\n")
+    book = read("qid,docno,page,rank\n1,a,70,1\n1,b,3,2\n2,a,70,1\n2,c,9,2\n")
+    assert book["rank"].tolist() == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"id": "j", "judgmentRatings": [{"query": "a", "ratings": [{"docId": "1"}]}]}',
+        '{"query": "a", "ratings": [{"docId": "1", "rating": "1.0"}]}\n' * 2,
+        '{\n"index": "i", "query_groups": [{"relevant_documents": {"1": {"gain": 3}}}]\n}',
+        '{"name": "b", "query_doc_pairs": [{"query_text": "a", "doc_id": "1"}]}',
+    ],
+    ids=["Search Relevance Workbench", "a query on each line", "RRE", "a Quepid book"],
+)
+def test_nested_judgments_are_named_as_the_cause(read, content):
+    with pytest.raises(EvenrankError, match="has its rows nested inside") as raised:
+        read(content, "judgments.json", require=["qid", "docno", "label"])
+    assert "--column" not in str(raised.value)
+
+
+def test_ids_are_kept_apart_and_merged_spellings_are_told(read, caplog):
+    table = read("qid,docno,seller\n1,a,aB3\n1,b,Ab3\n1,c,Acme\n1,d,ACME\n", groups=["seller"])
+    assert table["group"].tolist() == ["aB3", "Ab3", "Acme", "Acme"]
+    assert "column 'seller': 'ACME' counts as 'Acme'." in caplog.text

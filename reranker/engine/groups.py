@@ -5,8 +5,8 @@ Each source turns what a hit holds into groups, finds one group's documents, and
 
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -14,15 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.basics.groups import group_key, group_names, not_categories
+from indexer.basics.groups import SEVERAL, Spellings, group_key, holds_id, not_categories
 from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
-from reranker.core.groups import MAX_REMEMBERED, Spellings
 from reranker.core.ranges import Derived
 from reranker.engine.schema import Schema
 
-MOST_GROUPS = 1000  # that are counted; the largest come first
-MOST_SPELLINGS = 50  # of one group, in a filter
+MAX_GROUPS_COUNTED = 1000  # the largest come first
+LONGEST_IN_A_PATTERN = 150  # characters of a name; the engine limits a pattern's length
 
 Clause = dict[str, Any]
 Values = Sequence[tuple[Any, ...] | None]  # a field's values, for each hit
@@ -43,7 +42,8 @@ class GroupCounts:
     @classmethod
     def of(cls, counts: Counter[str], is_complete: bool = True) -> "GroupCounts":
         return cls(
-            dict(counts.most_common(MOST_GROUPS)), is_complete and len(counts) <= MOST_GROUPS
+            dict(counts.most_common(MAX_GROUPS_COUNTED)),
+            is_complete and len(counts) <= MAX_GROUPS_COUNTED,
         )
 
     @property
@@ -59,31 +59,28 @@ class FieldGroups:
         self.location = schema.locate(name, "the group")
         self.names: Sequence[str] = ()  # of the groups that exist whether or not they have members
         self._is_keyword = schema.types(self.location.path) == {"keyword"}
-        self._spellings = Spellings()
-        self._other_spellings: defaultdict[str | None, set[str]] = defaultdict(set)
-        self._spelled = lru_cache(4096)(self._spell)
+        self._spelled = lru_cache(4096)(Spellings().__getitem__)
         if schema.is_date(name):
             raise not_categories(f"In index {schema.index!r}, the group {name!r}", "dates")
 
     def groups_of(self, values: Values) -> list[GroupValue]:
         return list(map(self._spelled, values))
 
-    def members_of(self, group: str) -> Clause | None:
+    def members_of(self, group: str, patterns: bool) -> Clause | None:
+        """It depends on the name alone, or two workers would bring different hits to one walk."""
         if self.location.in_source:
             return None
         path = self.location.path
-        others = sorted(self._other_spellings.get(group_key(group), ()))[:MOST_SPELLINGS]
-        spellings = dict.fromkeys([group, *names_in(self._spellings[group]), *others])
         # Unlike `term`, this is no error where the field holds numbers and the name is a word.
-        clauses: list[Clause] = [
-            {"match": {path: {"query": spelling, "lenient": True}}} for spelling in spellings
-        ]
-        if self._is_keyword:
+        clauses: list[Clause] = [{"match": {path: {"query": group, "lenient": True}}}]
+        if self._is_keyword and patterns and len(group) <= LONGEST_IN_A_PATTERN:
+            clauses.append({"regexp": {path: _any_spelling(group)}})
+        elif self._is_keyword and not holds_id(group):
             clauses.append({"term": {path: {"value": group, "case_insensitive": True}}})
         return {"bool": {"should": clauses, "minimum_should_match": 1}}
 
     def aggregation(self) -> Clause:
-        return {"terms": {"field": self.location.path, "size": MOST_GROUPS}}
+        return {"terms": {"field": self.location.path, "size": MAX_GROUPS_COUNTED}}
 
     def buckets(self, result: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each group with a bucket of its documents. A group spelled two ways has two."""
@@ -91,17 +88,6 @@ class FieldGroups:
             value = bucket.get("key_as_string", bucket["key"])
             for name in names_in(self._spelled((value,))):
                 yield name, bucket
-
-    def _spell(self, values: tuple[Hashable, ...] | None) -> GroupValue:
-        for value in values or ():
-            if isinstance(value, str) and self._spellings[value] != value:
-                self._remember(value)
-        return self._spellings[values]
-
-    def _remember(self, spelling: str) -> None:
-        if len(self._other_spellings) < MAX_REMEMBERED:
-            for name in group_names(spelling):
-                self._other_spellings[group_key(name)].add(spelling)
 
 
 class RangeGroups:
@@ -138,7 +124,7 @@ class RangeGroups:
                 groups[place] = Spellings()[self.groups_of([(value,) for value in held])]
         return groups
 
-    def members_of(self, group: str) -> Clause | None:
+    def members_of(self, group: str, patterns: bool) -> Clause | None:
         if self.location.in_source:
             return None
         filters = {group_key(name): clause for name, clause in self._filters().items()}
@@ -164,6 +150,19 @@ class RangeGroups:
                 bounds = limits
             filters[name] = {"range": {self.location.path: bounds}}
         return filters
+
+
+def _any_spelling(name: str) -> str:
+    """A pattern for values that hold a name: in any letter case, with stray spaces, or joined."""
+
+    def either_case(letter: str) -> str:
+        forms = {letter} if holds_id(name) else {letter, letter.lower(), letter.upper()}
+        each = sorted(form if form.isalnum() else f"\\{form}" for form in forms if len(form) == 1)
+        return f"[{''.join(each)}]"
+
+    space = "[ \t\r\n\xa0]"
+    words = f"{space}+".join("".join(map(either_case, word)) for word in name.split())
+    return rf"(.*\{SEVERAL})?{space}*{words}(\.0)?{space}*(\{SEVERAL}.*)?"
 
 
 def is_hash(name: object) -> bool:

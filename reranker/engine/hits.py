@@ -165,13 +165,13 @@ class WindowReader:
             {name: features[name] for name in self._order},
         )
 
-    def members_of(self, attribute: str, group: str) -> Clause | None:
+    def members_of(self, attribute: str, group: str, patterns: bool = True) -> Clause | None:
         """A filter for one group's documents, or None if the engine cannot pick them out.
 
-        It covers any letter case, and the other spellings that this reader has met.
+        Without `patterns`, which a cluster may forbid, it finds only values that are the name.
         """
         source = self.in_index.get(attribute)
-        return source.members_of(group) if source else None
+        return source.members_of(group, patterns) if source else None
 
     def _add_feature(self, name: str, feature: FieldFeature | QueryFeature) -> None:
         schema, role = self.schema, f"used by the feature {name!r}"

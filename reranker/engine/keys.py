@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 from opensearchpy import OpenSearch, TransportError
 
-from indexer.basics.groups import group_key
+from indexer.basics.groups import folded
 from reranker.core.candidates import GroupValue
 from reranker.engine.groups import names_in
 from reranker.engine.hits import Hit, WindowReader, shard_failure
@@ -74,7 +74,9 @@ def _find_key(client: OpenSearch, reader: WindowReader) -> FoundKey | None:
             copies[field] = values
         elif not reader.needs_ids and (total >= ENOUGH_DOCUMENTS or _is_named_as_id(field)):
             others[field] = values
-    others = {field: values for field, values in others.items() if _is_mute(values, attributes)}
+    others = {
+        field: values for field, values in others.items() if _hides_groups(values, attributes)
+    }
     for field, values in [*copies.items(), *others.items()][:MOST_TRIED]:
         if _is_unique(client, schema, field, values, total):
             return FoundKey(field, total <= MOST_CHECKED)
@@ -99,7 +101,7 @@ def _is_named_as_id(field: str) -> bool:
     return bool(IDENTIFIER.search(name) or re.search(r"sku|isbn|asin|serial", name.lower()))
 
 
-def _is_mute(values: Sequence[Any], attributes: Iterable[Sequence[GroupValue]]) -> bool:
+def _hides_groups(values: Sequence[Any], attributes: Iterable[Sequence[GroupValue]]) -> bool:
     """Whether the values say nothing of the documents' groups, as far as a sample shows."""
     if any(re.search(r"[\s@]", str(value)) for value in values):  # people's names and addresses
         return False
@@ -118,8 +120,8 @@ def _is_mute(values: Sequence[Any], attributes: Iterable[Sequence[GroupValue]]) 
 
 
 def _holds_word(text: str, word: str) -> bool:
-    pattern = rf"(?<![^\W_]){re.escape(str(group_key(word)))}(?![^\W_])"
-    return bool(re.search(pattern, str(group_key(text))))
+    pattern = rf"(?<![^\W_]){re.escape(folded(word))}(?![^\W_])"
+    return bool(re.search(pattern, folded(text)))
 
 
 def _is_unique(

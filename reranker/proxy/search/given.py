@@ -24,13 +24,20 @@ from reranker.proxy.search.ways import check_policy_ranks, guarded
 
 QUICK_VALUES = 5000  # groups and features that can be read without holding up other requests
 
-Value = str | int | float | bool | None
-Values = Annotated[list[Value], msgspec.Meta(max_length=256)]  # one document's groups
+MAX_TEXT = 2048  # characters of an id or a value, which workers remember between calls
+MAX_GROUPS_OF_ONE = 256
+MAX_GROUPS_NAMED = 50_000  # in the window and `matches`, counting repeats
+MAX_COUNTS = 10_000  # in each table of `matches`
+
+Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
+Value = Text | int | float | bool | None
+Values = Annotated[list[Value], msgspec.Meta(max_length=MAX_GROUPS_OF_ONE)]
 Whole = Annotated[int, msgspec.Meta(ge=0)]
+Counts = Annotated[dict[Text, Whole], msgspec.Meta(max_length=MAX_COUNTS)]
 
 
 class Candidate(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    id: str | int
+    id: Text | int
     score: float
     group: Value | Values | dict[str, Value | Values] | msgspec.UnsetType = msgspec.UNSET
     features: dict[str, Value] = {}
@@ -45,7 +52,9 @@ class Call(msgspec.Struct, forbid_unknown_fields=True):
     explain: bool = False
     policy: str | None = None
     pin: Pins = ()
-    matches: dict[str, Whole | dict[str, Whole]] | None = None  # documents, by group
+    matches: Annotated[dict[Text, Whole | Counts], msgspec.Meta(max_length=MAX_COUNTS)] | None = (
+        None
+    )
     ubi: Ubi = msgspec.field(default_factory=Ubi)
 
     @property
@@ -93,7 +102,10 @@ async def _gather(call: Call, run: Run) -> Gathered:
             'The settings have shares = "matches". Send how many documents of each group '
             'matched, as "matches": {"a": 120, "b": 30}.'
         )
-    values = sum(_values_in(c.group) + len(c.features) for c in window) + _values_in(shares)
+    groups = sum(_values_in(candidate.group) for candidate in window) + _values_in(shares)
+    if groups > MAX_GROUPS_NAMED:
+        raise EvenrankError(f"A call may name groups {MAX_GROUPS_NAMED:,} times. Send fewer.")
+    values = groups + sum(len(candidate.features) for candidate in window)
     if is_large := values > QUICK_VALUES:
         candidates = await off_the_loop(_candidates, call, run)
     else:

@@ -13,6 +13,8 @@ from indexer.basics.groups import group_key
 from reranker.core.candidates import Candidates
 from reranker.core.groups import JOINER
 from reranker.engine.groups import names_in
+from reranker.proxy.protocol.outcomes import Degraded
+from reranker.proxy.search.answers import Listed
 from reranker.proxy.search.in_cluster import InCluster
 from reranker.proxy.search.lineup import Lineup, can_grow, may_join, seen_ranks
 from reranker.proxy.search.lister import Lister
@@ -22,13 +24,10 @@ MAX_TOP_UPS = 8  # groups in one search; each takes a request, and they go at on
 
 async def topped_up(lister: Lister, lineup: Lineup, present: Candidates, shares: Any) -> Lineup:
     source, window = lister.source, lineup.window
-    filters = _short_groups(source, present, shares) if shares and can_grow(source, window) else []
-    if not filters:
+    short = _short_groups(source, present, shares) if shares and can_grow(source, window) else []
+    if not short:
         return lineup
-    query, size = lister.body.get("query") or {"match_all": {}}, seen_ranks(source)
-    # A filter adds nothing to the scores, so they compare with those in the window.
-    searches = ({"query": {"bool": {"must": query, "filter": f}}, "size": size} for f in filters)
-    answers = await asyncio.gather(*map(lister.chosen, searches))
+    answers = await asyncio.gather(*(_best_of(lister, *group) for group in short))
     found = {hit.identity: hit for hits in answers for hit in hits}
     for hit in lineup.candidates:
         found.pop(hit.identity, None)
@@ -45,10 +44,28 @@ async def topped_up(lister: Lister, lineup: Lineup, present: Candidates, shares:
     )
 
 
+async def _best_of(
+    lister: Lister, attributes: list[str], group: str, patterns: bool = True
+) -> list[Listed]:
+    parts = group.split(JOINER) if len(attributes) > 1 else [group]
+    pairs = zip(attributes, parts, strict=False)
+    members = [lister.source.reader.members_of(*pair, patterns) for pair in pairs]
+    if len(parts) != len(attributes) or not all(members):
+        return []
+    # A filter adds nothing to the scores, so they compare with those in the window.
+    query = {"bool": {"must": lister.body.get("query") or {"match_all": {}}, "filter": members}}
+    try:
+        return await lister.chosen({"query": query, "size": seen_ranks(lister.source)})
+    except Degraded as refusal:
+        if not (patterns and "search.allow_expensive_queries" in refusal.detail):
+            raise
+    return await _best_of(lister, attributes, group, patterns=False)
+
+
 def _short_groups(
     source: InCluster, candidates: Candidates, shares: Mapping[Any, Any]
-) -> list[Any]:
-    """A filter for each group with fewer candidates than its share of the seen ranks.
+) -> list[tuple[list[str], str]]:
+    """Each group with fewer candidates than its share of the seen ranks, and its attributes.
 
     With that many of every group, a fair ranking always exists.
     """
@@ -66,14 +83,7 @@ def _short_groups(
             if present[key] < needed and (key in protected or not protected):
                 short.append((weight / total, named, str(group)))
     short.sort(key=lambda entry: -entry[0])
-    filters = (_members(source, named, group) for _, named, group in short[:MAX_TOP_UPS])
-    return [members for members in filters if members]
-
-
-def _members(source: InCluster, attributes: list[str], group: str) -> dict[str, Any] | None:
-    parts = group.split(JOINER) if len(attributes) > 1 else [group]
-    each = list(map(source.reader.members_of, attributes, parts))
-    return {"bool": {"filter": each}} if len(parts) == len(attributes) and all(each) else None
+    return [(named, group) for _, named, group in short[:MAX_TOP_UPS]]
 
 
 def _by_attributes(

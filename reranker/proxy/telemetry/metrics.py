@@ -16,7 +16,7 @@ from reranker.core.candidates import GroupValue
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.telemetry.counters import Counters, SeriesName
 
-MOST_GROUPS = 200  # for each attribute of an index; further groups are summed as "(other)"
+MAX_GROUP_LABELS = 200  # for each attribute of an index; further groups are summed as "(other)"
 MOST_REMEMBERED = 50_000
 LONGEST_LABEL = 100
 _BY_POLICY = ("index", "policy")
@@ -43,14 +43,14 @@ _BUCKETS = {name: [*map(floatToGoString, bounds), "+Inf"] for name, bounds in BO
 
 
 class _Labels(dict[str | None, str]):
-    """Each group's label. The first `MOST_GROUPS` to be seen have their own."""
+    """Each group's label. The first `MAX_GROUP_LABELS` to be seen have their own."""
 
     def __init__(self) -> None:
         self.taken: set[str] = set()
 
     def __missing__(self, group: str | None) -> str:
         label = (group or "(unknown)")[:LONGEST_LABEL].casefold()
-        if len(self.taken) < MOST_GROUPS:
+        if len(self.taken) < MAX_GROUP_LABELS:
             self.taken.add(label)
         elif label not in self.taken:
             label = "(other)"

@@ -97,7 +97,7 @@ def outside_groups(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
     lines = seconds(lambda: sum(1 for _ in owners.open()), 1)
     what = f"`groups_from`, {IDS:,} ids, {SELLERS:,} sellers"
     yield Row(f"{what}: reading", "Python", loading, "counting its lines", lines, peak_mb=peak)
-    old_groups = sum(file.stat().st_size for file in _folder().rglob("*.sqlite")) / 2**20
+    old_groups = sum(file.stat().st_size for file in _folder().rglob("*.npy")) / 2**20
     during = f"{what}: memory while a reload reads, with the old groups"
     yield Row(during, "Python", peak + old_groups, "the limit", 500, at_most=1, unit="MB")
 

@@ -1,7 +1,8 @@
 """Groups that are kept outside the search index, and looked up by document id.
 
-A child process (`outside_reading`) turns the table or the index into an SQLite file. Every process
-of one proxy maps the same file, so the groups are in memory once, however many workers there are.
+A child process (`outside_reading`) turns the table or the index into arrays on disk. Every process
+of one proxy maps the same files, so the groups are in memory once, however many workers there are.
+SQLite would be less code, but takes twice the memory and three times as long to look a window up.
 """
 
 import atexit
@@ -11,20 +12,20 @@ import logging
 import os
 import secrets
 import shutil
-import sqlite3
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from indexer.basics.files import check_readable
@@ -37,12 +38,7 @@ from reranker.engine.groups import GroupCounts
 
 log = logging.getLogger(__name__)
 
-DATABASE, CONTENTS = "groups.sqlite", "contents.json"
-# The answer is a single row, since Python gives up the interpreter's lock for each one.
-_LOOK_UP = """
-    SELECT group_concat(coalesce(cells, :blank), char(9))
-    FROM json_each(:ids) AS wanted LEFT JOIN documents ON documents.id = wanted.value
-"""
+CONTENTS = "contents.json"
 
 # Both are chosen on import, so that workers that are forked later agree on them.
 _FOLDER_NAME = f"evenrank-groups-{secrets.token_hex(8)}"
@@ -68,6 +64,7 @@ class Contents(msgspec.Struct):
 
     counts: dict[str, GroupCounts]  # for each attribute that the source has
     precisions: dict[str, str]  # of the derived attributes that come from an index's field
+    fullest_bucket: int
     notes: list[str]  # for the log
     file_version: list[int] | None
     started: int  # on the monotonic clock, which processes share
@@ -76,50 +73,53 @@ class Contents(msgspec.Struct):
 class OutsideGroups:
     """The groups of every document that `groups_from` lists, as they were when it was read.
 
-    The table `documents` has a hash of each id, and its `cells` as `read_cells` takes them.
+    An id is stored as a hash of 64 bits. `hashes` is sorted, and `buckets` says where to look for
+    those with given leading bits, so a look-up goes straight to the right rows.
+
+    For attribute i, row j of `i.values` belongs to `hashes[j]`, and one last row holds no group.
+    A value is either a number to put into ranges, or the number of a line in `i.names`. Those
+    lines begin at `i.starts`.
     """
 
     def __init__(self, folder: Path, contents: Contents, job: ReadingJob) -> None:
+        def mapped(name: str) -> NDArray[Any]:
+            return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
+
         self.counts = contents.counts
         self.attributes = list(contents.counts)
-        self._job, self._precisions = job, contents.precisions
-        # The file is replaced, never changed. So it needs no locks, and forked workers may go on
-        # with this connection.
-        address = f"{(folder / DATABASE).as_uri()}?immutable=1"
-        self._database = sqlite3.connect(address, uri=True, check_same_thread=False)
-        self._database.execute(f"PRAGMA mmap_size = {2**40}")
-        self._lock = threading.Lock()
-        weakref.finalize(self, self._database.close)
+        self._hashes, self._buckets = mapped("hashes"), mapped("buckets")
+        self._shift = np.uint64(65 - len(self._buckets).bit_length())
+        self._runs = sliding_window_view(self._hashes, contents.fullest_bucket)
+        self._values, self._names, self._ranges = {}, {}, {}
+        for number, attribute in enumerate(self.attributes):
+            self._values[attribute] = mapped(f"{number}.values")
+            if derived := job.attributes[attribute]:
+                self._ranges[attribute] = derived, contents.precisions.get(attribute, "float64")
+            else:
+                self._names[attribute] = mapped(f"{number}.starts"), mapped(f"{number}.names")
 
     def look_up(self, ids: Sequence[str]) -> dict[str, list[GroupValue]]:
         """For each attribute, the group of each id. An id that is not listed has None."""
-        wanted = msgspec.json.encode(hash_ids(ids, _SEED)).decode()
-        blank = "\t" * (len(self._job.attributes) - 1)
-        with self._lock:
-            [text] = self._database.execute(_LOOK_UP, {"ids": wanted, "blank": blank}).fetchone()
-        groups = read_cells(text or ("" if ids else None), self._job, self._precisions)
-        return {attribute: groups[attribute] for attribute in self.attributes}
+        wanted = hash_ids(ids, _SEED)
+        firsts = self._buckets[wanted >> self._shift]
+        rows = firsts + (self._runs[firsts] == wanted[:, None]).argmax(axis=1)
+        rows[self._hashes[rows] != wanted] = len(self._hashes)
+        return {name: self._groups(name, values[rows]) for name, values in self._values.items()}
 
-
-def read_cells(
-    text: str | None, job: ReadingJob, precisions: Mapping[str, str]
-) -> dict[str, list[GroupValue]]:
-    """Each attribute's groups, from text that has a cell for each document and attribute.
-
-    Tabs divide the cells. A derived attribute's is a number, since ranges such as "now-30d" move.
-    """
-    cells = [] if text is None else text.split("\t")
-    groups: dict[str, list[GroupValue]] = {}
-    for place, (attribute, derived) in enumerate(job.attributes.items()):
-        own = cells[place :: len(job.attributes)]
-        if derived:
-            numbers = np.array([float(cell or "nan") for cell in own])
-            groups[attribute] = derived.groups_of(numbers, precisions.get(attribute, "float64"))
-        else:
-            groups[attribute] = [
-                tuple(c.split(SEVERAL)) if SEVERAL in c else c or None for c in own
-            ]
-    return groups
+    def _groups(self, attribute: str, values: NDArray[Any]) -> list[GroupValue]:
+        if attribute in self._ranges:
+            derived, precision = self._ranges[attribute]
+            return derived.groups_of(values, precision)
+        starts, letters = self._names[attribute]
+        # All the lines are gathered in one step, so that their reads from memory overlap.
+        firsts = starts[values]
+        lengths = starts[1:][values] - firsts
+        places = np.repeat(firsts - (lengths.cumsum() - lengths), lengths)
+        text = letters[places + np.arange(len(places))].tobytes().decode()
+        names = text.split("\n")[:-1]
+        if SEVERAL in text:
+            return [tuple(n.split(SEVERAL)) if SEVERAL in n else n or None for n in names]
+        return [name or None for name in names]
 
 
 def load_outside_groups(settings: IndexSettings, cluster: ClusterSettings) -> OutsideGroups | None:
@@ -149,14 +149,13 @@ def load_outside_groups(settings: IndexSettings, cluster: ClusterSettings) -> Ou
             for note in contents.notes:
                 log.warning("%s", note)
             return OutsideGroups(folder, contents, job)
-    except (OSError, sqlite3.Error) as error:
+    except OSError as error:
         raise EvenrankError(f"Cannot keep the groups in the temporary folder: {error}.") from error
 
 
-def hash_ids(ids: Sequence[str], seed: int) -> list[int]:
+def hash_ids(ids: Sequence[str], seed: int) -> NDArray[np.uint64]:
     hashes = map(xxh3_64_intdigest, map(str.encode, ids), repeat(seed))
-    signed: list[int] = np.fromiter(hashes, np.uint64, len(ids)).view(np.int64).tolist()
-    return signed
+    return np.fromiter(hashes, np.uint64, len(ids))
 
 
 def file_version(source: str | GroupIndex) -> list[int] | None:
@@ -192,7 +191,7 @@ def _read_into(folder: Path, request: bytes) -> None:
         folder.mkdir(exist_ok=True)
         (folder / CONTENTS).unlink(missing_ok=True)  # it vouches for the rest, so it goes in last
         # A file that is replaced lives on for those who map it. One that is the same stays shared.
-        for new in (Path(scratch) / DATABASE, Path(scratch) / CONTENTS):
+        for new in [*Path(scratch).glob("*.npy"), Path(scratch) / CONTENTS]:
             old = folder / new.name
             if not (old.exists() and filecmp.cmp(old, new, shallow=False)):
                 new.replace(old)

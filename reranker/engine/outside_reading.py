@@ -1,50 +1,109 @@
-"""Write the database that `OutsideGroups` reads. This runs as a child process."""
+"""Write the arrays that `OutsideGroups` maps. This runs as a child process."""
 
 import gc
 import logging
-import sqlite3
+import math
 import sys
 import time
+from array import array
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from indexer.basics.fields import find_name
-from indexer.basics.groups import Spellings, check_categories, group_names, listed_twice
+from indexer.basics.groups import SEVERAL, Spellings, check_categories, listed_twice
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.core.ranges import Derived
 from reranker.engine.groups import GroupCounts
-from reranker.engine.outside import (
-    CONTENTS,
-    DATABASE,
-    Contents,
-    ReadingJob,
-    file_version,
-    hash_ids,
-    read_cells,
-)
+from reranker.engine.outside import CONTENTS, Contents, ReadingJob, file_version, hash_ids
 from reranker.engine.outside_sources import IndexSource, TableSource
 
 MAX_IDS = 1_000_000_000
-SLICE = 2**56  # of the hashes, whose groups are counted at once
-
-_TABLES = """
-    PRAGMA journal_mode = OFF;
-    PRAGMA synchronous = OFF;
-    CREATE TABLE documents (id INTEGER PRIMARY KEY, cells TEXT);
-    CREATE TEMP TABLE listed (id INTEGER, cells TEXT);
-"""
-# In the order of their keys, rows go in many times faster.
-_SORT = "INSERT OR IGNORE INTO documents SELECT * FROM listed ORDER BY id"
-_CLASH = "SELECT id FROM listed JOIN documents USING (id) WHERE listed.cells != documents.cells"
-_CELLS = "SELECT group_concat(cells, char(9)) FROM documents WHERE id BETWEEN ? AND ?"
+MAX_VALUES_COUNTED = 2000  # the commonest cells, from which the largest groups are told
+IDS_PER_BUCKET = 4  # on average, or up to twice as many
 
 
-class DatabaseWriter:
-    """Reads a job's source, and writes its database and `Contents`."""
+class NameColumn:
+    """An attribute whose cells name groups. It becomes a number for each row; 0 is no group."""
+
+    blank = 0
+
+    def __init__(self) -> None:
+        self._rows = array("I")
+        self._spellings = Spellings(limit=None)
+        self.merges = ""
+        self._numbers: dict[Any, int] = {"": 0}  # of each name, and of each cell that spells one
+        # A line for each number. As bytes, they take a fraction of the memory of a list.
+        self._lines, self._starts = bytearray(b"\n"), array("q", [0, 1])
+
+    def add(self, cells: Sequence[Any]) -> None:
+        known = self._numbers.get
+        self._rows.extend([known(cell) or self._number(cell) for cell in cells])
+
+    def finish(self) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """Each row's value, and whether it has one."""
+        self.merges = self._spellings.merges()
+        del self._numbers, self._spellings
+        smallest_type = np.min_scalar_type(len(self._starts))
+        values, self._rows = np.asarray(self._rows).astype(smallest_type, copy=False), array("I")
+        return values, values != 0
+
+    def other_arrays(self) -> dict[str, NDArray[Any]]:
+        return {"starts": np.asarray(self._starts), "names": np.asarray(self._lines)}
+
+    def counts(self, values: NDArray[Any]) -> GroupCounts:
+        sizes = np.zeros(len(self._starts) - 1, np.int64)
+        np.add.at(sizes, values, 1)  # `bincount` would copy the values to a wider type
+        largest = 1 + np.argsort(-sizes[1:], kind="stable")[:MAX_VALUES_COUNTED]
+        documents: Counter[str] = Counter()
+        for number in largest.tolist():
+            line = self._lines[self._starts[number] : self._starts[number + 1] - 1].decode()
+            documents.update(dict.fromkeys(line.split(SEVERAL), int(sizes[number])))
+        return GroupCounts.of(documents, is_complete=len(largest) == len(sizes) - 1)
+
+    def _number(self, cell: Any) -> int:
+        if cell not in self._numbers:
+            name = self._spellings.cell([cell]) or ""  # in a list, it is not remembered twice
+            if name not in self._numbers:
+                self._numbers[name] = len(self._starts) - 1
+                self._lines += f"{name}\n".encode()
+                self._starts.append(len(self._lines))
+            self._numbers[cell] = self._numbers[name]
+        return self._numbers[cell]
+
+
+class NumberColumn:
+    """A derived attribute. Its numbers are kept, since ranges such as "now-30d" move."""
+
+    blank = math.nan
+
+    def __init__(self, derived: Derived, precision: str) -> None:
+        self._rows = array("d")
+        self._derived, self._precision = derived, precision
+
+    def add(self, cells: Sequence[Any]) -> None:
+        self._rows.extend(cells)
+
+    def finish(self) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        values, self._rows = np.asarray(self._rows), array("d")
+        return values, ~np.isnan(values)
+
+    def other_arrays(self) -> dict[str, NDArray[Any]]:
+        return {}
+
+    def counts(self, values: NDArray[Any]) -> GroupCounts:
+        places = self._derived.places(values, self._precision)
+        sizes = {name: int((places == at).sum()) for at, name in enumerate(self._derived.ranges)}
+        return GroupCounts.of(Counter(sizes))
+
+
+class ArrayWriter:
+    """Reads a job's source, and writes its arrays and their `Contents`."""
 
     def __init__(self, job: ReadingJob) -> None:
         self._job = job
@@ -54,98 +113,111 @@ class DatabaseWriter:
             self._source = TableSource(job.source, job)
         else:
             self._source = IndexSource(job.source.index, job)
-        self._spellings = {name: Spellings(limit=None) for name in job.attributes}
-        self._found: set[str] = set()  # the attributes that some row has
+        precisions = self._source.precisions
+        self._columns = {
+            name: NumberColumn(derived, precisions.get(name, "float64"))
+            if derived
+            else NameColumn()
+            for name, derived in job.attributes.items()
+        }
 
     def write(self, folder: Path) -> None:
-        with closing(sqlite3.connect(folder / DATABASE)) as database, database:
-            database.executescript(_TABLES)
-            listed = self._list(database)
-            self._check_found()
-            repeats = listed - database.execute(_SORT).rowcount
-            if repeats and (clash := database.execute(_CLASH).fetchone()):
-                self._refuse_as_repeated(clash[0])
-            counts = self._count(database)
-        merges = [
-            f"In {self._source.name}, {attribute!r}: {spellings.merges()}"
-            for attribute, spellings in self._spellings.items()
-            if spellings.merged
-        ]
-        notes = list(filter(None, [self._source.note, *merges]))
-        contents = Contents(counts, self._source.precisions, notes, self._version, self._started)
-        (folder / CONTENTS).write_bytes(msgspec.json.encode(contents))
+        hashes, values = self._in_order(*self._read())
+        bits = max(1, (len(hashes) // IDS_PER_BUCKET).bit_length() - 1)
+        lowest_hashes = np.arange(1 << bits, dtype=np.uint64) << np.uint64(64 - bits)
+        buckets = np.searchsorted(hashes, lowest_hashes)
+        fullest = int(np.diff(buckets, append=len(hashes)).max())
+        np.save(folder / "hashes.npy", hashes)
+        np.save(folder / "buckets.npy", np.minimum(buckets, len(hashes) - fullest))
+        del hashes, lowest_hashes, buckets
 
-    def _list(self, database: sqlite3.Connection) -> int:
-        """Copy the source's rows that have a group, and return how many those are."""
-        name, blank, listed = self._source.name, "\t" * (len(self._job.attributes) - 1), 0
-        for ids, cells in self._source.batches():
-            texts = [self._texts(a, cells.get(a, [None] * len(ids))) for a in self._job.attributes]
-            joined = map("\t".join, zip(*texts, strict=True))
-            rows = zip(hash_ids(ids, self._job.seed), joined, strict=True)
-            filled = (row for row in rows if row[1] != blank)
-            listed += database.executemany("INSERT INTO listed VALUES (?, ?)", filled).rowcount
-            if listed > MAX_IDS:
-                raise EvenrankError(f"{name} has over {MAX_IDS:,} rows, which is the limit.")
-        if file_version(self._job.source) != self._version:
-            raise EvenrankError(
-                f"{name} changed while it was read. "
-                "Write it under another name, and then rename it."
-            )
-        return listed
-
-    def _texts(self, attribute: str, cells: Sequence[Any]) -> list[str]:
-        """An attribute's cells as `read_cells` takes them."""
-        if self._job.attributes[attribute]:
-            texts = [repr(cell) if cell is not None and cell == cell else "" for cell in cells]
-        elif dict in map(type, cells):
-            raise EvenrankError(
-                f"In {self._source.name}, {attribute!r} is an object. Name a field inside it."
-            )
-        else:
-            texts = [text or "" for text in map(self._spellings[attribute].cell, cells)]
-        if any(texts):
-            self._found.add(attribute)
-        return texts
-
-    def _count(self, database: sqlite3.Connection) -> dict[str, GroupCounts]:
-        values: dict[str, Counter[Any]] = {a: Counter() for a in self._job.attributes}
-        for lowest in range(-(2**63), 2**63, SLICE):
-            [text] = database.execute(_CELLS, (lowest, lowest + SLICE - 1)).fetchone()
-            for attribute, groups in read_cells(text, self._job, self._source.precisions).items():
-                values[attribute].update(groups)
-        counts = {}
-        for attribute in sorted(self._found):
-            derived = self._job.attributes[attribute]
-            sizes = Counter(dict.fromkeys(derived.ranges if derived else (), 0))
-            # Sorted, so that groups of one size do not come in an order that the seed decides.
-            for value, size in sorted(values.pop(attribute).items(), key=str):
-                for name in group_names(value):
-                    sizes[name] += size
-            counts[attribute] = GroupCounts.of(sizes)
-            if not derived:
+        counts, notes = {}, [self._source.note] if self._source.note else []
+        for number, (attribute, rows) in enumerate(values.items()):
+            column = self._columns[attribute]
+            counts[attribute] = column.counts(rows)
+            if isinstance(column, NameColumn):
                 where = f"In {self._source.name}, {attribute!r}"
                 check_categories(counts[attribute].documents, where)
-        return counts
+                notes += [f"{where}: {column.merges}"] if column.merges else []
+            padded = np.pad(rows, (0, 1), constant_values=column.blank)
+            for name, content in {"values": padded, **column.other_arrays()}.items():
+                np.save(folder / f"{number}.{name}.npy", content)
+        contents = Contents(
+            counts, self._source.precisions, fullest, notes, self._version, self._started
+        )
+        (folder / CONTENTS).write_bytes(msgspec.json.encode(contents))
 
-    def _check_found(self) -> None:
-        """An attribute that the source does not name at all comes from the search index."""
-        source = self._source
-        absent = [field for name, field in self._job.fields.items() if name not in self._found]
-        blank = [field for field in absent if find_name([field], source.fields)]
-        if wanted := blank or ([] if self._found else absent):
-            hint = "" if blank else did_you_mean(wanted[0], source.fields)
+    def _read(self) -> tuple[NDArray[np.uint64], dict[str, NDArray[Any]]]:
+        """The hashed ids of the rows that have a group, and each attribute that some row has."""
+        source, hashes = self._source, array("Q")
+        for ids, cells in source.batches():
+            hashes.frombytes(hash_ids(ids, self._job.seed).tobytes())
+            for name in cells:
+                self._columns[name].add(cells[name])
+            if len(hashes) > MAX_IDS:
+                raise EvenrankError(f"{source.name} has over {MAX_IDS:,} rows, which is the limit.")
+        if file_version(self._job.source) != self._version:
             raise EvenrankError(
-                f"No document has {' or '.join(map(repr, wanted))} in {source.name}.{hint} "
-                f"Its fields: {', '.join(source.fields[:40]) or 'none'}."
+                f"{source.name} changed while it was read. "
+                "Write it under another name, and then rename it."
             )
+        values, has_group = {}, np.zeros(len(hashes), bool)
+        for name, column in self._columns.items():
+            rows, is_filled = column.finish()
+            if is_filled.any():
+                values[name] = rows
+                has_group |= is_filled
+            elif find_name([self._job.fields[name]], source.fields):
+                self._refuse_as_blank([name])
+        if not values:
+            self._refuse_as_blank(list(self._columns))
+        kept = slice(None) if has_group.all() else has_group  # a slice makes no copy
+        return np.asarray(hashes)[kept], {name: rows[kept] for name, rows in values.items()}
 
-    def _refuse_as_repeated(self, hashed: int) -> NoReturn:
+    def _in_order(
+        self, hashes: NDArray[np.uint64], values: dict[str, NDArray[Any]]
+    ) -> tuple[NDArray[np.uint64], dict[str, NDArray[Any]]]:
+        """Sort the rows by hash. An id may come twice only with the same values."""
+        order = _sorting_order(hashes)
+        hashes.sort()
+        for name in values:
+            values[name] = values[name][order]
+        del order
+        repeats = 1 + np.flatnonzero(hashes[1:] == hashes[:-1])
+        if not len(repeats):
+            return hashes, values
+        for rows in values.values():
+            bits = rows.view(f"u{rows.itemsize}")  # so that NaN equals NaN
+            clashes = repeats[bits[repeats] != bits[repeats - 1]]
+            if len(clashes):
+                self._refuse_as_repeated(hashes[clashes[0]])
+        return np.delete(hashes, repeats), {n: np.delete(v, repeats) for n, v in values.items()}
+
+    def _refuse_as_blank(self, attributes: list[str]) -> NoReturn:
+        source, wanted = self._source, [self._job.fields[name] for name in attributes]
+        hint = "" if wanted[0] in source.fields else did_you_mean(wanted[0], source.fields)
+        raise EvenrankError(
+            f"No document has {' or '.join(map(repr, wanted))} in {source.name}.{hint} "
+            f"Its fields: {', '.join(source.fields[:40]) or 'none'}."
+        )
+
+    def _refuse_as_repeated(self, hashed: np.uint64) -> NoReturn:
         found = (
-            ids[hashes.index(hashed)]
+            ids[place]
             for ids, _ in self._source.batches()
-            if hashed in (hashes := hash_ids(ids, self._job.seed))
+            for place in np.flatnonzero(hash_ids(ids, self._job.seed) == hashed).tolist()
         )
         raise listed_twice(next(found, ""), self._source.name)
+
+
+def _sorting_order(hashes: NDArray[np.uint64]) -> NDArray[np.uint32]:
+    """What `np.argsort` gives, in half the memory: a sixteenth of the hashes at a time."""
+    order, done = np.empty(len(hashes), np.uint32), 0
+    for lowest in range(0, 2**64, 2**60):
+        rows = np.flatnonzero((hashes >= lowest) & (hashes <= lowest + 2**60 - 1))
+        order[done : done + len(rows)] = rows[np.argsort(hashes[rows])]
+        done += len(rows)
+    return order
 
 
 def decode_job(request: bytes) -> ReadingJob:
@@ -157,8 +229,8 @@ def main() -> None:
     logging.disable()
     gc.set_threshold(50_000)  # by default, walking each batch of rows takes a third of the time
     try:
-        DatabaseWriter(decode_job(sys.stdin.buffer.read())).write(Path(sys.argv[1]))
-    except (EvenrankError, OSError, sqlite3.Error) as error:
+        ArrayWriter(decode_job(sys.stdin.buffer.read())).write(Path(sys.argv[1]))
+    except (EvenrankError, OSError) as error:
         sys.stdout.buffer.write(" ".join(str(error).split()).encode(errors="replace"))
         sys.exit(1)
 

@@ -8,8 +8,10 @@ from itertools import islice
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
 from indexer.basics.fields import find_name, id_column, other_ids, value_at
+from indexer.basics.groups import group_names
 from indexer.errors import EvenrankError
 from indexer.formats import columns
 from indexer.formats.numbers import NotNumbers
@@ -22,7 +24,7 @@ from reranker.engine.schema import read_schema
 
 HITS_AT_ONCE = 5000
 
-# Some documents' ids, and their cells for each attribute that they have: numbers if it is derived.
+# Some documents' ids, and their cells for each attribute: numbers if it is derived.
 GroupRows = tuple[Sequence[str], dict[str, Sequence[Any]]]
 
 
@@ -49,10 +51,11 @@ class TableSource:
             ids = columns.as_text(batch.table[id_name])
             cells = {attribute: self._cells(batch, attribute) for attribute in self._job.fields}
             for row in ids.is_null().to_numpy(zero_copy_only=False).nonzero()[0]:
-                if any(columns.cell_text(column[row]) for column in cells.values()):
+                if any(group_names(column[row]) for column in cells.values()):
                     problem = "the id is blank. Fill it in, or remove the row."
                     self._file.refuse(batch.lines[row], problem)
             yield ids.fill_null("").to_pylist(), cells
+        pa.default_memory_pool().release_unused()
 
     def _cells(self, batch: Batch, attribute: str) -> Sequence[Any]:
         field, derived = self._job.fields[attribute], self._job.attributes[attribute]
@@ -70,7 +73,9 @@ class TableSource:
                 self._file.refuse(batch.lines[error.position], f"in {field!r}, {error}")
         try:
             values = columns.to_values(column)
-            return derived.numbers(values).tolist() if derived else values
+            if derived:
+                return list(derived.numbers(values))
+            return [_hashable(v, field) for v in values] if column.type != columns.TEXT else values
         except EvenrankError as error:
             raise EvenrankError(f"In {self.name}, {error}") from error
 
@@ -103,6 +108,12 @@ class IndexSource:
             for name, source in self._reader.in_index.items():
                 values = read_field(hits, source.location)
                 cells[name] = (
-                    source.numbers(values).tolist() if isinstance(source, RangeGroups) else values
+                    list(source.numbers(values)) if isinstance(source, RangeGroups) else values
                 )
             yield [hit.id for hit in hits], cells
+
+
+def _hashable(cell: Any, field: str) -> Any:
+    if isinstance(cell, dict):
+        raise EvenrankError(f"{field!r} is an object. Name a field inside it.")
+    return tuple(_hashable(item, field) for item in cell) if isinstance(cell, list) else cell

@@ -50,7 +50,7 @@ def in_this_process(monkeypatch):
         folder.mkdir(exist_ok=True)
         for old in folder.iterdir():
             old.unlink()
-        outside_reading.DatabaseWriter(outside_reading.decode_job(request)).write(folder)
+        outside_reading.ArrayWriter(outside_reading.decode_job(request)).write(folder)
 
     monkeypatch.setattr(outside, "_read_into", read_into)
 

@@ -84,7 +84,7 @@ def test_a_copy_of_the_id_is_the_best_key(evenrank, engine_url, index):
 def test_a_key_is_in_every_document_once(evenrank, engine_url, shop, monkeypatch):
     monkeypatch.setattr(keys, "SAMPLE_SIZE", 20)  # so that only the full check can tell
     monkeypatch.setattr(keys, "KEYS_AT_ONCE", 500)
-    monkeypatch.setattr(keys, "_is_mute", lambda *_: True)
+    monkeypatch.setattr(keys, "_hides_groups", lambda *_: True)
     index = shop("gap", "twice", "repeat", "token", routed=True)
     assert initialised(evenrank, engine_url, index)[0].key == "token.keyword"
 

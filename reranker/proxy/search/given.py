@@ -12,6 +12,7 @@ from indexer.basics.groups import SEVERAL, Spellings, check_categories, group_na
 from indexer.errors import EvenrankError
 from reranker.config import MAX_WINDOW
 from reranker.core.candidates import Candidates, GroupValue
+from reranker.core.groups import MAX_GROUPS_OF_A_DOCUMENT
 from reranker.core.order import check_order
 from reranker.engine.hits import transformed
 from reranker.features import ENGINE_SCORE
@@ -24,14 +25,13 @@ from reranker.proxy.search.ways import check_policy_ranks, guarded
 
 QUICK_VALUES = 5000  # groups and features that can be read without holding up other requests
 
-MAX_TEXT = 2048  # characters of an id or a value, which workers remember between calls
-MAX_GROUPS_OF_ONE = 256
+MAX_TEXT = 1024  # characters of an id or a value, which workers remember between calls
 MAX_GROUPS_NAMED = 50_000  # in the window and `matches`, counting repeats
 MAX_COUNTS = 10_000  # in each table of `matches`
 
 Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
 Value = Text | int | float | bool | None
-Values = Annotated[list[Value], msgspec.Meta(max_length=MAX_GROUPS_OF_ONE)]
+Values = Annotated[list[Value], msgspec.Meta(max_length=MAX_GROUPS_OF_A_DOCUMENT)]
 Whole = Annotated[int, msgspec.Meta(ge=0)]
 Counts = Annotated[dict[Text, Whole], msgspec.Meta(max_length=MAX_COUNTS)]
 

@@ -1,6 +1,7 @@
 """How a document's groups and categories become numbers that a model reads."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -8,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from indexer.basics.groups import group_key
+from indexer.basics.groups import group_key, groups_in
 from reranker.core.candidates import GroupValue
 
 
@@ -42,9 +43,9 @@ class GroupInputs(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=
         # Joining remembered bytes is several times faster than building an array from rows.
         @lru_cache(maxsize=4096)
         def packed(value: GroupValue) -> bytes:
-            own = {group_key(part) for part in (value if isinstance(value, tuple) else [value])}
+            own = groups_in(value)
             inputs = np.array([key in own for key in keys], dtype=np.float64)
-            if not (inputs.any() if self.complete else own - {None}):
+            if not (inputs.any() if self.complete else own):
                 inputs[:] = np.nan
             return inputs.tobytes()
 
@@ -78,17 +79,35 @@ def category_name(value: object) -> str | None:
     return {"true": "1", "false": "0"}.get(text.lower(), text) or None
 
 
+def category_finder(names: Sequence[str | None]) -> Callable[[object], int]:
+    """A function from a value to the place of its name among `names`, or to -1.
+
+    A file's reader takes the names "8.0" and "007" for numbers, so a number also finds those.
+    """
+    by_name = {name: at for at, name in enumerate(names) if name is not None}
+    by_number = {}
+    for name, at in by_name.items():
+        with suppress(ValueError):
+            by_number[float(name)] = at
+
+    @lru_cache(maxsize=4096)
+    def find(value: Any) -> int:
+        return by_name.get(category_name(value) or "", by_number.get(value, -1))
+
+    return find
+
+
 class CategoryEncoder:
     """Computes all the inputs of one categorical feature, with one look-up for each document."""
 
     def __init__(self, inputs: Sequence[CategoryInput]) -> None:
-        values = dict.fromkeys(value for one in inputs for value in one.values)
-        codes: dict[str | None, int] = {value: code for code, value in enumerate(values, 1)}
-        self._by_code = np.zeros((len(inputs), len(codes) + 1), np.bool_)  # 0 is any other value
-        for row, one in zip(self._by_code, inputs, strict=True):
-            row[[codes[value] for value in one.values]] = True
-        self._code = lru_cache(maxsize=4096)(lambda value: codes.get(category_name(value), 0))
+        names = list(dict.fromkeys(name for one in inputs for name in one.values))
+        self._find = category_finder(names)
+        # The last column is for any other value.
+        self._by_place = np.zeros((len(inputs), len(names) + 1), np.bool_)
+        for row, one in zip(self._by_place, inputs, strict=True):
+            row[[self._find(name) for name in one.values]] = True
 
     def encode(self, values: Any) -> NDArray[np.bool_]:
         """The inputs, shape (inputs, documents)."""
-        return self._by_code.take(np.fromiter(map(self._code, values), np.intp), axis=1)
+        return self._by_place.take(np.fromiter(map(self._find, values), np.intp), axis=1)

@@ -1,7 +1,7 @@
 """A model and its file."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from indexer.basics.atomic import write_text
+from indexer.basics.fields import find_name
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.candidates import GroupValue
 from reranker.features import ENGINE_SCORE, Provenance, parse_feature
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = 2
-# A model that uses none of these is written as format 1, which every release reads.
-_ADDED_IN_FORMAT_2 = ("category_inputs", "zero_is_missing", "link")
 MAX_BYTES = 256 * 2**20
 _CELLS_AT_ONCE = 2**22
 
@@ -40,7 +39,7 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
     inputs. Get one from an estimator's `model_`, or from `load_model`.
     """
 
-    format: int = FORMAT  # becomes the oldest format that can hold this model
+    format: int = FORMAT  # format 1 lacks the last three keys
     training: dict[str, Any] = {}  # method, settings and held-out figures, for people to read
     feature_names: tuple[str, ...]
     group_inputs: tuple[GroupInputs, ...] = ()
@@ -54,8 +53,6 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
     link: Literal["logistic", "exp"] | None = None  # applied to the sum
 
     def __post_init__(self) -> None:
-        needs_format_2 = any(getattr(self, name) for name in _ADDED_IN_FORMAT_2)
-        msgspec.structs.force_setattr(self, "format", 2 if needs_format_2 else 1)
         inputs = len(self.input_names)
         if not self.categorical_features <= set(self.feature_names):
             raise ValueError("a category input reads a feature that the model does not list")
@@ -78,7 +75,7 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Travel between processes as the file's content, without the compiled look-ups."""
-        return _decode, (self._encoded(),)
+        return _decode, (self._content,)
 
     @cached_property
     def categorical_features(self) -> frozenset[str]:
@@ -102,7 +99,7 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
     @cached_property
     def version(self) -> str:
         """A short hash of the content."""
-        return hashlib.sha256(self._encoded()).hexdigest()[:12]
+        return hashlib.sha256(self._content).hexdigest()[:12]
 
     def predict(self, features: Features, groups: Groups | None = None) -> NDArray[np.float64]:
         """Score documents.
@@ -116,25 +113,22 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
             One score per document. Higher is better.
         """
         groups = groups or {}
-        try:
-            count = len(features[self.feature_names[0]])
-            step = max(256, _CELLS_AT_ONCE // len(self.input_names))
-            if count <= step:
-                return self._scores(self._inputs(features, groups))
-            # In pieces, so that a large table is never copied whole.
-            pieces = [slice(start, start + step) for start in range(0, count, step)]
-            inputs = (self._inputs(_sliced(features, at), _sliced(groups, at)) for at in pieces)
-            return np.concatenate([self._scores(piece) for piece in inputs])
-        except KeyError as error:
-            raise _no_feature(error.args[0], list(features), "Features given") from None
+        if not all(map(features.__contains__, self.feature_names)):
+            features = {name: features[_column(name, features)] for name in self.feature_names}
+        count = len(features[self.feature_names[0]])
+        step = max(256, _CELLS_AT_ONCE // len(self.input_names))
+        if count <= step:
+            return self._scores(self._inputs(features, groups))
+        # In pieces, so that a large table is never copied whole.
+        pieces = [slice(start, start + step) for start in range(0, count, step)]
+        inputs = (self._inputs(_sliced(features, at), _sliced(groups, at)) for at in pieces)
+        return np.concatenate([self._scores(piece) for piece in inputs])
 
     def features_of(self, table: "pd.DataFrame") -> dict[str, NDArray[Any]]:
         """A table's columns as `predict` takes them."""
         features: dict[str, NDArray[Any]] = {}
         for name in self.feature_names:
             column = feature_column(table, name)
-            if column not in table:
-                raise _no_feature(name, list(table.columns), "Columns")
             if name in self.categorical_features:
                 features[name] = table[column].to_numpy(object, copy=True)
                 features[name][table[column].isna().to_numpy()] = None
@@ -151,14 +145,12 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
 
     def save(self, path: str | Path) -> None:
         """Write the model to `path` as JSON, atomically."""
-        text = self._encoded().decode()
+        text = self._content.decode()
         write_text(path, (text if self.trees else msgspec.json.format(text)) + "\n")
 
-    def _encoded(self) -> bytes:
-        content = msgspec.structs.asdict(self)
-        if self.format == 1:
-            content = {key: content[key] for key in content if key not in _ADDED_IN_FORMAT_2}
-        return msgspec.json.encode(content)
+    @cached_property
+    def _content(self) -> bytes:
+        return msgspec.json.encode(self)
 
     @cached_property
     def _forest(self) -> Forest:
@@ -216,22 +208,31 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
 
 def feature_column(table: "pd.DataFrame", feature: str) -> str:
     """The column that holds a feature. `score` stands in for `engine_score`."""
-    return "score" if feature == ENGINE_SCORE and feature not in table else feature
+    if feature == ENGINE_SCORE and feature not in table and "score" in table:
+        return "score"
+    return _column(feature, table.columns)
+
+
+def _column(feature: str, columns: Iterable[object]) -> str:
+    """Spelled as loosely as a file's header may be: LightGBM turns a name's spaces into `_`."""
+    names = list(map(str, columns))
+    if (found := find_name([feature], names)) is None:
+        raise EvenrankError(
+            f"The model needs the feature {feature!r}.{did_you_mean(feature, names)} "
+            f"Columns: {', '.join(names) or '(none)'}."
+        )
+    return found
 
 
 def _sliced(columns: Mapping[str, Any], rows: slice) -> dict[str, Any]:
     return {name: values[rows] for name, values in columns.items()}
 
 
-def _no_feature(name: str, present: list[str], title: str) -> EvenrankError:
-    return EvenrankError(
-        f"The model needs the feature {name!r}.{did_you_mean(name, present)} "
-        f"{title}: {', '.join(present) or '(none)'}."
-    )
-
-
-def _decode(text: str | bytes) -> Model:
-    return msgspec.json.decode(text, type=Model)
+def _decode(content: bytes) -> Model:
+    model = msgspec.json.decode(content, type=Model)
+    # Logs name a model by the hash of its content, which must not change with the format's keys.
+    vars(model)["_content"] = msgspec.json.format(content, indent=-1)
+    return model
 
 
 class _Header(msgspec.Struct):
@@ -260,7 +261,7 @@ def load_model(path: str | Path) -> Model:
     """
     content = read_model_file(path)
     try:
-        text = content.decode("utf-8-sig")
+        text = content.decode("utf-8-sig").encode()
         found = msgspec.json.decode(text, type=_Header).format
         model = _decode(text) if 1 <= found <= FORMAT else None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -95,7 +95,7 @@ def _joined(samples: Sequence[pd.DataFrame], table: str | Path) -> pd.DataFrame:
 
 
 def _training_columns(frame: pd.DataFrame, chosen: Columns) -> pd.DataFrame:
-    numbers = [*chosen.numeric, *filter(None, [chosen.old_order])]
+    numbers = [*chosen.numeric, *chosen.logged, *filter(None, [chosen.old_order])]
     kept = {name: frame[name] for name in (*REQUIRED, *group_columns(frame).values())}
     kept |= {name: frame[feature_column(frame, name)].astype("float64") for name in numbers}
     kept |= {name: frame[name].astype(object) for name in chosen.categorical}

@@ -1,6 +1,5 @@
 """What every estimator does: prepare the data, settle γ, train, calibrate and report."""
 
-import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -18,7 +17,7 @@ from indexer.errors import EvenrankError, did_you_mean
 from reranker.core.measures import Floats
 from reranker.core.policy import position_weights, read_attention
 from reranker.features import Provenance
-from reranker.models import Model
+from reranker.models import Linear, Model
 from reranker.tables import AnyFrame, group_values, standardize
 from reranker.training.calibrate import calibrate
 from reranker.training.datasets.columns import Columns, choose_columns
@@ -26,13 +25,12 @@ from reranker.training.datasets.judgments import Judgments
 from reranker.training.datasets.lists import Lists, SampleWeight, judged_lists
 from reranker.training.datasets.parts import LocalParts, Parts
 from reranker.training.datasets.prepare import TrainingData, as_list, describe, labelled
-from reranker.training.gamma.choice import Choice, GammaChooser
-from reranker.training.gamma.trials import mean_ndcg
-from reranker.training.learner import NewLearner
+from reranker.training.learner import Learner, Scorer
 from reranker.training.report import Report, make_report
+from reranker.training.search import Search
 from reranker.training.trees.settings import checked_settings
-
-log = logging.getLogger(__name__)
+from reranker.training.trials import Trial, Trials, mean_ndcg
+from reranker.training.verdict import judge
 
 ROWS_PER_PART = 2**16
 MAX_GAMMA = 1e15
@@ -43,8 +41,9 @@ class Estimator(ABC):
     """A way to train a ranking model, with scikit-learn's conventions.
 
     Args:
-        protected: the groups to protect. None protects whichever trail.
-        gamma: the weight of the exposure penalty, or "auto" for the smallest that meets `target`.
+        protected: the groups to raise to `target`. None raises whichever trail.
+        gamma: the weight of the exposure penalty. "auto" finds a penalty, and then lifts, that
+            meet `target` and leave no group further behind than in the table's own order.
         colorblind: groups shape the loss, but the score never reads them.
         target: the exposure ratio that "auto" aims for.
         depth: the ranks that count in that ratio. "auto" is the depth that is served by default,
@@ -57,7 +56,7 @@ class Estimator(ABC):
 
     Attributes:
         model_: the trained `Model`.
-        gamma_: its γ; the largest, if each group has its own.
+        gamma_: its γ. Under "auto", the largest of the groups', which is on a scale of its own.
         report_: what training saw. Print it.
     """
 
@@ -76,10 +75,10 @@ class Estimator(ABC):
     report_: Report = field(init=False, repr=False)
 
     _method: ClassVar[str]
-    _gamma_precision: ClassVar[float]
+    _how_to_guard: ClassVar[str] = "A number for γ guards no group. Leave out --gamma."
 
     @abstractmethod
-    def _learners(self, data: TrainingData) -> NewLearner: ...
+    def _learner(self, data: TrainingData, gamma: float) -> Learner: ...
 
     def fit(
         self,
@@ -107,7 +106,8 @@ class Estimator(ABC):
         self.check_settings()
         own = Provenance.of(frame)  # type: ignore[arg-type]
         given = provenance or own
-        provenance = replace(given, shown_only=given.shown_only or own.shown_only)
+        shown_only, attention = given.shown_only or own.shown_only, given.attention or own.attention
+        provenance = replace(given, shown_only=shown_only, attention=attention)
         table = labelled(frame, y if qrels is None else qrels, self.named_features())
         return self._fit_table(table, sample_weight, provenance)
 
@@ -140,8 +140,7 @@ class Estimator(ABC):
         table = labelled(frame, y, self._fitted().feature_names)
         lists = judged_lists(table, Columns([]), self.random_state, sample_weight)
         labels = lists.labels - lists.labels.min(initial=0)
-        no_groups, no_folds = np.empty((0, len(lists)), np.int8), np.zeros(len(lists), np.int32)
-        judgments = Judgments(lists.offsets, labels, labels, no_groups, no_folds, lists.weights)
+        judgments = Judgments.without_groups(lists.offsets, labels, lists.weights)
         return mean_ndcg(self.predict(table)[lists.rows], judgments)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -179,23 +178,24 @@ class Estimator(ABC):
 
     def fit_parts(self, parts: Parts[Lists], columns: Columns, provenance: Provenance) -> Self:
         """Train on data that is already in parts, here or on a cluster."""
-        needs_groups = not (self.gamma == 0 and (self.colorblind or not self.protected))
-        data = describe(parts, columns, as_list(self.protected), needs_groups)
+        stated = None if self.gamma == "auto" else float(self.gamma)
+        data = describe(parts, columns, as_list(self.protected), stated, self.colorblind)
+        provenance = replace(provenance, shown_only=provenance.shown_only or bool(columns.logged))
         attention = self._attention(data.summary.longest_list, data.summary.has_few_long_lists)
-        choice, target = self._choose_gamma(data, attention, provenance)
-        held_out, features = choice.learner.held_out, data.encoding.feature_names
-        self.gamma_ = choice.chosen.largest_gamma
-        self.model_ = Model(
-            training=self._record(data, choice),
-            feature_names=features,
-            category_inputs=data.encoding.category_inputs,
-            group_inputs=data.encoding.group_inputs(choice.use),
-            provenance=only_for(provenance, features),
-            linear=choice.scorer.linear,
-            trees=choice.scorer.trees,
-            calibration=calibrate(choice.scores, held_out.labels, held_out.weights),
-        )
-        self.report_ = make_report(self._method, self.model_, data, choice, target, attention)
+        trials = Trials(self._learner(data, stated or 0.0), data.encoding.groups, attention)
+        if stated is None:
+            search = Search(trials, self.target, self.colorblind, provenance.shown_only)
+            chosen = search.run()
+            obstacles, how_to_guard = search.obstacles(chosen), ""
+        else:
+            chosen, obstacles, how_to_guard = trials.plain(), {}, self._how_to_guard
+        old_name = "logged order" if columns.old_order == "logged_rank" else "engine's order"
+        verdict = judge(chosen, trials, old_name, provenance, obstacles, how_to_guard)
+        scorer = chosen.fit.finish()
+        model = _model(scorer, chosen, data, provenance)
+        self.gamma_ = stated or float(chosen.gammas.max(initial=0))
+        self.report_ = make_report(self._method, model, scorer, data, chosen, verdict, attention)
+        self.model_ = replace(model, training=self._record(self.report_))
         return self
 
     def _fit_table(
@@ -222,43 +222,43 @@ class Estimator(ABC):
         given: Any = self.attention
         return np.trim_zeros(position_weights(read_attention(given), ranks, depth), "b")
 
-    def _choose_gamma(
-        self, data: TrainingData, attention: Floats, provenance: Provenance
-    ) -> tuple[Choice, float | None]:
-        """The choice, and the target that it aimed for, if any."""
-        if self.gamma not in ("auto", 0) and not data.encoding.protected:
-            raise EvenrankError(
-                f"γ = {self.gamma:g} needs two or more groups, and the table has fewer. "
-                "Name its group column with --group, or train with --gamma 0."
-            )
-        chooser = GammaChooser(self._learners(data), data, attention, self.colorblind)
-        if self.gamma != "auto":
-            return chooser.stated(float(self.gamma)), None
-        if provenance.shown_only and not data.encoding.singles_out:
-            # Of a group that was seldom shown, only the best got through, so it can look favoured.
-            log.info(
-                "A table of shown results cannot tell which group is behind, so γ is 0 and the "
-                "model reads no group. To lift one, name it with --protected."
-            )
-            return chooser.stated(0.0), None
-        return chooser.auto(self.target, self._gamma_precision), self.target
-
-    def _record(self, data: TrainingData, choice: Choice) -> dict[str, Any]:
-        chosen = choice.chosen
-        ndcg = None if math.isnan(chosen.ndcg) else round(chosen.ndcg, 4)
-        ratios = {g: round(ratio, 4) for g, ratio in chosen.ratios.items() if ratio < math.inf}
+    def _record(self, report: Report) -> dict[str, Any]:
+        ndcg, ratios = report.chosen.ndcg, report.chosen.ratios
         record = {
             "method": self._method,
-            "gamma": list(chosen.gamma) if isinstance(chosen.gamma, tuple) else chosen.gamma,
-            "protected": data.encoding.group_names,
-            "rows": data.summary.rows,
-            "queries": len(data.summary.keys),
-            f"held_out_ndcg_at_{chosen.ndcg_depth}": ndcg,
-            "held_out_exposure_ratios": ratios,
+            "gamma": "auto" if self.gamma == "auto" else self.gamma_,
+            "protected": list(dict.fromkeys([*report.penalised, *report.favours])),
+            "rows": report.rows,
+            "queries": report.queries,
+            f"held_out_ndcg_at_{report.ndcg_depth}": None if math.isnan(ndcg) else round(ndcg, 4),
+            "held_out_exposure_ratios": {
+                group: round(ratios[group], 4)
+                for group in report.shown_groups
+                if ratios.get(group, math.inf) < math.inf
+            },
+            "verdict": " ".join(report.verdict.sentences),
         }
         if self.tree_settings:
             record["tree_settings"] = checked_settings(self.tree_settings)
         return record
+
+
+def _model(scorer: Scorer, chosen: Trial, data: TrainingData, provenance: Provenance) -> Model:
+    encoding, linear, lifts = data.encoding, scorer.linear, chosen.lifts[chosen.lifts > 0].tolist()
+    if lifts:  # added to the trees' sum, since a split could turn a group against its members
+        zeros, ones = (0.0,) * len(encoding.inputs), (1.0,) * len(encoding.inputs)
+        linear = linear or Linear(zeros, zeros, ones)
+        means, scales = linear.means + (0.0,) * len(lifts), linear.scales + (1.0,) * len(lifts)
+        linear = Linear((*linear.weights, *lifts), means, scales)
+    return Model(
+        feature_names=encoding.feature_names,
+        category_inputs=encoding.category_inputs,
+        group_inputs=encoding.group_inputs or encoding.groups.model_inputs(chosen.lifts > 0),
+        provenance=only_for(provenance, encoding.feature_names),
+        linear=linear,
+        trees=scorer.trees,
+        calibration=calibrate(chosen.scores, chosen.held_out.labels, chosen.held_out.weights),
+    )
 
 
 def only_for(provenance: Provenance, features: Sequence[str]) -> Provenance:

@@ -1,64 +1,100 @@
-"""The exposure that scores give each protected group, measured as an audit measures it."""
+"""The exposure that scores give each group, and how much of a gap chance explains."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri
 
+from reranker.core.dues import parts_due
 from reranker.core.kernels import kernel
 from reranker.core.measures import Floats, Ints, rank_order, ratio
-from reranker.training.datasets.judgments import Judgments
+from reranker.training.datasets.groups import Groups, Mask
+from reranker.training.datasets.parts import Parts
+from reranker.training.learner import Scored
 
-_ROWS, _SUM, _SQUARES = range(3)
+# How often, at most, groups that are level may be taken to have one that is behind.
+FALSE_ALARMS = 0.02
+EVEN = 0.99
+
+# The sums for each value, over its rows. Each row counts by its query's weight.
+_SUMS = _ROWS, _SQUARED_WEIGHTS, _SEEN, _SQUARED_SEEN, _MIXED, _DUE = range(6)
 _FEW_RANKS = 50
 
 
 @dataclass(frozen=True)
 class Exposure:
-    """Sums over lists, so that those of a table's parts add up."""
+    """For each group, its exposure per row over the rest's; for a seller, over its due."""
 
-    # Shape (groups, 2, 3). For members and for the rest: rows, attention, and its squares.
-    sums: Floats
-    mixed_lists: Floats  # for each group, the lists that hold both a member and another
+    ratios: Floats  # NaN if no list sets the group beside another
+    errors: Floats  # their standard errors, were ranks dealt without regard to groups
 
     @classmethod
-    def of(cls, scores: Floats, judgments: Judgments, attention: Floats) -> "Exposure":
+    def of(
+        cls, parts: Parts[Scored], groups: Groups, attention: Floats, lifts: Floats
+    ) -> "Exposure":
         """`attention` is that of the ranks that are seen. Tied rows share their places."""
-        groups = len(judgments.sides)
-        sums, mixed = np.zeros((groups, 2, 3)), np.zeros(groups)
-        scores, offsets, sides = np.fmax(scores, -1e308), judgments.offsets, judgments.sides
-        if len(attention) > _FEW_RANKS:  # inserting many scores is quick only if they are sorted
-            order = rank_order(scores, offsets)
-            scores, sides = scores[order], sides.take(order, axis=1)
-        seen = np.zeros(len(scores))
-        _share_attention(scores, offsets, attention, seen)
-        _add_lists(seen, offsets, sides, judgments.query_weights, sums, mixed)
-        return cls(sums, mixed)
-
-    def __add__(self, other: "Exposure") -> "Exposure":
-        return Exposure(self.sums + other.sums, self.mixed_lists + other.mixed_lists)
-
-    @property
-    def rates(self) -> Floats:
-        """Exposure for each row, shape (groups, 2): of members, and of the rest."""
-        return ratio(self.sums[..., _SUM], self.sums[..., _ROWS])
-
-    def pooled(self, groups: NDArray[np.bool_]) -> float:
-        """Exposure for each member of these groups together."""
-        return float(self.sums[groups, 0, _SUM].sum() / self.sums[groups, 0, _ROWS].sum())
-
-    @property
-    def variances(self) -> Floats:
-        """The squared standard errors of `rates`."""
-        rows = self.sums[..., _ROWS]
-        return ratio((ratio(self.sums[..., _SQUARES], rows) - self.rates**2).clip(0), rows)
-
-    @property
-    def ratios(self) -> Floats:
-        """Each group's rate over that of the rest; NaN if no list sets the two side by side."""
-        members, rest = self.rates.T
+        is_known = groups.known.sum(axis=0) > 0
+        sellers = np.unique(groups.attribute_of[groups.is_seller])
+        sums = np.sum(parts.collect(_sums, attention, groups.by_value(lifts), is_known, sellers), 0)
+        own, everyone = (groups.members @ sums).T, (groups.known @ sums)[groups.attribute_of].T
+        rest = everyone - own
+        rate, rest_rate, mean = (ratio(one[_SEEN], one[_ROWS]) for one in (own, rest, everyone))
+        variance = (everyone[_SQUARED_SEEN] / everyone[_ROWS] - mean**2).clip(0)
         with np.errstate(all="ignore"):
-            return np.where(self.mixed_lists > 0, members / rest, np.nan)
+            noise = sum(one[_SQUARED_WEIGHTS] / one[_ROWS] ** 2 for one in (own, rest))
+            of_rest = np.array([rate, np.sqrt(variance * noise)]) / rest_rate
+            of_due = np.array([own[_SEEN], np.sqrt(variance * own[_SQUARED_WEIGHTS])]) / own[_DUE]
+        figures = np.where(groups.is_seller, of_due, of_rest)
+        return cls(*np.where(own[_MIXED] > 0, figures, np.nan))
+
+    @property
+    def margins(self) -> Floats:
+        """How far chance may move each ratio, allowing for the number of groups."""
+        compared = max(int(np.isfinite(self.ratios).sum()), 2)
+        return np.asarray(ndtri(1 - FALSE_ALARMS / compared) * self.errors)
+
+    @property
+    def floors(self) -> Floats:
+        """How low another order may take each group. One that is ahead may lose its lead."""
+        return np.minimum(self.ratios, EVEN)
+
+    def clearly_under(self, levels: Floats | float) -> Mask:
+        return self.ratios < levels - self.margins
+
+
+def _sums(
+    part: Scored, attention: Floats, lifts: Floats, is_known: NDArray[np.bool_], sellers: Ints
+) -> Floats:
+    """Shape (values, sums). Those of a table's parts add up."""
+    judgments, offsets = part.judgments, part.judgments.offsets
+    scores = part.scores + judgments.by_row(lifts) if lifts.any() else part.scores
+    scores, seen = np.fmax(scores, -1e308), np.zeros(len(scores))
+    if len(attention) > _FEW_RANKS:  # inserting many scores is quick only if they are sorted
+        order = rank_order(scores, offsets)
+        _share_attention(scores[order], offsets, attention, seen)
+        seen[order] = seen.copy()
+    else:
+        _share_attention(scores, offsets, attention, seen)
+    sums = np.zeros((len(is_known), len(_SUMS)))
+    for codes in judgments.codes:
+        _add_lists(seen, offsets, codes, judgments.query_weights, is_known, sums)
+    for codes in judgments.codes[sellers]:
+        sums[:, _DUE] += _dues(seen, offsets, codes, judgments.query_weights, is_known)
+    return sums
+
+
+def _dues(
+    seen: Floats, offsets: Ints, codes: NDArray[np.int32], weights: Floats, is_known: Mask
+) -> Floats:
+    """What each value is due, as the ledger counts it for sellers."""
+    known = is_known[codes]
+    queries = np.repeat(np.arange(len(weights)), np.diff(offsets))[known]
+    claims, claimants = np.unique(queries * len(is_known) + codes[known], return_inverse=True)
+    parts = parts_due(claimants, queries, np.ones(len(queries)), "best_hit")
+    given = np.bincount(queries, seen[known], len(weights)) * weights
+    of_query, of_value = np.divmod(claims, len(is_known))
+    return np.bincount(of_value, parts * given[of_query], len(is_known)).astype(np.float64)
 
 
 @kernel()
@@ -92,28 +128,24 @@ def _share_attention(scores: Floats, offsets: Ints, attention: Floats, seen: Flo
                 seen[row] = total / tied
 
 
-@kernel(fastmath=True)
+@kernel()
 def _add_lists(
     seen: Floats,
     offsets: Ints,
-    sides: NDArray[np.int8],
+    codes: NDArray[np.int32],
     weights: Floats,
+    is_known: NDArray[np.bool_],
     sums: Floats,
-    mixed: Floats,
 ) -> None:
-    for query in range(len(offsets) - 1):
-        first, end = np.uint64(offsets[query]), np.uint64(offsets[query + 1])
-        for group in range(len(sides)):
-            present = 0
-            for column in range(2):
-                side, rows, total, squares = 1 - 2 * column, 0.0, 0.0, 0.0
-                for row in range(first, end):
-                    inside = 1.0 if sides[group, row] == side else 0.0
-                    rows += inside
-                    total += inside * seen[row]
-                    squares += inside * seen[row] * seen[row]
-                sums[group, column, _ROWS] += weights[query] * rows
-                sums[group, column, _SUM] += weights[query] * total
-                sums[group, column, _SQUARES] += weights[query] * squares
-                present += rows > 0
-            mixed[group] += present == 2
+    for query, weight in enumerate(weights):
+        first, end, last, is_mixed = offsets[query], offsets[query + 1], -1, False
+        for row in range(first, end):
+            if is_known[codes[row]]:
+                is_mixed |= last >= 0 and last != codes[row]
+                last = codes[row]
+        for row in range(first, end):
+            sums[codes[row], _ROWS] += weight
+            sums[codes[row], _SQUARED_WEIGHTS] += weight**2
+            sums[codes[row], _SEEN] += weight * seen[row]
+            sums[codes[row], _SQUARED_SEEN] += weight * seen[row] ** 2
+            sums[codes[row], _MIXED] += is_mixed

@@ -2,7 +2,10 @@
 
     p = softmax(scores), t = softmax(labels), exposure(G) = mean of p over G / ln 2
     loss = weighted sum over queries of
-        -t·log p + γ·sum over G of max(0, exposure(rest) - exposure(G))²
+        -t·log p + γ·sum over G of max(0, exposure(rest) - exposure(G))² + costs·p
+
+The second term is for a stated γ. The third is for γ auto: summed over queries, it is
+proportional to the gap between the rest and a penalised group in all of them together.
 
 (Zehlike and Castillo, Reducing Disparate Exposure in Ranking, WWW 2020.)
 """
@@ -16,25 +19,18 @@ from reranker.core.kernels import kernel
 from reranker.core.measures import Floats, Ints
 from reranker.training.datasets.judgments import Judgments
 
-Gamma = float | tuple[float, ...]  # one for all protected groups, or one for each
-
 NO_FOLD = -1
 TOP_ONE = 1 / math.log(2)
 _CACHE_BYTES = 2**18
 
 
-def gamma_text(gamma: Gamma) -> str:
-    return ", ".join(f"{one:.3g}" for one in (gamma if isinstance(gamma, tuple) else [gamma]))
-
-
 def score_loss(
-    scores: Floats, judgments: Judgments, gamma: Gamma, held_out: int = NO_FOLD
+    scores: Floats, judgments: Judgments, gamma: float, held_out: int = NO_FOLD
 ) -> tuple[float, Floats, Floats]:
     """The loss over the rows outside the fold `held_out`, and its slope and curvature by row."""
     slopes, curvature = np.empty(len(scores)), np.empty(len(scores))
     arrays = _arrays(judgments)
-    gammas = np.full(len(judgments.sides), gamma, np.float64)
-    loss = _listwise(scores, *arrays, np.int64(held_out), gammas, slopes, curvature)
+    loss = _listwise(scores, *arrays, np.int64(held_out), float(gamma), slopes, curvature)
     return loss, slopes, curvature
 
 
@@ -42,21 +38,22 @@ def weight_loss(
     inputs: NDArray[np.float32],
     weights: Floats,
     judgments: Judgments,
-    gamma: Gamma,
+    gamma: float,
     held_out: int = NO_FOLD,
 ) -> tuple[float, Floats]:
     """The loss of the scores `weights @ inputs`, and its gradient."""
     # The kernel reads four inputs at a time, which keeps memory busy; spare ones weigh nothing.
     padded = np.concatenate([weights, np.zeros(-len(weights) % 4)])
-    gammas, gradient = np.full(len(judgments.sides), gamma, np.float64), np.zeros(len(weights))
-    arrays = _arrays(judgments)
+    arrays, gradient = _arrays(judgments), np.zeros(len(weights))
     block = max(256, _CACHE_BYTES // (inputs.itemsize * len(weights)))
-    loss = _linear(inputs, padded, *arrays, np.int64(held_out), gammas, block, gradient)
+    loss = _linear(inputs, padded, *arrays, np.int64(held_out), float(gamma), block, gradient)
     return loss, gradient
 
 
-def _arrays(lists: Judgments) -> tuple[Ints, Floats, Floats, NDArray[np.int8], NDArray[np.int32]]:
-    return lists.offsets, lists.query_weights, lists.targets, lists.sides, lists.folds
+def _arrays(
+    lists: Judgments,
+) -> tuple[Ints, Floats, Floats, Floats, NDArray[np.int8], NDArray[np.int32]]:
+    return lists.offsets, lists.query_weights, lists.targets, lists.costs, lists.sides, lists.folds
 
 
 @kernel(fastmath={"contract"})
@@ -76,10 +73,11 @@ def _listwise(
     offsets: Ints,
     query_weights: Floats,
     targets: Floats,
+    costs: Floats,
     sides: NDArray[np.int8],
     folds: NDArray[np.int32],
     held_out: np.int64,
-    gammas: Floats,
+    gamma: float,
     slopes: Floats,
     curvature: Floats,
 ) -> float:
@@ -92,7 +90,7 @@ def _listwise(
         for row in range(first, end):
             used += folds[row] != held_out
             top = max(top, scores[row] if folds[row] != held_out else -1e300)
-        total, mass, agreement = 0.0, 0.0, 0.0
+        total, mass, agreement, cost = 0.0, 0.0, 0.0, 0.0
         for row in range(first, end):
             chances[row - first] = _exp(scores[row] - top) * (folds[row] != held_out)
         for row in range(first, end):
@@ -100,20 +98,19 @@ def _listwise(
             total += chances[row - first]
             mass += target
             agreement += target * (scores[row] - top)
+            cost += chances[row - first] * costs[row]
         if not used:
             total = mass = 1.0
-        weight = query_weights[query]
-        loss += weight * (math.log(total) - agreement / mass)
+        weight, cost = query_weights[query], cost / total
+        loss += weight * (math.log(total) - agreement / mass + cost)
         for row in range(first, end):
             chance = chances[row - first] = chances[row - first] / total
             target = targets[row] / mass if folds[row] != held_out else 0.0
-            slopes[row] = weight * (chance - target)
-            curvature[row] = weight * chance * (1 - chance)
+            slopes[row] = weight * (chance * (1 + costs[row] - cost) - target)
+            curvature[row] = weight * chance * (1 - chance) * (1 + abs(costs[row] - cost))
         # Holding rows out shortens a list and so raises its exposures; this keeps γ's meaning.
         unit = TOP_ONE * used / (end - first)
-        for group, gamma in enumerate(gammas):
-            if not gamma:
-                continue
+        for group in range(len(sides)):
             members, others, member_chance, other_chance = 0.0, 0.0, 0.0, 0.0
             for row in range(first, end):
                 side = sides[group, row] if folds[row] != held_out else 0
@@ -146,10 +143,11 @@ def _linear(
     offsets: Ints,
     query_weights: Floats,
     targets: Floats,
+    costs: Floats,
     sides: NDArray[np.int8],
     folds: NDArray[np.int32],
     held_out: np.int64,
-    gammas: Floats,
+    gamma: float,
     block: int,
     gradient: Floats,
 ) -> float:
@@ -169,8 +167,8 @@ def _linear(
             for row in range(first, end):
                 pair = a * inputs[i, row] + b * inputs[j, row]
                 scores[row] += pair + c * inputs[k, row] + d * inputs[m, row]
-        some = (offsets[query : last + 1], query_weights[query:last], targets, sides, folds)
-        loss += _listwise(scores, *some, held_out, gammas, slopes, curvature)
+        some = (offsets[query : last + 1], query_weights[query:last], targets, costs, sides, folds)
+        loss += _listwise(scores, *some, held_out, gamma, slopes, curvature)
         for column in range(len(inputs)):
             total = 0.0
             for row in range(first, end):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Literal, Self
 
 import msgspec
@@ -15,6 +14,7 @@ from reranker.features import Provenance
 from reranker.models import Linear
 from reranker.training.datasets.columns import (
     Columns,
+    logged_columns,
     old_order,
     other_columns,
     sample,
@@ -22,12 +22,11 @@ from reranker.training.datasets.columns import (
 )
 from reranker.training.datasets.judgments import Judgments
 from reranker.training.datasets.lists import Lists, SampleWeight
+from reranker.training.datasets.parts import LocalParts
 from reranker.training.datasets.prepare import TrainingData, as_list
 from reranker.training.estimator import Estimator, only_for
-from reranker.training.exposure import Exposure
-from reranker.training.learner import NewLearner, Scorer
+from reranker.training.learner import Fit, Learner, Scored, Scorer
 from reranker.training.linear.weights import LinearLearner
-from reranker.training.loss import Gamma
 from reranker.training.trees.objectives import DeltrObjective, LambdaRank, Objective
 from reranker.training.trees.settings import checked_settings
 
@@ -47,7 +46,6 @@ class DELTR(Estimator):
     feature_model: bool = False
 
     _method = "DELTR"
-    _gamma_precision = 1.05
 
     def check_settings(self) -> None:
         super().check_settings()
@@ -56,12 +54,12 @@ class DELTR(Estimator):
                 "Linear DELTR has no trees to set. Use --method lightgbm, or --feature-model."
             )
 
-    def _learners(self, data: TrainingData) -> NewLearner:
+    def _learner(self, data: TrainingData, gamma: float) -> Learner:
         if not self.feature_model:
-            return partial(LinearLearner, data)
-        from reranker.training.trees.stacking import stacked_learners
+            return LinearLearner(data, gamma)
+        from reranker.training.trees.stacking import StackedLearner
 
-        return stacked_learners(data, checked_settings(self.tree_settings), self.random_state)
+        return StackedLearner(data, gamma, checked_settings(self.tree_settings), self.random_state)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -69,10 +67,9 @@ class BoostedDELTR(Estimator):
     """Trees boosted by LightGBM on the DELTR loss. `Estimator` describes the settings."""
 
     _method = "Boosted DELTR"
-    _gamma_precision = 2.1  # each trial grows a forest
 
-    def _learners(self, data: TrainingData) -> NewLearner:
-        return _tree_learners(self, data, DeltrObjective())
+    def _learner(self, data: TrainingData, gamma: float) -> Learner:
+        return _tree_learner(self, data, DeltrObjective(gamma))
 
 
 @dataclass(kw_only=True, eq=False)
@@ -81,18 +78,23 @@ class _WithoutPenalty(Estimator):
     colorblind: bool = field(default=True, init=False, repr=False)
     target: float = field(default=1.0, init=False, repr=False)
 
+    _how_to_guard = (
+        "This method learns from labels alone, and cannot guard groups. Trees that can are "
+        "--method deltr-lightgbm (BoostedDELTR)."
+    )
+
 
 @dataclass(kw_only=True, eq=False)
 class LambdaMART(_WithoutPenalty):
-    """LightGBM's ranker. It never reads groups; `protected` only chooses what is reported.
+    """LightGBM's ranker. It never reads groups, and cannot guard them.
 
     `Estimator` describes the settings. It has no `gamma`, `colorblind` or `target`.
     """
 
     _method = "LambdaMART"
 
-    def _learners(self, data: TrainingData) -> NewLearner:
-        return _tree_learners(self, data, LambdaRank(data.encoding.labels))
+    def _learner(self, data: TrainingData, gamma: float) -> Learner:
+        return _tree_learner(self, data, LambdaRank(data.encoding.labels))
 
 
 @dataclass(kw_only=True, eq=False)
@@ -130,6 +132,7 @@ class ImportedBooster(_WithoutPenalty):
             left_out=dict.fromkeys(other_columns(table, names), "the booster does not use it"),
             suspect=suspect_features(rows, names, provenance),
             old_order=old_order(rows),
+            logged=logged_columns(rows),
         )
         scores = pd.Series(model.predict(model.features_of(table)), table.index)
         scored = pd.concat([table, scores.rename(_BOOSTER_SCORE)], axis=1)
@@ -146,8 +149,8 @@ class ImportedBooster(_WithoutPenalty):
         )
         return self
 
-    def _learners(self, data: TrainingData) -> NewLearner:
-        return lambda use: _GivenScores(data)
+    def _learner(self, data: TrainingData, gamma: float) -> Learner:
+        return _GivenScores(data)
 
 
 class _GivenScores:
@@ -157,20 +160,14 @@ class _GivenScores:
         self.held_out = Judgments.join(data.parts.collect(data.encoding.judgments))
         self._scores = np.concatenate(data.parts.collect(Lists.input, _BOOSTER_SCORE))
 
-    def evaluate(
-        self, gamma: Gamma, attention: Floats, raises: Floats | None = None
-    ) -> tuple[Floats, Exposure]:
-        return self._scores, Exposure.of(self._scores, self.held_out, attention)
-
-    def lifts(self, gamma: Gamma) -> Floats:
-        return np.zeros(0)
-
-    def fit(self, gamma: Gamma) -> Scorer:
-        return Scorer(Linear(weights=(1.0,), means=(0.0,), scales=(1.0,)))
+    def fit(self, costs: Floats) -> Fit:
+        unchanged = Scorer(Linear(weights=(1.0,), means=(0.0,), scales=(1.0,)))
+        measured = LocalParts([Scored(self._scores, self.held_out)])
+        return Fit(self._scores, measured, lambda: unchanged)
 
 
-def _tree_learners(estimator: Estimator, data: TrainingData, objective: Objective) -> NewLearner:
+def _tree_learner(estimator: Estimator, data: TrainingData, objective: Objective) -> Learner:
     from reranker.training.trees.boosting import TreeLearner
 
     settings = checked_settings(estimator.tree_settings)
-    return partial(TreeLearner, data, objective, settings, estimator.random_state)
+    return TreeLearner(data, objective, settings, estimator.random_state)

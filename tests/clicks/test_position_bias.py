@@ -5,9 +5,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 
 from indexer.errors import EvenrankError
-from reranker import load_model, write_table
 from reranker.clicks import click_table, simulate_clicks
-from reranker.training import DELTR
 from tests.clicks.logs import judged
 
 RANKS = np.arange(1, 11)
@@ -107,17 +105,3 @@ def test_simulated_clicks_follow_attention_and_labels():
 def test_the_simulator_names_a_bad_argument(wrong):
     with pytest.raises(EvenrankError, match=next(iter(wrong))):
         simulate_clicks(judged(2), **{"searches": 5} | wrong)
-
-
-def test_auto_penalises_only_a_named_group_on_shown_results(evenrank):
-    log = simulated()
-    is_behind = pd.factorize(log["docno"])[0] % 2 == 0
-    log["group"] = np.where(is_behind, "behind", "ahead")
-    log.loc[is_behind & (np.arange(len(log)) % 3 == 0), "click"] = 0
-    table = click_table(log).table
-    assert not DELTR().fit(table).model_.reads_groups
-    assert DELTR(protected=["behind"]).fit(table).report_.favours["behind"] >= 0
-    write_table(log, "log.parquet")
-    evenrank("clicks", "log.parquet", "--out", "clicks.csv")
-    assert "--protected" in evenrank("train", "clicks.csv", "--out", "model.json").err
-    assert load_model("model.json").training["gamma"] == 0

@@ -37,3 +37,9 @@ def exposure_ratio(model, table, group="f"):
     exposure = 1 / np.log2(1 + scores.groupby(table["qid"]).rank(ascending=False))
     by_query = exposure.groupby([table["qid"], table["group"] == group]).mean().unstack().dropna()
     return by_query[True].mean() / by_query[False].mean()
+
+
+def first_page(table, scores):
+    """Each row's attention, in a top ten by `scores`."""
+    ranks = pd.Series(np.asarray(scores), table.index).groupby(table["qid"]).rank(ascending=False)
+    return (ranks <= 10) / np.log2(1 + ranks)

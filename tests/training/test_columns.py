@@ -89,6 +89,16 @@ def test_a_column_that_gives_the_label_away_is_noticed_whatever_its_name(share_s
     assert "Check the feature 'x1': it may be known only after the search" in str(report)
 
 
+def test_raters_columns_beside_their_final_rating_draw_the_warning(evenrank):
+    table, rng = biased_table(), np.random.default_rng(0)
+    raters = {name: (table["label"] + rng.normal(0, 0.7, len(table))).round() for name in "xyz"}
+    raters = pd.DataFrame(raters).clip(0, 4)
+    table = table[["qid", "docno"]].join(raters).assign(final_rating=raters.median(axis=1))
+    table.to_csv("table.csv", index=False)
+    done = evenrank("train", "table.csv", "--column", "label=final_rating", "--out", "m.json")
+    assert all(f"Check the feature {name!r}: it may be known only" in done.out for name in raters)
+
+
 def test_what_the_engine_computes_is_trusted_and_other_text_is_not():
     table = with_cities().rename(columns={"noise": "dwell_time"})
     fitted = DELTR().fit(table, provenance=Provenance({"dwell_time": {"field": "dwell"}}))
@@ -122,8 +132,8 @@ def test_the_model_is_set_against_the_old_order(column, noise, verdict):
     judged = pd.DataFrame({"query_id": table["qid"], "doc_id": table["docno"]})
     qrels, run = judged.assign(relevance=table["label"].astype(int)), judged.assign(score=old)
     [expected] = ir_measures.calc_aggregate([ir_measures.nDCG @ 10], qrels, run).values()
-    assert report.baseline.ndcg == pytest.approx(expected)
-    assert report.baseline.change == pytest.approx(report.chosen.ndcg - expected)
+    assert report.verdict.before.ndcg == pytest.approx(expected)
+    assert report.verdict.change.change == pytest.approx(report.chosen.ndcg - expected)
 
 
 def test_the_interval_holds_no_difference_when_there_is_none():
@@ -132,14 +142,14 @@ def test_the_interval_holds_no_difference_when_there_is_none():
         table = biased_table(30, 15, seed)
         table["label"] = (table["skill"] + table["noise"] + 2).round().clip(0, 4)
         table = table.rename(columns={"noise": "score"})  # just as telling as skill
-        baseline = DELTR(gamma=0).fit(table).report_.baseline
-        held += baseline.low < 0 < baseline.high
-        assert baseline.high - baseline.low < 0.2
+        change = DELTR(gamma=0).fit(table).report_.verdict.change
+        held += change.low < 0 < change.high
+        assert change.high - change.low < 0.2
     assert held >= 17
 
 
 def test_trees_are_set_against_the_old_order_too():
     table = biased_table(20).assign(score=lambda table: table["label"])
     report = LambdaMART(tree_settings={"n_estimators": 3}).fit(table).report_
-    assert report.baseline.ndcg == 1
-    assert report.baseline.high < 0
+    assert report.verdict.before.ndcg == 1
+    assert report.verdict.change.high < 0

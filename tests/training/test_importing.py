@@ -88,6 +88,24 @@ def test_every_way_to_give_lightgbm_a_category(coding):
     assert_allclose(fitted.predict(coded(jobs(1))), booster.predict(inputs(jobs(1))), atol=1e-9)
 
 
+@pytest.mark.parametrize("versions", [["8.0", "9.0"], ["007", "8.10"], ["8.1", "8.10"]])
+def test_categories_that_a_csv_turns_into_numbers_and_names_with_spaces(evenrank, versions):
+    table = jobs(0).rename(columns={"city": "os version"})
+    table["os version"] = pd.Categorical(np.array(versions)[(table["rating"] > 0).astype(int)])
+    inputs = table[["os version", "years worked"]]
+    trained(inputs).save_model("booster.txt")
+    table.to_csv("table.csv", index=False)
+    done = evenrank("train", "table.csv", "--from-lightgbm", "booster.txt", "--out", "model.json")
+    if versions == ["8.1", "8.10"]:
+        assert done.code == 1 and "'8.1', '8.10' apart" in done.err
+        return
+    model, expected = load_model("model.json"), trained(inputs).predict(inputs)
+    assert model.categorical_features == {"os_version"}
+    for frame in (table, read_table("table.csv"), pd.read_csv("table.csv")):
+        assert_allclose(model.predict(model.features_of(frame)), expected, atol=1e-9)
+    assert_allclose(model.predict({name: table[name].to_numpy() for name in inputs}), expected)
+
+
 def test_the_proxy_serves_lightgbms_scores(client, engine_url, new_index_name, tmp_path):
     booster, fresh, index = trained(jobs(0)[FEATURES]), jobs(1, 60), new_index_name()
     ImportedBooster(booster=booster).fit(jobs(2)).model_.save(tmp_path / "model.json")

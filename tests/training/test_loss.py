@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import log_softmax, softmax
 
+from reranker.training.datasets.groups import Groups
 from reranker.training.datasets.judgments import Judgments
 from reranker.training.loss import score_loss, weight_loss
 
@@ -15,7 +17,8 @@ def random_lists(rng, groups):
     labels = rng.integers(0, 5, offsets[-1]).astype(float)
     sides = rng.integers(-1, 2, (groups, offsets[-1])).astype(np.int8)
     folds = rng.integers(0, 3, offsets[-1]).astype(np.int32)
-    return Judgments(offsets, labels, np.exp(labels - 4), sides, folds)
+    plain = Judgments.without_groups(offsets, labels)
+    return replace(plain, targets=np.exp(labels - 4), sides=sides, folds=folds)
 
 
 def papers_loss(scores, lists, gamma):
@@ -53,15 +56,24 @@ def test_the_gradient_matches_finite_differences(groups, gamma, features):
     assert_allclose(weight_loss(inputs, weights, lists, gamma)[1], expected, rtol=1e-6, atol=1e-7)
 
 
-def test_each_groups_penalty_takes_its_own_gamma():
+def test_the_costs_of_gamma_auto_are_the_gap_over_all_queries_together():
     rng = np.random.default_rng(2)
-    lists = random_lists(rng, 3)
-    scores, gammas = rng.normal(size=len(lists.labels)), (300.0, 0.0, 20.0)
-    alone = [replace(lists, sides=lists.sides[[group]]) for group in range(3)]
-    expected = sum(map(papers_loss, [scores] * 3, alone, gammas)) - 2 * papers_loss(
-        scores, lists, 0
-    )
-    assert score_loss(scores, lists, gammas)[0] == pytest.approx(expected, 1e-11)
+    lists = random_lists(rng, 0)
+    sex = rng.choice(np.array(["f", "m", "x", None]), len(lists.labels))
+    groups = Groups.of({"sex": Counter(sex)}, [])
+    codes = np.array([[groups.codes["sex", value] for value in sex]])
+    lists = replace(lists, codes=codes).with_costs(groups.exposure_costs(np.array([3.0, 0, 0])))
+    members, rest = sex == "f", np.isin(sex, ["m", "x"])
+
+    def expected(scores):
+        chances = np.concatenate([softmax(one) for one in np.split(scores, lists.offsets[1:-1])])
+        gap = chances[rest].mean() - chances[members].mean()
+        return papers_loss(scores, lists, 0) + 3 * gap / (1 / members.sum() + 1 / rest.sum())
+
+    scores = rng.normal(size=len(sex))
+    loss, slopes, _ = score_loss(scores, lists, 0)
+    assert loss == pytest.approx(expected(scores), 1e-11)
+    assert_allclose(slopes, finite_differences(expected, scores), atol=1e-6)
 
 
 @pytest.mark.parametrize("held_out", [-1, 0])

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec.structs import replace
 from numpy.testing import assert_array_equal
 
 from indexer.errors import EvenrankError
@@ -57,9 +56,9 @@ def test_missing_inputs_are_named(features, groups, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format":1', '"format":3,"novel":0', "format 3.*Upgrade"),
-        ('"format":1,', "", "not an evenrank model"),
-        ("]}]}", "", "truncated"),
+        ('"format":2', '"format":3,"novel":0', "format 3.*Upgrade"),
+        ('"format":2,', "", "not an evenrank model"),
+        ("null}", "", "truncated"),
         ("4.0", "NaN", "damaged"),
         ("4.0", "1e999", "damaged"),
         ("[4.0,1.0]", "[4.0]", "differ in length"),
@@ -121,15 +120,6 @@ def test_another_librarys_model_is_named_with_a_way_to_use_it(tmp_path, content,
     (tmp_path / "model").write_bytes(content)
     with pytest.raises(EvenrankError, match=f"it is {kind}.*`score` column.*--from-lightgbm"):
         load_model(tmp_path / "model")
-
-
-def test_only_a_model_that_an_old_reader_would_misread_is_format_2(tmp_path):
-    small_model().save(tmp_path / "old.json")
-    old = json.loads((tmp_path / "old.json").read_text())
-    replace(small_model(), link="exp").save(tmp_path / "new.json")
-    new = json.loads((tmp_path / "new.json").read_text())
-    assert (old["format"], new["format"]) == (1, 2)
-    assert set(new) - set(old) == {"category_inputs", "zero_is_missing", "link"}
 
 
 def test_a_large_table_scores_the_same_in_pieces(monkeypatch):

@@ -14,7 +14,5 @@ def test_the_published_figures_are_reproduced(public_data, name):
         assert_allclose(ours[method][:2], exposures, atol=0.012 if "W3C" in name else 0.002, rtol=0)
         assert tau is None or ours[method][2] == pytest.approx(tau, abs=0.005)
     protected, others, _ = ours["DELTR, γ auto"]
-    if "school" in name:
-        assert_allclose(ours["DELTR, γ auto"], ours["ListNet"])
-    elif "W3C" not in name:
+    if "W3C" not in name:
         assert 0.95 <= protected / others <= 1.05

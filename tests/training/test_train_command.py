@@ -17,7 +17,7 @@ def test_train_reports_and_writes_a_model_that_rerank_applies(evenrank):
         "train", "table.csv", "--out", "m.json", "--protected", "F", "--feature", "skill"
     )
     assert done.code == 0, done.err
-    for text in ("<- chosen", "smallest that meets", "exposure of f", "nDCG@10", "group=f"):
+    for text in ("no old order", "exposure of f", "nDCG@10", "f  is favoured"):
         assert text in done.out
     assert load_model("m.json").provenance == Provenance(
         {"skill": {"field": "skill"}}, "opensearch 3.5.0"
@@ -89,7 +89,7 @@ def test_training_aims_at_the_page_that_the_settings_serve(evenrank, served, opt
     Path("seen.json").write_text('{"attention": [1, 0.2]}')
     Path("evenrank.toml").write_text(f'[indices.jobs]\ngroup = "sex"\n{served}\n')
     done = evenrank("train", "table.csv", "--out", "m.json", *options)
-    assert f"(top {len(attention)})" in done.out
+    assert f"(top {len(attention)};" in done.out
     scores = table.assign(score=scores_of(load_model("m.json"), table)).groupby("qid")["score"]
     seen = scores.rank(ascending=False).map(dict(enumerate(attention, 1))).fillna(0)
     rates = seen.groupby(table["group"]).mean()

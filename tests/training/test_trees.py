@@ -46,8 +46,9 @@ def test_trees_learn_what_a_line_cannot(estimator, tmp_path):
 
 
 def test_boosting_on_the_deltr_loss_evens_exposure():
-    fitted = BoostedDELTR(protected=["f"], target=0.85, depth=None).fit(biased_table(40, gap=1))
-    assert fitted.report_.trials[0].ratio < 0.8 < 0.85 <= fitted.report_.chosen.ratio
+    table = biased_table(40, gap=1)
+    fitted = BoostedDELTR(protected=["f"], target=0.85, depth=None).fit(table)
+    assert exposure_ratio(BoostedDELTR(gamma=0).fit(table).model_, table) < 0.8
     assert exposure_ratio(fitted.model_, biased_table(seed=1, gap=1)) == pytest.approx(
         0.85, abs=0.06
     )
@@ -71,7 +72,8 @@ def test_the_feature_model_does_not_leak_labels():
     table = biased_table(40)
     table["label"] = np.random.default_rng(5).permutation(table["label"])
     report = DELTR(gamma=0, feature_model=True).fit(table).report_
-    assert abs(report.chosen.correlation) < 0.1
+    by_chance = DELTR(gamma=0).fit(table).report_.chosen.ndcg
+    assert report.chosen.ndcg == pytest.approx(by_chance, abs=0.05)
     assert abs(report.weights["(LambdaMART score)"]) < 0.1
 
 

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # The columns that may hold the order to beat, and the sign that makes higher better.
 OLD_ORDERS = {"logged_rank": -1, "rank": -1, "score": 1, ENGINE_SCORE: 1}
+LOGGED = ("logged_clicks", "logged_looks")  # what a click table's labels were made from
 # A categorical feature gets one input for each of its commonest values that has enough rows.
 MAX_VALUES, LEAST_ROWS = 100, 5
 
@@ -40,6 +41,7 @@ class Columns:
     left_out: dict[str, str] = field(default_factory=dict)  # with the reason
     suspect: dict[str, str] = field(default_factory=dict)  # features to think twice about, and why
     old_order: str | None = None  # the first of OLD_ORDERS that the table has
+    logged: tuple[str, ...] = ()  # LOGGED, if the table has them
 
 
 def choose_columns(table: pd.DataFrame, named: Sequence[str], provenance: Provenance) -> Columns:
@@ -79,6 +81,7 @@ def choose_columns(table: pd.DataFrame, named: Sequence[str], provenance: Proven
         left_out=left_out,
         suspect=suspect_features(rows, chosen, provenance),
         old_order=old_order(rows),
+        logged=logged_columns(rows),
     )
 
 
@@ -86,6 +89,10 @@ def old_order(rows: pd.DataFrame) -> str | None:
     """The column to compare a model with, if any."""
     usable = (name for name in OLD_ORDERS if name in rows and rows[name].dtype.kind in "iuf")
     return next((name for name in usable if rows[name].nunique() > 1), None)
+
+
+def logged_columns(rows: pd.DataFrame) -> tuple[str, ...]:
+    return LOGGED if old_order(rows) == "logged_rank" and set(LOGGED) <= set(rows) else ()
 
 
 def suspect_features(
@@ -134,7 +141,7 @@ def halve_large_table(table: pd.DataFrame) -> None:
 
 def other_columns(table: pd.DataFrame, features: Sequence[str] = ()) -> list[str]:
     """The columns that are neither ids, labels, groups nor these features."""
-    taken = ("qid", "query", "docno", "label", *features)
+    taken = ("qid", "query", "docno", "label", *LOGGED, *features)
     return [name for name in table.columns if name not in taken and not is_group(name)]
 
 

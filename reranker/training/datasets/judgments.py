@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,47 +31,54 @@ class Judgments:
     offsets: Ints
     labels: Floats  # shifted up to start at 0, if some were negative
     targets: Floats  # softmax(labels) within a query, before it is divided by its sum
-    sides: NDArray[np.int8]  # (protected groups, rows): 1 member, -1 other, 0 unknown
     folds: NDArray[np.int32]
+    codes: NDArray[np.int32]  # (attributes, rows), from `Groups.encode`
+    sides: NDArray[np.int8]  # (groups under a stated γ, rows): 1 member, -1 other, 0 unknown
+    costs: Floats  # of each row's exposure, under γ auto
     weights: Floats | None = None  # of each row's query; their mean over queries is 1
     old_scores: Floats | None = None  # the order that the table came with; higher is better
+    logged: Floats | None = None  # (2, rows): a click table's clicks and looks
+
+    @classmethod
+    def without_groups(
+        cls, offsets: Ints, labels: Floats, weights: Floats | None = None
+    ) -> "Judgments":
+        folds, none = np.zeros(len(labels), np.int32), np.empty((0, len(labels)), np.int32)
+        costs = np.zeros(len(labels))
+        return cls(offsets, labels, labels, folds, none, none.astype(np.int8), costs, weights)
 
     @cached_property
     def query_weights(self) -> Floats:
         starts = self.offsets[:-1]
         return np.ones(len(starts)) if self.weights is None else self.weights[starts]
 
+    def by_row(self, by_value: Floats) -> Floats:
+        """For each row, the sum of an amount for each of its attributes' values."""
+        return np.asarray(by_value[self.codes].sum(axis=0))
+
+    def with_costs(self, by_value: Floats) -> "Judgments":
+        return replace(self, costs=self.by_row(by_value))
+
     def take(self, rows: Ints) -> "Judgments":
         """These rows, which must keep each query together."""
         queries = np.searchsorted(self.offsets, rows, "right")
         offsets = np.flatnonzero(np.diff(queries, prepend=-1, append=-1))
-        sides = np.ascontiguousarray(self.sides[:, rows])
-        return Judgments(
-            offsets if len(rows) else np.zeros(1, np.int64),
-            self.labels[rows],
-            self.targets[rows],
-            sides,
-            self.folds[rows],
-            None if self.weights is None else self.weights[rows],
-            None if self.old_scores is None else self.old_scores[rows],
-        )
+        taken = {name: column.take(rows, axis=-1) for name, column in self._columns().items()}
+        return Judgments(offsets if len(rows) else np.zeros(1, np.int64), **taken)
 
     @classmethod
     def join(cls, parts: Sequence["Judgments"]) -> "Judgments":
-        return cls(
-            np.concatenate([[0], *(np.diff(part.offsets) for part in parts)]).cumsum(),
-            np.concatenate([part.labels for part in parts]),
-            np.concatenate([part.targets for part in parts]),
-            np.concatenate([part.sides for part in parts], axis=1),
-            np.concatenate([part.folds for part in parts]),
-            _joined([part.weights for part in parts]),
-            _joined([part.old_scores for part in parts]),
-        )
+        offsets = np.concatenate([[0], *(np.diff(part.offsets) for part in parts)]).cumsum()
+        columns = {
+            name: np.concatenate([getattr(part, name) for part in parts], axis=-1)
+            for name in parts[0]._columns()
+        }
+        return cls(offsets, **columns)
 
-
-def _joined(parts: list[Floats | None]) -> Floats | None:
-    present = [part for part in parts if part is not None]
-    return np.concatenate(present) if present else None
+    def _columns(self) -> dict[str, NDArray[Any]]:
+        """The arrays whose last axis is the rows."""
+        columns = {item.name: getattr(self, item.name) for item in fields(self)[1:]}
+        return {name: column for name, column in columns.items() if column is not None}
 
 
 @dataclass(frozen=True)
@@ -111,13 +119,13 @@ class Folds:
         cuts = keys[np.arange(1, count) * len(keys) // count] if by_query else None
         return cls(count, tried, cuts)
 
-    def of(self, lists: Lists, sides: NDArray[np.int8]) -> NDArray[np.int32]:
+    def of(self, lists: Lists, codes: NDArray[np.int32]) -> NDArray[np.int32]:
         """Each row's fold."""
         if self.cuts is not None:
             return lists.per_row(np.searchsorted(self.cuts, lists.keys, "right").astype(np.int32))
         # Dealt in order of group and label, so that every fold gets its share of each.
         starts = lists.per_row(lists.offsets[:-1])
-        order = np.lexsort((lists.document_keys(), lists.labels, *sides, starts))
+        order = np.lexsort((lists.document_keys(), lists.labels, *codes, starts))
         first = lists.per_row((lists.keys % np.uint64(self.count)).astype(np.int64))
         folds = np.empty(len(lists), np.int32)
         folds[order] = (first + np.arange(len(lists)) - starts) % self.count

@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
 from reranker.core.measures import Floats, Ints
-from reranker.models.inputs import CategoryInput, category_name
+from reranker.models.inputs import CategoryInput, GroupInputs, category_name
 from reranker.models.model import feature_column
 from reranker.tables import by_query, group_columns, group_values
 from reranker.training.datasets.columns import OLD_ORDERS, Columns
 
-Input = str | CategoryInput  # a numeric feature's name, or a test of a categorical one
+# A numeric feature's name, a test of a categorical one, or the membership of one group.
+Input = str | CategoryInput | GroupInputs
 SampleWeight = Mapping[Any, float] | ArrayLike | None
 
 
@@ -37,6 +38,7 @@ class Lists:
     table_labels: Floats
     table_weights: Floats | None
     old_order: "pd.Series[Any] | None"  # one of the columns in OLD_ORDERS
+    table_logged: list[NDArray[Any]]  # a click table's clicks and looks
     docnos: "pd.Series[str]"
     rows: Ints | slice
     offsets: Ints
@@ -62,12 +64,20 @@ class Lists:
         sign = float(OLD_ORDERS[str(self.old_order.name)])
         return np.asarray(sign * _numbers(self.old_order)[self.rows], np.float64)
 
+    @property
+    def logged(self) -> Floats | None:
+        columns = [column[self.rows] for column in self.table_logged]
+        return np.array(columns, np.float64) if columns else None
+
     def input(self, wanted: Input) -> Floats:
         """One of a model's inputs, for each row."""
         if isinstance(wanted, CategoryInput):
             column = self.categories[wanted.feature]
             by_code = np.array([value in wanted.values for value in column.values], np.float64)
             return by_code[column.codes[self.rows]]
+        if isinstance(wanted, GroupInputs):
+            column = self.attributes[wanted.attribute]
+            return np.asarray(wanted.encode(column.values)[0][column.codes[self.rows]])
         if wanted in self.derived:
             return self.derived[wanted]
         return np.ascontiguousarray(self.numbers[wanted][self.rows], dtype=np.float64)
@@ -131,6 +141,7 @@ def judged_lists(
         table_labels=labels,
         table_weights=weights,
         old_order=frame[columns.old_order] if columns.old_order else None,
+        table_logged=[_numbers(frame[name]) for name in columns.logged],
         docnos=frame["docno"],
         rows=slice(0, len(order)) if in_place else order,
         offsets=offsets,

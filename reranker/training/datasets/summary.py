@@ -1,7 +1,7 @@
 """One pass over the data that learns its sizes, scales and groups."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +28,6 @@ class Summary:
     present: Floats  # for each input: how many rows have it,
     means: Floats  # their mean,
     squares: Floats  # and their summed squared distance from it
-    groups: dict[str, Counter[GroupValue]]  # rows by attribute and value
     label_levels: Floats  # distinct labels, rising, with the lowest and the highest among them
     labels_differ: bool  # within some query
     zero_labels: int
@@ -46,25 +45,26 @@ def summarize(parts: Parts[Lists], inputs: Sequence[Input]) -> Summary:
     return _merge(parts.collect(_of_part, inputs))
 
 
-def count_categories(parts: Parts[Lists]) -> dict[str, Counter[GroupValue]]:
-    """For each categorical feature, how many rows have each value."""
-    return _added(parts.collect(_categories_of_part))
+def count_values(
+    parts: Parts[Lists], columns: Callable[[Lists], dict[str, CodedColumn]]
+) -> dict[str, Counter[GroupValue]]:
+    """For each of the `columns`, how many rows have each value."""
+    totals: dict[str, Counter[GroupValue]] = {}
+    for part in parts.collect(_count_part, columns):
+        for name, counts in part.items():
+            totals.setdefault(name, Counter()).update(counts)
+    return totals
 
 
-def _categories_of_part(lists: Lists) -> dict[str, Counter[GroupValue]]:
-    return {name: _count(column, lists) for name, column in lists.categories.items()}
-
-
-def _count(column: CodedColumn, lists: Lists) -> Counter[GroupValue]:
-    by_code = np.bincount(column.codes[lists.rows])
-    counts: Counter[GroupValue] = Counter()
-    for code in np.flatnonzero(by_code):
-        counts[column.values[code]] += int(by_code[code])
+def _count_part(
+    lists: Lists, columns: Callable[[Lists], dict[str, CodedColumn]]
+) -> dict[str, Counter[GroupValue]]:
+    counts: dict[str, Counter[GroupValue]] = {name: Counter() for name in columns(lists)}
+    for name, column in columns(lists).items():
+        by_code = np.bincount(column.codes[lists.rows])
+        for code in np.flatnonzero(by_code):
+            counts[name][column.values[code]] += int(by_code[code])
     return counts
-
-
-def _added(parts: Sequence[dict[str, Counter[GroupValue]]]) -> dict[str, Counter[GroupValue]]:
-    return {name: sum((part[name] for part in parts), Counter()) for name in parts[0]}
 
 
 def _of_part(lists: Lists, inputs: Sequence[Input]) -> Summary:
@@ -84,7 +84,6 @@ def _of_part(lists: Lists, inputs: Sequence[Input]) -> Summary:
         present=moments[:, 0],
         means=moments[:, 1],
         squares=moments[:, 2],
-        groups={name: _count(column, lists) for name, column in lists.attributes.items()},
         label_levels=_levels(labels),
         labels_differ=bool((labels != lists.per_row(labels[lists.offsets[:-1]])).any()),
         zero_labels=int(np.count_nonzero(labels == 0)),
@@ -106,7 +105,6 @@ def _merge(parts: Sequence[Summary]) -> Summary:
         present=present.sum(axis=0),
         means=mean,
         squares=np.sum([part.squares for part in parts], axis=0) + between,
-        groups=_added([part.groups for part in parts]),
         label_levels=_levels(np.concatenate([part.label_levels for part in parts])),
         labels_differ=any(part.labels_differ for part in parts),
         zero_labels=sum(part.zero_labels for part in parts),

@@ -2,9 +2,8 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, partial, reduce
-from itertools import chain
-from operator import add
+from functools import cache, partial
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +15,10 @@ from reranker.models import Linear
 from reranker.training.datasets.judgments import Judgments
 from reranker.training.datasets.lists import Lists
 from reranker.training.datasets.parts import Parts
-from reranker.training.datasets.prepare import Encoding, GroupUse, TrainingData
-from reranker.training.exposure import Exposure
-from reranker.training.learner import Scorer
+from reranker.training.datasets.prepare import Encoding, TrainingData
+from reranker.training.learner import Fit, Scored, Scorer
 from reranker.training.linear.descent import Descent
-from reranker.training.loss import NO_FOLD, TOP_ONE, Gamma, weight_loss
+from reranker.training.loss import NO_FOLD, TOP_ONE, weight_loss
 
 RIDGE = 0.001  # times the squared weights, for each query; it keeps nearly collinear features apart
 # The error left in the scores, as a share of their spread.
@@ -34,100 +32,59 @@ class Block:
 
 
 class LinearLearner:
-    def __init__(self, data: TrainingData, use: GroupUse) -> None:
-        self._folds = data.encoding.folds
-        self._use = use
-        self._means, deviations = _moments(data, use)
-        self._varies = deviations > 0
+    def __init__(self, data: TrainingData, gamma: float) -> None:
+        summary, self._gamma, self._folds = data.summary, gamma, data.encoding.folds.tried
+        deviations = np.sqrt(summary.squares.clip(0) / np.maximum(summary.present, 1))
+        self._means, self._varies = summary.means, deviations > 0
         self._scales = np.where(self._varies, deviations, 1)
-        self._blocks = blocks = data.parts.apply(
-            _block, data.encoding, use, self._means, self._scales
-        )
-        self._loss = partial(_mean_loss, blocks, len(data.summary.keys))
-        self._held_out = blocks.apply(_held_out_rows, self._folds.tried)
-        self.held_out = Judgments.join(self._held_out.collect(_judgments))
+        self._blocks = data.parts.apply(_block, data.encoding, self._means, self._scales)
+        self._sample = self._blocks.apply(_held_out_rows, self._folds)
+        self.held_out = Judgments.join(self._sample.collect(attrgetter("judgments")))
+        self._queries, self._sample_queries = len(summary.keys), len(self.held_out.offsets) - 1
+        self._weights = np.zeros(len(self._means))  # the latest, from which the next fit starts
         with _one_blas_thread():
-            self._curvatures = np.sum(self._held_out.collect(_curvatures), axis=0)
-        self._curvatures /= len(self.held_out.offsets) - 1
-        self._is_large = data.summary.rows > 5 * len(self.held_out.labels)
-        self._descents: dict[Gamma, Descent] = {}
-        self._by_fold: dict[Gamma, list[Floats]] = {}
+            listnet, penalty = np.sum(self._sample.collect(_curvatures), 0) / self._sample_queries
+            self._descent = Descent(listnet + 2 * RIDGE * np.eye(len(listnet)), gamma * penalty)
 
-    def evaluate(
-        self, gamma: Gamma, attention: Floats, raises: Floats | None = None
-    ) -> tuple[Floats, Exposure]:
+    def fit(self, costs: Floats) -> Fit:
         """Exposure is taken on every row: top ranks are noisy, and a few weights do not overfit."""
-        if gamma not in self._by_fold:
-            self._by_fold[gamma] = self._fit_folds(gamma)
-        by_part = self._blocks.collect(
-            _evaluate, self._by_fold[gamma], self._use, raises, attention
-        )
-        scores, exposures = zip(*by_part, strict=True)
-        return np.concatenate(scores), reduce(add, exposures)
+        blocks, by_fold = self._blocks.apply(_with_costs, costs), []
+        if self._queries > 5 * self._sample_queries:  # a sample finds the way at little cost
+            sample = self._sample.apply(_with_costs, costs)
+            self._descend(sample, self._sample_queries, NO_FOLD, HELD_OUT_TOLERANCE)
+        for fold in range(self._folds):
+            by_fold.append(self._descend(blocks, self._queries, fold, HELD_OUT_TOLERANCE))
+        scored = self._blocks.apply(_scored, by_fold)
+        held_out = np.concatenate(scored.collect(_held_out_scores, self._folds))
+        return Fit(held_out, scored, partial(self._finish, costs, by_fold[0]))
 
-    def lifts(self, gamma: Gamma) -> Floats:
-        slopes = np.mean(self._by_fold[gamma], axis=0) / self._scales
-        return np.asarray(slopes[len(slopes) - len(self._use.groups) :])
-
-    def _fit_folds(self, gamma: Gamma) -> list[Floats]:
-        lifts = len(self._use.groups) if self._use.lift_only else 0
-        nearest = min(self._descents, key=partial(_distance, gamma), default=None)
-        start = np.zeros(len(self._means)) if nearest is None else self._descents[nearest].weights
-        listnet = self._curvatures[0] + 2 * RIDGE * np.eye(len(start))
-        penalty = (self._curvatures[1:].T * gamma).sum(axis=-1)
-        with _one_blas_thread():
-            descent = self._descents[gamma] = Descent(start, listnet, penalty, lifts)
-            if self._is_large:  # a small sample finds the way at little cost
-                sample = partial(_mean_loss, self._held_out, len(self.held_out.offsets) - 1)
-                descent.run(partial(sample, gamma, NO_FOLD), HELD_OUT_TOLERANCE)
-            return [
-                descent.run(partial(self._loss, gamma, fold), HELD_OUT_TOLERANCE)
-                for fold in range(self._folds.tried)
-            ]
-
-    def fit(self, gamma: Gamma) -> Scorer:
-        return Scorer(self.weights(gamma))
-
-    def weights(self, gamma: Gamma) -> Linear:
-        with _one_blas_thread():
-            weights = self._descents[gamma].run(partial(self._loss, gamma, NO_FOLD), TOLERANCE)
+    def _finish(self, costs: Floats, start: Floats) -> Scorer:
+        self._weights, blocks = start, self._blocks.apply(_with_costs, costs)
+        weights = self._descend(blocks, self._queries, NO_FOLD, TOLERANCE)
         weights = np.where(self._varies, weights, 0)  # rounding leaves a trace
         means, scales = self._means.tolist(), self._scales.tolist()
-        return Linear(tuple(weights.tolist()), tuple(means), tuple(scales))
+        return Scorer(Linear(tuple(weights.tolist()), tuple(means), tuple(scales)))
+
+    def _descend(self, blocks: Parts[Block], queries: int, fold: int, tolerance: float) -> Floats:
+        def mean_loss(weights: Floats) -> tuple[float, Floats]:
+            losses, gradients = zip(*blocks.collect(_loss, weights, self._gamma, fold), strict=True)
+            loss = float(sum(losses) / queries + RIDGE * (weights @ weights))
+            return loss, sum(gradients) / queries + 2 * RIDGE * weights
+
+        with _one_blas_thread():
+            self._weights = self._descent.run(mean_loss, self._weights, tolerance)
+        return self._weights
 
 
-def _distance(one: Gamma, other: Gamma) -> float:
-    return float(np.abs(np.subtract(one, other)).sum())
-
-
-def _mean_loss(
-    blocks: Parts[Block], queries: int, gamma: Gamma, held_out: int, weights: Floats
-) -> tuple[float, Floats]:
-    """Per query, ridge included."""
-    losses, gradients = zip(*blocks.collect(_loss, weights, gamma, held_out), strict=True)
-    loss = float(sum(losses) / queries + RIDGE * (weights @ weights))
-    return loss, sum(gradients) / queries + 2 * RIDGE * weights
-
-
-def _moments(data: TrainingData, use: GroupUse) -> tuple[Floats, Floats]:
-    summary = data.summary
-    means, variances = [summary.means], [summary.squares / np.maximum(summary.present, 1)]
-    for inputs in data.encoding.group_inputs(use):
-        counts = summary.groups[inputs.attribute]
-        member, rows = inputs.encode(list(counts)), np.array(list(counts.values()))
-        share = np.nan_to_num(member) @ rows / (np.isfinite(member) @ rows)
-        # A missing input counts as the mean, and an unknown group must get no lift.
-        means.append(np.zeros(len(share)) if use.lift_only else share)
-        variances.append(share * (1 - share))
-    return np.concatenate(means), np.sqrt(np.concatenate(variances).clip(0))
-
-
-def _block(lists: Lists, encoding: Encoding, use: GroupUse, means: Floats, scales: Floats) -> Block:
-    judgments = encoding.judgments(lists)
+def _block(lists: Lists, encoding: Encoding, means: Floats, scales: Floats) -> Block:
     inputs = np.empty((len(means), len(lists)), np.float32)
-    for at, values in enumerate(chain(map(lists.input, encoding.inputs), use.inputs(judgments))):
-        _standardize(values, means[at], scales[at], inputs[at])
-    return Block(inputs, judgments)
+    for at, one in enumerate(encoding.inputs):
+        _standardize(lists.input(one), means[at], scales[at], inputs[at])
+    return Block(inputs, encoding.judgments(lists))
+
+
+def _with_costs(block: Block, costs: Floats) -> Block:
+    return Block(block.inputs, block.judgments.with_costs(costs))
 
 
 @kernel()
@@ -137,7 +94,7 @@ def _standardize(values: Floats, mean: float, scale: float, out: NDArray[np.floa
         out[row] = (values[row] - mean) * inverse if values[row] == values[row] else 0.0
 
 
-def _loss(block: Block, weights: Floats, gamma: Gamma, held_out: int) -> tuple[float, Floats]:
+def _loss(block: Block, weights: Floats, gamma: float, held_out: int) -> tuple[float, Floats]:
     return weight_loss(block.inputs, weights, block.judgments, gamma, held_out)
 
 
@@ -146,20 +103,16 @@ def _held_out_rows(block: Block, tried: int) -> Block:
     return Block(block.inputs.take(rows, axis=1), block.judgments.take(rows))
 
 
-def _judgments(block: Block) -> Judgments:
-    return block.judgments
-
-
-def _evaluate(
-    block: Block, by_fold: list[Floats], use: GroupUse, raises: Floats | None, attention: Floats
-) -> tuple[Floats, Exposure]:
+def _scored(block: Block, by_fold: list[Floats]) -> Scored:
     """Rows that are never held out take the first fold's weights."""
-    folds = block.judgments.folds
     scores = _scores(block.inputs, by_fold[0])
     for fold, weights in enumerate(by_fold[1:], 1):
-        scores = np.where(folds == fold, _scores(block.inputs, weights), scores)
-    scores = use.raised(scores, block.judgments, raises)
-    return scores[folds < len(by_fold)], Exposure.of(scores, block.judgments, attention)
+        scores = np.where(block.judgments.folds == fold, _scores(block.inputs, weights), scores)
+    return Scored(scores, block.judgments)
+
+
+def _held_out_scores(part: Scored, tried: int) -> Floats:
+    return part.scores[part.judgments.folds < tried]
 
 
 # Not a matrix product, whose rounding would break ties between equal rows.
@@ -173,20 +126,20 @@ def _scores(inputs: NDArray[np.float32], weights: Floats) -> Floats:
 
 
 def _curvatures(block: Block) -> Floats:
-    """The Hessians of the ListNet term and of each group's penalty, at zero weights."""
+    """The Hessians of the ListNet term and of the penalty at γ = 1, at zero weights."""
     inputs, offsets = block.inputs.astype(np.float64), block.judgments.offsets
     starts, sizes = offsets[:-1], np.diff(offsets)
     inputs -= np.repeat(np.add.reduceat(inputs, starts, axis=1) / sizes, sizes, axis=1)
     weighted = inputs / np.sqrt(np.repeat(sizes, sizes))
-    hessians = [weighted @ weighted.T]
+    penalty = np.zeros((len(inputs), len(inputs)))
     for sides in block.judgments.sides:
         counts = [np.add.reduceat(sides == side, starts, dtype=np.int64) for side in (-1, 1)]
         others, members = (np.repeat(np.maximum(count, 1), sizes) for count in counts)
         gaps = np.add.reduceat(inputs * ((sides < 0) / others - (sides > 0) / members), starts, 1)
         gaps *= TOP_ONE / sizes * np.all(counts, axis=0)
         # Not doubled, since the penalty is active about half the time.
-        hessians.append(gaps @ gaps.T)
-    return np.array(hessians)
+        penalty += gaps @ gaps.T
+    return np.array([weighted @ weighted.T, penalty])
 
 
 @cache

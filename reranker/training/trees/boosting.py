@@ -1,6 +1,7 @@
 """Boosted trees, stopped early on held-out queries."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -8,13 +9,10 @@ from tqdm import tqdm
 
 from indexer.errors import EvenrankError
 from reranker.core.measures import Floats
-from reranker.models import Linear
 from reranker.models.trees import Forest
-from reranker.training.datasets.parts import ClusterParts
-from reranker.training.datasets.prepare import GroupUse, TrainingData
-from reranker.training.exposure import Exposure
-from reranker.training.learner import Scorer
-from reranker.training.loss import Gamma
+from reranker.training.datasets.parts import ClusterParts, LocalParts
+from reranker.training.datasets.prepare import TrainingData
+from reranker.training.learner import Fit, Scored, Scorer
 from reranker.training.trees.growing import Grower, Grown, LocalGrower, Rows
 from reranker.training.trees.objectives import Objective
 from reranker.training.trees.settings import default_settings
@@ -24,16 +22,9 @@ PATIENCE = 40
 
 class TreeLearner:
     def __init__(
-        self,
-        data: TrainingData,
-        objective: Objective,
-        settings: Mapping[str, float],
-        seed: int,
-        use: GroupUse,
+        self, data: TrainingData, objective: Objective, settings: Mapping[str, float], seed: int
     ) -> None:
-        # A split could turn a group against its members, so lifts are added to the trees' sum.
-        self._lifted = use if use.lift_only else GroupUse()
-        rows = data.parts.apply(Rows.of, data.encoding, GroupUse() if use.lift_only else use)
+        rows = data.parts.apply(Rows.of, data.encoding)
         defaults = default_settings(data.summary.rows, len(data.encoding.feature_names), seed)
         parameters = {**objective.parameters(), **defaults, **settings}
         self._most_trees = parameters.pop("n_estimators")
@@ -50,24 +41,16 @@ class TreeLearner:
         self.held_out, self._inputs = held_out.judgments, held_out.inputs.shape[1]
         by_fold = [np.flatnonzero(held_out.judgments.folds == fold) for fold in folds]
         self._by_fold = [(some, np.ascontiguousarray(held_out.inputs[some].T)) for some in by_fold]
-        self._tree_counts: dict[Gamma, int] = {}
-        self._scores: dict[Gamma, Floats] = {}
 
-    def evaluate(
-        self, gamma: Gamma, attention: Floats, raises: Floats | None = None
-    ) -> tuple[Floats, Exposure]:
-        if gamma not in self._scores:
-            self._scores[gamma] = self.held_out_scores(gamma)
-        scores = self._lifted.raised(self._scores[gamma], self.held_out, raises)
-        return scores, Exposure.of(scores, self.held_out, attention)
+    def fit(self, costs: Floats) -> Fit:
+        scores, count = self.stop_early(costs)
+        measured = LocalParts([Scored(scores, self.held_out)])
+        return Fit(scores, measured, partial(self.finish, costs, count))
 
-    def lifts(self, gamma: Gamma) -> Floats:
-        return np.zeros(len(self._lifted.groups))
-
-    def held_out_scores(self, gamma: Gamma) -> Floats:
-        """The folds grow in step, so that all held-out rows together decide when to stop."""
-        loss = self._objective.held_out_loss(self.held_out, gamma)
-        forests = [self._grower.grow(gamma, [fold]) for fold in range(len(self._by_fold))]
+    def stop_early(self, costs: Floats) -> tuple[Floats, int]:
+        """The best held-out scores, and their number of trees. The folds grow in step."""
+        loss = self._objective.held_out_loss(self.held_out.with_costs(costs))
+        forests = [self._grower.grow(costs, [fold]) for fold in range(len(self._by_fold))]
         scores = np.zeros(len(self.held_out.labels))
         best_loss, best_count, best_scores = np.inf, 0, scores
         rounds = islice(zip(*forests, strict=False), self._most_trees)
@@ -82,26 +65,21 @@ class TreeLearner:
                     break
         if not best_count:
             raise self._no_split()
-        self._tree_counts[gamma] = best_count
-        return best_scores
+        return best_scores, best_count
 
-    def grow(self, gamma: Gamma, held_out: Collection[int] = ()) -> list[Grown]:
-        """As many trees as `held_out_scores` found best."""
-        count = self._tree_counts[gamma]
-        trees = islice(self._grower.grow(gamma, held_out), count)
+    def grow(self, costs: Floats, count: int, held_out: Collection[int] = ()) -> list[Grown]:
+        trees = islice(self._grower.grow(costs, held_out), count)
         grown = list(tqdm(trees, "Boosting", count, unit=" trees", leave=False, disable=None))
         if not grown:
             raise self._no_split()
         return grown
 
-    def fit(self, gamma: Gamma) -> Scorer:
-        grown, gains = self.grow(gamma), np.zeros(self._inputs)
+    def finish(self, costs: Floats, count: int) -> Scorer:
+        grown, gains = self.grow(costs, count), np.zeros(self._inputs)
         for tree, by_split in grown:
             np.add.at(gains, list(tree.inputs), by_split)
         trees = tuple(tree for tree, _ in grown)
-        zeros = (0.0,) * (self._inputs + len(self._lifted.groups))
-        no_lifts = Linear(zeros, zeros, (1.0,) * len(zeros)) if self._lifted.groups else None
-        return Scorer(no_lifts, trees, tuple((gains / gains.sum()).tolist()))
+        return Scorer(None, trees, tuple((gains / gains.sum()).tolist()))
 
     def _no_split(self) -> EvenrankError:
         return EvenrankError(

@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from operator import getitem
@@ -12,15 +13,13 @@ from typing import Any
 import dask.array
 import numpy as np
 from lightgbm.dask import DaskLGBMRanker
-from numpy.typing import NDArray
 
 from reranker.core.measures import Floats, Ints
 from reranker.models.trees import Forest
 from reranker.training.datasets.judgments import Judgments
 from reranker.training.datasets.parts import ClusterParts
-from reranker.training.loss import Gamma
 from reranker.training.trees.growing import Grown, Rows, read_trees
-from reranker.training.trees.objectives import Derivatives, Objective
+from reranker.training.trees.objectives import DeltrObjective, Objective
 
 # LightGBM cannot stop early on Dask, so trees grow in batches and are judged in between.
 TREES_AT_ONCE = 100
@@ -34,14 +33,13 @@ class ClusterGrower:
     ) -> None:
         self._rows, self._objective, self._parameters = rows, objective, parameters
 
-    def grow(self, gamma: Gamma, held_out: Collection[int]) -> Iterator[Grown]:
-        rows = self._rows.apply(Rows.within, held_out, True)
-        derivatives = self._objective.derivatives(gamma)
+    def grow(self, costs: Floats, held_out: Collection[int]) -> Iterator[Grown]:
+        rows = self._rows.apply(_training_rows, held_out, costs)
         # A custom objective sees no groups, so each row's pattern of them travels as its weight.
         patterns, fixed = None, dict(self._parameters)
-        if derivatives:
+        if isinstance(self._objective, DeltrObjective):
             patterns = np.unique(np.concatenate(rows.collect(_patterns)), axis=0)
-            fixed["objective"] = partial(_custom_objective, derivatives, patterns)
+            fixed["objective"] = partial(_custom_objective, self._objective, patterns)
         grown: list[Grown] = []
         for batch in count():
             parameters = fixed | {"seed": fixed["seed"] + batch}
@@ -59,18 +57,26 @@ class ClusterGrower:
                 return
 
 
-def _patterns(rows: Rows) -> NDArray[np.int8]:
-    return np.unique(rows.judgments.sides.T, axis=0)
+def _training_rows(rows: Rows, held_out: Collection[int], costs: Floats) -> Rows:
+    return replace(rows, judgments=rows.judgments.with_costs(costs)).within(held_out, invert=True)
+
+
+def _row_patterns(rows: Rows) -> Floats:
+    return np.column_stack([rows.judgments.costs, *rows.judgments.sides])
+
+
+def _patterns(rows: Rows) -> Floats:
+    return np.unique(_row_patterns(rows), axis=0)
 
 
 def _arguments(
-    rows: Rows, objective: Objective, so_far: Forest, patterns: NDArray[np.int8] | None
+    rows: Rows, objective: Objective, so_far: Forest, patterns: Floats | None
 ) -> dict[str, Any]:
     labels, sizes = objective.labels_and_sizes(rows.judgments)
     arguments = {"X": rows.inputs, "y": labels, "group": sizes}
     arguments["init_score"] = so_far.scores(rows.inputs.T)
     if patterns is not None:
-        both = np.concatenate([patterns, rows.judgments.sides.T])
+        both = np.concatenate([patterns, _row_patterns(rows)])
         codes = np.unique(both, axis=0, return_inverse=True)[1][len(patterns) :]
         arguments["sample_weight"] = codes + float(_FIRST_CODE)
     return arguments
@@ -95,15 +101,15 @@ def _forms(arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def _custom_objective(
-    derivatives: Derivatives,
-    patterns: NDArray[np.int8],
+    objective: DeltrObjective,
+    patterns: Floats,
     targets: Floats,
     scores: Floats,
     codes: Floats,
     list_sizes: Ints,
 ) -> tuple[Floats, Floats]:
-    targets = targets.astype(np.float64)
-    sides = np.ascontiguousarray(patterns[codes.astype(np.int64) - _FIRST_CODE].T)
+    own = patterns[codes.astype(np.int64) - _FIRST_CODE].T
     offsets = np.concatenate([[0], list_sizes]).cumsum(dtype=np.int64)
-    folds = np.zeros(len(targets), np.int32)
-    return derivatives(scores, Judgments(offsets, targets, targets, sides, folds))
+    judgments = Judgments.without_groups(offsets, targets.astype(np.float64))
+    sides = np.ascontiguousarray(own[1:], np.int8)
+    return objective.derivatives(scores, replace(judgments, costs=own[0].copy(), sides=sides))

@@ -14,9 +14,8 @@ from reranker.models import Tree
 from reranker.training.datasets.judgments import Judgments
 from reranker.training.datasets.lists import Lists
 from reranker.training.datasets.parts import Parts
-from reranker.training.datasets.prepare import Encoding, GroupUse
-from reranker.training.loss import Gamma
-from reranker.training.trees.objectives import Objective
+from reranker.training.datasets.prepare import Encoding
+from reranker.training.trees.objectives import DeltrObjective, Objective
 
 # Threads that wait for each other cost more than they give on a small table or a busy machine.
 CELLS_PER_THREAD = 5_000_000
@@ -33,9 +32,9 @@ class Rows:
     keys: NDArray[np.uint64]  # each row's query
 
     @classmethod
-    def of(cls, lists: Lists, encoding: Encoding, use: GroupUse) -> "Rows":
+    def of(cls, lists: Lists, encoding: Encoding) -> "Rows":
         judgments, keys = encoding.judgments(lists), lists.per_row(lists.keys)
-        columns = [*map(lists.input, encoding.inputs), *use.inputs(judgments)]
+        columns = [lists.input(one) for one in encoding.inputs]
         # Tied scores rank in row order, which in a table sorted by label would give labels away.
         order = np.lexsort((lists.document_keys(), keys))
         return cls(np.column_stack(columns), judgments, keys).take(order)
@@ -55,7 +54,7 @@ class Rows:
 
 
 class Grower(Protocol):
-    def grow(self, gamma: Gamma, held_out: Collection[int]) -> Iterator[Grown]:
+    def grow(self, costs: Floats, held_out: Collection[int]) -> Iterator[Grown]:
         """Boost on the rows outside these folds, for as long as a split can be found."""
 
 
@@ -66,11 +65,10 @@ class LocalGrower:
         threads = min(os.cpu_count() or 1, 1 + self._rows.inputs.size // CELLS_PER_THREAD)
         self._parameters = parameters | {"num_threads": threads}
 
-    def grow(self, gamma: Gamma, held_out: Collection[int]) -> Iterator[Grown]:
+    def grow(self, costs: Floats, held_out: Collection[int]) -> Iterator[Grown]:
         rows = self._rows.within(held_out, invert=True) if held_out else self._rows
-        judgments = rows.judgments
-        labels, sizes = self._objective.labels_and_sizes(judgments)
-        derivatives = self._objective.derivatives(gamma)
+        objective, judgments = self._objective, rows.judgments.with_costs(costs)
+        labels, sizes = objective.labels_and_sizes(judgments)
         data = lightgbm.Dataset(
             rows.inputs, labels, group=sizes, weight=judgments.weights, params=self._parameters
         )
@@ -79,7 +77,12 @@ class LocalGrower:
         if not any(data.feature_num_bin(column) for column in range(data.num_feature())):
             return
         booster = lightgbm.Booster(self._parameters, data)
-        custom: Any = (lambda scores, _: derivatives(scores, judgments)) if derivatives else None
+        custom: Any = None
+        if isinstance(objective, DeltrObjective):
+
+            def custom(scores: Floats, _: object) -> tuple[Floats, Floats]:
+                return objective.derivatives(scores, judgments)
+
         while not booster.update(fobj=custom):
             yield from read_trees(booster, booster.current_iteration() - 1)
 

@@ -14,7 +14,7 @@ from lightgbm.basic import LightGBMError
 from indexer.errors import EvenrankError
 from reranker.models import Calibration, CategoryInput, Model
 from reranker.models.foreign import LIGHTGBM, USE_ITS_SCORES, kind_of_model
-from reranker.models.inputs import category_name
+from reranker.models.inputs import category_finder, category_name
 from reranker.models.model import read_model_file
 from reranker.tables import feature_names
 from reranker.training.trees.growing import missing_goes_left, nodes_of, read_tree
@@ -59,6 +59,9 @@ class SavedBooster:
         nodes = [node for tree in dump["tree_info"] for node in nodes_of(tree)]
         splits = [node for node in nodes if "split_index" in node]
         values = self._category_values(splits, dump.get("pandas_categorical") or [], names, rows)
+        for column, listed in values.items():
+            if listed and names[column] in rows and rows[names[column]].dtype.kind in "iuf":
+                _check_distinct_numbers(names[column], listed)
         if any("leaf_coeff" in node for node in nodes):
             raise _refusal("has linear trees")
         if not splits:
@@ -139,14 +142,24 @@ class SavedBooster:
         for column, name in enumerate(names):
             listed = values.get(column)
             if name in features and listed:
-                codes = {value: code for code, value in enumerate(listed)}
-                matrix[:, column] = [codes.get(category_name(v), np.nan) for v in features[name]]
+                codes = np.fromiter(map(category_finder(listed), features[name]), np.float64)
+                matrix[:, column] = np.where(codes < 0, np.nan, codes)
             elif name in features:
                 matrix[:, column] = pd.to_numeric(features[name], errors="coerce")
         finite = ~np.isinf(matrix).any(axis=1)  # we count an infinity as missing
         theirs = np.asarray(self._booster.predict(matrix, num_threads=1))[finite]
         if not np.allclose(model.predict(features)[finite], theirs, rtol=1e-9, atol=TOLERANCE):
             raise _refusal("scores in a way that evenrank cannot repeat exactly")
+
+
+def _check_distinct_numbers(feature: str, categories: list[str | None]) -> None:
+    numbers = pd.to_numeric(pd.Series(categories), errors="coerce").dropna()
+    alike = [repr(categories[at]) for at in numbers.index[numbers.duplicated(keep=False)]]
+    if alike:
+        raise EvenrankError(
+            f"The table has numbers in {feature!r}, which cannot tell the booster's categories "
+            f"{', '.join(alike)} apart. Save the table as Parquet, with that column as a category."
+        )
 
 
 def _renumber(

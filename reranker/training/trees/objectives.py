@@ -2,20 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from reranker.core.measures import Floats, Ints, ideal_dcg, ndcg, rank_order
 from reranker.training.datasets.judgments import Judgments, LabelScale
-from reranker.training.loss import Gamma, score_loss
+from reranker.training.loss import score_loss
 
 # LightGBM refuses very long lists, and learns only from the top of each.
 LONGEST_LIST = 1000
-
-
-Derivatives = Callable[[Floats, Judgments], tuple[Floats, Floats]]
 
 
 @dataclass(frozen=True)
@@ -38,10 +34,7 @@ class LambdaRank:
             "label_gain": (gains / gains[-1]).tolist(),
         }
 
-    def derivatives(self, gamma: Gamma) -> None:
-        """None, since LightGBM has this objective built in."""
-
-    def held_out_loss(self, judgments: Judgments, gamma: Gamma) -> Callable[[Floats], float]:
+    def held_out_loss(self, judgments: Judgments) -> Callable[[Floats], float]:
         labels, offsets = judgments.labels, judgments.offsets
         ideal = ideal_dcg(labels, offsets, None)
 
@@ -62,25 +55,25 @@ class LambdaRank:
         ]
 
 
+@dataclass(frozen=True)
 class DeltrObjective:
+    gamma: float
+
     def labels_and_sizes(self, judgments: Judgments) -> tuple[Floats, Ints]:
         return judgments.targets, np.diff(judgments.offsets)
 
     def parameters(self) -> dict[str, Any]:
         return {"objective": "none", "learning_rate": 0.1}
 
-    def derivatives(self, gamma: Gamma) -> Derivatives:
-        return partial(_derivatives, gamma)
+    def derivatives(self, scores: Floats, judgments: Judgments) -> tuple[Floats, Floats]:
+        scores = np.ascontiguousarray(scores, np.float64)
+        _, slopes, curvature = score_loss(scores, judgments, self.gamma)
+        # LightGBM counts a leaf's rows by their curvature, and expects about 1 for each.
+        scale = len(scores) / curvature.sum()
+        return slopes * scale, curvature * scale
 
-    def held_out_loss(self, judgments: Judgments, gamma: Gamma) -> Callable[[Floats], float]:
-        return lambda scores: score_loss(scores, judgments, gamma)[0]
+    def held_out_loss(self, judgments: Judgments) -> Callable[[Floats], float]:
+        return lambda scores: score_loss(scores, judgments, self.gamma)[0]
 
 
 Objective = LambdaRank | DeltrObjective
-
-
-def _derivatives(gamma: Gamma, scores: Floats, judgments: Judgments) -> tuple[Floats, Floats]:
-    _, slopes, curvature = score_loss(np.ascontiguousarray(scores, np.float64), judgments, gamma)
-    # LightGBM counts a leaf's rows by their curvature, and expects about 1 for each.
-    scale = len(scores) / curvature.sum()
-    return slopes * scale, curvature * scale

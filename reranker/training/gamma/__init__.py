@@ -1,1 +1,0 @@
-"""Choose γ by what it does to held-out rankings."""

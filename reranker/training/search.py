@@ -1,0 +1,192 @@
+"""γ auto: bring each group to its goal, by the penalty first and by a lift last.
+
+The penalty teaches the model to do without the features that stand in for a group, which also
+helps the members who did not state it. A lift repays only those who did.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from reranker.core.measures import Floats
+from reranker.training.datasets.groups import Mask
+from reranker.training.exposure import Exposure
+from reranker.training.trials import Trial, Trials, mean_ndcg, ndcg_depth
+
+log = logging.getLogger(__name__)
+
+NEARLY_EVERYONE = 0.9  # of the rows must have a known group, for lifts to be fair to the others
+# The share of nDCG that the penalty may cost on the way to the target; and what it may cost for
+# part of the way, if the target cannot be met and the user named no group.
+MAX_COST, NEGLIGIBLE_COST = 0.05, 0.005
+# Random scores also even out exposure. The penalty must do it at this many times their rate.
+BETTER_THAN_NOISE = 2
+CLOSE = 0.005  # to a goal; or a third of the ratio's standard error, if that is more
+MAX_SLACK = 0.03
+MAX_GAMMA, MAX_STEPS, PATIENCE = 16.0, 30, 6
+
+
+class Search:
+    """A group's goal is its level in the table's own order, or the target if that is higher."""
+
+    def __init__(self, trials: Trials, target: float, colorblind: bool, shown_only: bool) -> None:
+        self._trials, self._target, self._colorblind = trials, target, colorblind
+        self._groups = groups = trials.groups
+        self._plain = trials.plain()
+        # With no order to keep to, helping one group must still not harm another.
+        before = trials.old_exposure(self._plain) or self._plain.exposure
+        self._named = groups.named & groups.singles_out
+        # Of a group that a log seldom showed, only the best got through. So shown results cannot
+        # tell whom to raise, and guarding those who were ahead would teach the model the old bias.
+        self._raised = self._named | (groups.protected & ~groups.is_seller & (not shown_only))
+        self._in_doubt = (before.ratios > 1 + before.margins) & shown_only & ~self._named
+        self._floors = before.floors
+        self._goals = np.where(self._raised, np.maximum(self._floors, target), self._floors)
+        mostly_known = groups.known_share >= NEARLY_EVERYONE
+        self._may_lift = mostly_known & ~self._in_doubt & (not colorblind)
+        self._behind = self._named.copy()  # gains each group that is found to be short
+
+    def run(self) -> Trial:
+        trial = self._guarded(self._best_trade())
+        lift = partial(self._trials.lifted, trial)
+        return self._approach(lift, trial.lifts, trial, self._goals, self._may_lift)[0]
+
+    def obstacles(self, trial: Trial) -> dict[str, list[str]]:
+        """Why groups did not reach their goals, with the names of those that each cause holds."""
+        groups, found = self._groups, defaultdict(list)
+        short = self._short_of(self._goals, trial.exposure)
+        # Among many sellers, some always end a little short.
+        short &= ~groups.is_seller | self._found_short(trial.exposure)
+        for at, name in enumerate(groups.full_names):
+            if short[at]:
+                found[self._obstacle(at)].append(name)
+        return dict(found)
+
+    def _obstacle(self, group: int) -> str:
+        if self._in_doubt[group]:
+            return (
+                "The log favoured it, so the table may hold only the best of the others, and the "
+                "fall may not be real. Audit whole windows; to guard it, name it with --protected."
+            )
+        unknown = 1 - self._groups.known_share[group]
+        no_lift = f"a lift would be unfair to the {unknown:.0%} of rows whose group is not known"
+        if self._colorblind:
+            no_lift = "--colorblind rules out a lift"
+        elif self._may_lift[group]:
+            no_lift = "no lift closes the rest"
+        return f"The penalty gets no further at a fair cost, and {no_lift}."
+
+    def _best_trade(self) -> Trial:
+        """The penalty that gets furthest towards the goals at a fair cost."""
+        # No feature stands in for hundreds of sellers at once.
+        plain, movable = self._plain, self._named | ~(self._groups.is_seller | self._in_doubt)
+        tried = self._approach(self._penalise, plain.gammas, plain, self._goals, movable, MAX_COST)
+        if len(tried) == 1:
+            return plain
+        no_scores, depth = np.zeros(len(plain.scores)), ndcg_depth(plain.held_out)
+        cost_of_noise = 1 - mean_ndcg(no_scores, plain.held_out, depth) / plain.ndcg
+
+        def price(trial: Trial) -> float:
+            """What is left of the shortfall, plus what noise would need to cost as much."""
+            unmet = self._short_of(self._goals, trial.exposure) & ~self._may_lift & ~self._named
+            if self._cost(trial) > (NEGLIGIBLE_COST if (unmet & movable).any() else MAX_COST):
+                return np.inf
+            left, whole = (self._miss(one, self._goals, movable) for one in (trial, plain))
+            return left / whole + BETTER_THAN_NOISE * self._cost(trial) / max(cost_of_noise, 1e-9)
+
+        best = min([plain, *tried], key=price)
+        if best is not tried[0]:  # long strides may have passed over a better trade
+            ends = max(tried, key=self._cost).gammas
+            tried += [self._penalise(share * ends) for share in (0.1, 0.25, 0.5, 0.75)]
+        return min([plain, *tried], key=price)
+
+    def _guarded(self, trial: Trial) -> Trial:
+        """Where no lift will make up for a fall, the penalty does, whatever that costs."""
+        # Relevance is not spent on a last stretch that chance would hide.
+        floors = self._floors - np.minimum(1.5 * trial.exposure.errors, MAX_SLACK)
+        movable = ~self._may_lift & ~self._in_doubt
+        guarded = self._approach(self._penalise, trial.gammas, trial, floors, movable)[0]
+        before, after = (
+            np.count_nonzero(self._short_of(floors, one.exposure) & movable)
+            for one in (trial, guarded)
+        )
+        return guarded if after < before else trial
+
+    def _approach(
+        self,
+        attempt: Callable[[Floats], Trial],
+        lowest: Floats,
+        start: Trial,
+        goals: Floats,
+        movable: Mask,
+        max_cost: float | None = None,
+    ) -> list[Trial]:
+        """Find an amount for each group that just brings it to its goal. The closest trial leads.
+
+        `attempt` takes the amounts, which are γ or lifts, and `start` is its result for `lowest`.
+        Each group takes secant steps on the logarithm of its ratio.
+        """
+        amounts, tried = lowest, [start]
+        gains = np.full(len(goals), (start.scores.std() or 1.0) / 2)
+        moving, last_gaps = np.zeros(len(goals), np.bool_), np.zeros(len(goals))
+
+        def miss(trial: Trial) -> float:
+            return self._miss(trial, goals, movable, start)
+
+        while len(tried) <= MAX_STEPS and len(tried) - np.argmin([*map(miss, tried)]) <= PATIENCE:
+            exposure = tried[-1].exposure
+            # A group that went too far makes the others of its attribute look short.
+            too_far = (amounts > lowest) & (exposure.ratios > goals + exposure.errors)
+            attributes = self._groups.attribute_of
+            self._behind |= self._found_short(exposure) & ~np.isin(attributes, attributes[too_far])
+            moving |= movable & self._short_of(goals, exposure)
+            under = moving & (exposure.ratios < goals)
+            over = (amounts > lowest) & (exposure.ratios > goals + _leeway(exposure))
+            if max_cost and under.any() and not over.any() and self._cost(tried[-1]) > max_cost:
+                break
+            with np.errstate(all="ignore"):
+                gaps = np.log((goals + _leeway(exposure) / 2) / exposure.ratios).clip(-1, 1)
+                gaps = np.where(under | over, gaps, 0)
+                closed = (1 - gaps / last_gaps).clip(1 / 3, 4)  # the share of the gap, last time
+            gains = np.where((gaps != 0) & (last_gaps != 0), gains / closed, gains)
+            stepped = (amounts + gains * gaps).round(6).clip(lowest, MAX_GAMMA)
+            if (stepped == amounts).all():
+                break
+            amounts, last_gaps = stepped, gaps
+            tried.append(attempt(amounts))
+        return sorted(tried, key=miss)
+
+    def _penalise(self, gammas: Floats) -> Trial:
+        trial = self._trials.penalised(gammas)
+        lowest = trial.exposure.ratios[self._behind]
+        log.info("Tried a penalty: exposure ratio %.3f", np.fmin.reduce(lowest, initial=np.inf))
+        return trial
+
+    def _found_short(self, exposure: Exposure) -> Mask:
+        trails = self._raised & exposure.clearly_under(1) & (exposure.ratios < self._target)
+        return trails | exposure.clearly_under(self._floors)
+
+    def _short_of(self, goals: Floats, exposure: Exposure) -> Mask:
+        return self._behind & (exposure.ratios < goals - _leeway(exposure))
+
+    def _miss(
+        self, trial: Trial, goals: Floats, movable: Mask, start: Trial | None = None
+    ) -> float:
+        """How far the groups are from their goals. A little over is better than a little short."""
+        start, exposure = start or self._plain, trial.exposure
+        counted = movable & (self._behind | self._found_short(exposure))
+        was_moved = (trial.gammas > start.gammas) | (trial.lifts > 0)
+        under = np.fmax(goals - exposure.ratios, 0)[counted]
+        over = np.fmax(exposure.ratios - goals - _leeway(exposure), 0)[was_moved]
+        return float(under.sum() + over.sum() / 4)
+
+    def _cost(self, trial: Trial) -> float:
+        """The share of nDCG that is lost against the plain model."""
+        return max(1 - trial.ndcg / self._plain.ndcg, 0.0)
+
+
+def _leeway(exposure: Exposure) -> Floats:
+    return np.fmax(exposure.errors / 3, CLOSE)

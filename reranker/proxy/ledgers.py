@@ -14,7 +14,7 @@ from reranker.core.distribution import Floats
 from reranker.ledger.bookkeeper import Bookkeeper, open_store
 from reranker.ledger.shared import SharedLedger, Ticket, book_name
 from reranker.ledger.standing import Standing, read_standing
-from reranker.ledger.stores.contract import Store
+from reranker.ledger.stores.contract import Lookup, Store
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
 from reranker.proxy.telemetry.metrics import Metrics
@@ -112,6 +112,13 @@ class Ledgers:
         most = 1 if showing.is_one_visitors else SHARED_SHOWINGS
         status, reason = (plan.status, plan.reason) if ticket.has_books else UNAVAILABLE
         return Priced(gathered, plan, plan.order, 1.0, draw, status, reason, ledger, ticket, most)
+
+    async def first_told(self, name: str, data: bytes) -> bytes:
+        """What a draw's first page stored under `name`. With no store that answers, `data`."""
+        if self._keeper is None:
+            return data
+        wait = self._catalog.settings.server.deadline * STORE_PART_OF_DEADLINE
+        return await self._keeper.snapshot(Lookup("told:", name, [], data), wait) or data
 
     def book(self, ranked: Ranked, offset: int, size: int) -> None:
         """Book a page that was served, if a ledger ordered it."""

@@ -65,6 +65,14 @@ def routing_apart_from(routing, client, index):
     return next((other for other in "bcdefghijk" if shard_of(other) != shard_of(routing)), "b")
 
 
+def point_in_time(client, index):
+    """The `pit` of a search's body."""
+    is_opensearch = client.info()["version"].get("distribution") == "opensearch"
+    path = f"/{index}/{'_search/point_in_time' if is_opensearch else '_pit'}"
+    opened = client.transport.perform_request("POST", path, params={"keep_alive": "10s"})
+    return {"id": opened.get("pit_id") or opened["id"], "keep_alive": "10s"}
+
+
 def ndjson(*lines):
     return "".join(json.dumps(line) + "\n" for line in lines).encode()
 

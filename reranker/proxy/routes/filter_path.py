@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+MAX_FILTERS = 100
+
 Paths = set[tuple[str, ...]]
 _GONE = object()
 _ONE_LEVEL = msgspec.json.Decoder(dict[str, msgspec.Raw] | list[msgspec.Raw])

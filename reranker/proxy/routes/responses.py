@@ -36,7 +36,8 @@ async def respond(
     """`headers` are the engine's, so that its media type and product name reach the client."""
     body = content if isinstance(content, bytes) else msgspec.json.encode(content)
     if params and params.get("filter_path"):
-        kept = await off_loop(len(body), filtered, content, params["filter_path"])
+        work = len(body) * (1 + params["filter_path"].count("**"))  # each is tried on every key
+        kept = await off_loop(work, filtered, content, params["filter_path"])
         body = msgspec.json.encode(kept)
     if params and is_on(params.get("pretty")):
         with suppress(*UNREADABLE):  # a document with comments in it

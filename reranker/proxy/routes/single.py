@@ -22,6 +22,7 @@ from reranker.proxy.protocol import wire
 from reranker.proxy.protocol.body import check_size, off_loop, read_body, read_start, text_start
 from reranker.proxy.protocol.outcomes import Skipped
 from reranker.proxy.protocol.visit import Visit
+from reranker.proxy.routes.filter_path import MAX_FILTERS
 from reranker.proxy.routes.relay import relay
 from reranker.proxy.routes.responses import respond, with_extensions
 from reranker.proxy.routes.searching import (
@@ -164,6 +165,8 @@ def unpack(request: web.BaseRequest, text: bytes) -> tuple[dict[str, str], bytes
         kind = accept if accept.startswith("application/vnd.") else "application/json"
     if not wire.JSON_TYPE.match(kind) or wire.OTHER_FORMAT.search(params.get("format", accept)):
         raise Skipped("media_type")
+    if params.get("filter_path", "").count(",") >= MAX_FILTERS:
+        raise Skipped("too_complex")
     headers["Content-Type"] = kind
     return params, text, headers
 

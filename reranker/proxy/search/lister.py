@@ -61,12 +61,12 @@ class Lister:
         params, body = self._bare()
         return (await self._ask(params, body | paging)).hits
 
-    async def chosen(self, changes: dict[str, Any]) -> list[Listed]:
+    async def chosen(self, changes: dict[str, Any], **params: str) -> list[Listed]:
         """Hits of the same search in another order or choice. None in `changes` removes a key."""
         unwanted = SUMMARIES | {"track_total_hits"}
         body = _without(self.body, unwanted) | changes | {"track_total_hits": False}
         kept = {name: value for name, value in body.items() if value is not None}
-        return (await self._ask(_without(self._params, unwanted), kept)).hits
+        return (await self._ask(params | _without(self._params, unwanted), kept)).hits
 
     def _bare(self) -> tuple[dict[str, str], dict[str, Any]]:
         """The search without its summaries."""

@@ -1,29 +1,28 @@
 """Let a tie that runs past the window's end take turns: each draw samples the whole of it."""
 
 from typing import Any
+from zlib import crc32
 
 from msgspec.structs import replace
 
+from reranker.config import MAX_WINDOW
 from reranker.proxy.protocol.sorts import SCORE
 from reranker.proxy.search.answers import Listed
 from reranker.proxy.search.lineup import Lineup, can_grow, may_join, seen_ranks
 from reranker.proxy.search.lister import Lister
+
+MARK_BYTES = 4
 
 
 async def with_ties_sampled(lister: Lister, window: list[Listed]) -> Lineup:
     source, first = lister.source, _start_of_overflowing_tie(lister, window)
     if first is None:
         return Lineup.of(window)
-    above = {hit.identity for hit in window[:first]}
     places = [at for at in range(first, len(window)) if not source.is_pinned(window[at])]
-    sample = [
-        hit
-        for hit in await _sample(lister, window)
-        if hit.identity not in above and may_join(source, hit, window)
-    ]
+    sample = await _sample(lister, window, first, len(window))
     if len(sample) < len(places):  # the index has changed
         return Lineup.of(window)
-    sample = sample[: len(places)]
+    sample = await _as_on_first_page(lister, window, first, sample[: len(places)])
     candidates = list(window)
     for at, hit in zip(places, sample, strict=True):
         candidates[at] = hit
@@ -58,10 +57,30 @@ def _start_of_overflowing_tie(lister: Lister, window: list[Listed]) -> int | Non
     return first if first < len(window) - 1 else None
 
 
-async def _sample(lister: Lister, window: list[Listed]) -> list[Listed]:
-    """The hits down to the tie, in an order that the draw seeds.
+async def _as_on_first_page(
+    lister: Lister, window: list[Listed], first: int, sample: list[Listed]
+) -> list[Listed]:
+    """A new document in the sample would reorder a walk under way, so it waits for a new draw."""
+    source, marks = lister.source, b"".join(map(_mark, sample))
+    told = await source.run.service.ledgers.first_told(f"tie {source.name_in_books(window)}", marks)
+    if told == marks:
+        return sample
+    wider = await _sample(lister, window, first, min(2 * len(window), MAX_WINDOW))
+    by_mark = {_mark(hit): hit for hit in wider + sample}
+    starts = range(0, len(marks), MARK_BYTES)
+    kept = [by_mark.pop(told[at : at + MARK_BYTES], None) for at in starts]
+    others = iter(by_mark.values())  # for the places of those that have left the tie
+    return [hit or next(others) for hit in kept]
 
-    Those in the tie have the score and the sort values that they have in the engine's own list.
+
+def _mark(hit: Listed) -> bytes:
+    return crc32(f"{hit.index} {hit.id} {hit.seq_no}".encode()).to_bytes(MARK_BYTES)
+
+
+async def _sample(lister: Lister, window: list[Listed], first: int, size: int) -> list[Listed]:
+    """Members of the tie that starts at `first`, in an order that the draw seeds.
+
+    They have the score and the sort values that they have in the engine's own list.
     """
     source, sort, last = lister.source, lister.source.sort, window[-1]
     deciding = source.deciding_keys(window)
@@ -80,7 +99,7 @@ async def _sample(lister: Lister, window: list[Listed]) -> list[Listed]:
         "query": {"function_score": shuffled},
         "sort": [*sort.keys[:kept], SCORE, *tie_breakers],
         "min_score": None,
-        "size": len(window) + len(source.pins),
+        "size": size + len(source.pins),
     }
 
     def as_listed(hit: Listed) -> Listed:
@@ -89,4 +108,8 @@ async def _sample(lister: Lister, window: list[Listed]) -> list[Listed]:
         values = [*hit.sort[:kept], *last.sort[kept:deciding], *hit.sort[kept + 1 :]]
         return replace(hit, score=last.score, sort=values)
 
-    return list(map(as_listed, await lister.chosen(changes)))
+    # Each page of a draw sends this again, and it visits every match, so the engine may keep it.
+    found = await lister.chosen(changes, request_cache="true")
+    above = {hit.identity for hit in window[:first]}
+    tied = (hit for hit in found if hit.identity not in above and may_join(source, hit, window))
+    return list(map(as_listed, tied))

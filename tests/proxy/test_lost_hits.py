@@ -1,0 +1,176 @@
+"""Walks that have lost hits, and summaries that have differed from the engine's."""
+
+import random
+
+import pytest
+from opensearchpy import helpers
+
+from tests.proxy.support import point_in_time, proxy_for, send
+from tests.proxy.trouble import eventually
+
+KEYWORD = {"type": "keyword"}
+MAPPING = {"properties": {"sku": KEYWORD, "g": KEYWORD, "title": {"type": "text"}}}
+BY_SOLD = {"function_score": {"field_value_factor": {"field": "sold"}}}
+STEADY = {"keyed_slice_seconds": 10**12}  # no draw ends between two pages
+SORTED = {"query": BY_SOLD, "sort": ["_score", "sku"]}
+
+
+def listings(count, **fixed):
+    rng = random.Random(count)
+    for n in range(count):
+        sku, sold = f"p{n:04}", rng.randrange(1, 30)
+        own = {"g": "ab"[rng.random() < 1 - sold / 35], "sold": sold, "price": rng.randrange(1000)}
+        yield {"_id": sku, "sku": sku, "title": "lamp", **own, **fixed}
+
+
+def by_position(seen):
+    return {"from": len(seen)}
+
+
+def by_sort(seen):
+    return {"search_after": seen[-1]["sort"]}
+
+
+def walk(url, path, body, paging=by_position, after_first_page=None, key="visitor"):
+    seen = []
+    for _ in range(60):
+        page = {"size": 50, **body, **(paging(seen) if seen else {})}
+        hits = send(url, path, page, headers={"X-Evenrank-Key": key}).hits
+        if not hits:
+            return sorted(hit["_id"] for hit in seen)
+        if after_first_page and not seen:
+            after_first_page()
+        seen += hits
+    raise AssertionError("the walk does not end")
+
+
+@pytest.fixture(scope="module")
+def shop(load):
+    return load(listings(300), MAPPING, shards=2)
+
+
+@pytest.fixture(scope="module")
+def served(engine_url, shop, tmp_path_factory):
+    policies = {"matches": {"shares": "matches"}}
+    settings = {"group": "g", "fair_sorts": ["sold"], "policies": policies}
+    ledger = {"path": str(tmp_path_factory.mktemp("books"))}
+    with proxy_for(engine_url, {shop: settings}, server=STEADY, ledger=ledger) as url:
+        yield url
+
+
+@pytest.fixture
+def serve(engine_url, tmp_path):
+    def proxy(index, url=engine_url, **settings):
+        tables = {"server": STEADY, "ledger": {"path": str(tmp_path)}}
+        return proxy_for(url, {index: {"group": "g", **settings}}, **tables)
+
+    return proxy
+
+
+def test_a_bare_range_which_the_engine_may_list_in_two_orders(engine_url, load, serve):
+    index = load(listings(1500), MAPPING)
+    path, plain = f"/{index}/_search", {"query": {"range": {"price": {"gte": 200}}}, "size": 200}
+    facets = {"aggs": {"g": {"terms": {"field": "g"}}}, "track_total_hits": False}
+    for settings in ({}, {"shares": "matches"}):
+        with serve(index, **settings) as url:
+            for body in (plain, plain | facets):
+                assert walk(url, path, body) == walk(engine_url, path, body)
+
+
+@pytest.mark.parametrize("first", ["_score", "sold"])
+def test_a_cursor_built_from_the_hits_own_fields(first, engine_url, served, shop):
+    def by_fields(seen):
+        hit = seen[-1]
+        return {"search_after": [{**hit, **hit["_source"]}[first], hit["_id"]]}
+
+    path, body = (
+        f"/{shop}/_search",
+        {"query": BY_SOLD, "sort": [{first: "desc"}, "sku"], "size": 13},
+    )
+    assert walk(served, path, body, by_fields) == walk(engine_url, path, body, by_fields)
+
+
+@pytest.mark.parametrize("start", [10, 95, 200])
+def test_the_previous_page(start, served, shop):
+    def page(**body):
+        return send(served, f"/{shop}/_search", SORTED | body, headers={"X-Evenrank-Key": "k"})
+
+    earlier, later = page(**{"from": start - 10}), page(**{"from": start})
+    back = page(sort=[{"_score": "asc"}, {"sku": "desc"}], search_after=later.hits[0]["sort"])
+    assert (back.status, back.hits) == (earlier.status, earlier.hits[::-1])
+
+
+def test_a_point_in_time_outlives_its_alias(client, load, serve, new_index_name):
+    alias, old, new = new_index_name(), load(listings(150), MAPPING), load(listings(20), MAPPING)
+    client.indices.put_alias(index=old, name=alias)
+    with serve(alias) as url:
+
+        def move():
+            moved = [{"remove": {"index": old, "alias": alias}}]
+            moved += [{"add": {"index": new, "alias": alias}}]
+            client.indices.update_aliases(body={"actions": moved})
+            eventually(lambda: "reason" not in send(url, f"/{new}/_search").status)
+
+        body = {**SORTED, "pit": point_in_time(client, alias)}
+        assert walk(url, "/_search", body, by_sort, move) == [f"p{n:04}" for n in range(150)]
+
+
+def test_pages_do_not_depend_on_what_a_worker_has_seen(client, load, serve):
+    index = load(listings(300, g="men"), MAPPING)
+    with serve(index, shares={"women": 0.5}) as url:
+        groups = ["women"] * 10 + ["veteran| Women"] * 5
+        late = [
+            {"_id": f"z{n:02}", "sku": f"z{n:02}", "g": group, "sold": 1 + n // 10}
+            for n, group in enumerate(groups)
+        ]
+        helpers.bulk(client, late, index=index, refresh=True)
+        path = f"/{index}/_search"
+
+        def show_it_the_value():
+            send(url, path, {"query": {"ids": {"values": ["z14"]}}})
+
+        seen = walk(url, path, {"query": BY_SOLD}, after_first_page=show_it_the_value)
+        assert len(set(seen)) == len(seen) == 315
+        assert "z14" in send(url, path, {"query": BY_SOLD, "size": 20}).ids
+
+
+def test_a_cluster_that_forbids_patterns_still_gets_its_top_ups(shim, load, serve):
+    index = load([*listings(150, g="men"), {"_id": "z", "g": "Women", "sold": 1}], MAPPING)
+    refusal = b"[regexp] queries cannot be executed when 'search.allow_expensive_queries' is set"
+    with serve(index, shim.url, shares={"women": 0.5}) as url:
+        shim.before = lambda request: b'"regexp"' in request.body and (400, refusal)
+        assert "z" in send(url, f"/{index}/_search", {"query": BY_SOLD}).ids
+
+
+def test_documents_that_join_a_tie_in_the_middle_of_a_walk(client, load, serve):
+    index, added = load(listings(400), MAPPING, shards=2), iter(range(1000))
+
+    def add():
+        skus = [f"z{next(added):04}" for _ in range(30)]
+        late = [{"_id": sku, "sku": sku, "g": "a"} for sku in skus]
+        helpers.bulk(client, late, index=index, refresh=True)
+
+    with serve(index, policies={"so-that-there-is-a-store": {"scope": "traffic"}}) as url:
+        for key in "abc":
+            seen = walk(url, f"/{index}/_search", {"sort": ["_score", "sku"]}, by_sort, add, key)
+            assert len(set(seen)) == len(seen) == client.count(index=index)["count"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"suggest": {"s": {"text": "lamb", "term": {"field": "title"}}}},
+        {**SORTED, "search_after": [20, "p0100"], "track_scores": True},
+    ],
+)
+@pytest.mark.parametrize("unknown_to_us", [{}, {"verbose_pipeline": "false"}])
+def test_the_summary_is_the_engines_own(body, unknown_to_us, engine_url, served, shop):
+    path = f"/{shop}/_search?{'&'.join(map('='.join, unknown_to_us.items()))}"
+    direct = send(engine_url, path, body)
+    if direct.code != 200:
+        pytest.skip("this engine does not know the parameter either")
+    answer = send(served, path, body, headers={"X-Evenrank-Policy": "matches"})
+    assert {**answer.json["hits"], "hits": len(answer.hits)} == {
+        **direct.json["hits"],
+        "hits": len(direct.hits),
+    }

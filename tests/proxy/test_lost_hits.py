@@ -117,7 +117,7 @@ def test_a_point_in_time_outlives_its_alias(client, load, serve, new_index_name)
 
 def test_pages_do_not_depend_on_what_a_worker_has_seen(client, load, serve):
     index = load(listings(300, g="men"), MAPPING)
-    with serve(index, shares={"women": 0.5}) as url:
+    with serve(index, shares={"women": 0.5}, explain=True) as url:
         groups = ["women"] * 10 + ["veteran| Women"] * 5
         late = [
             {"_id": f"z{n:02}", "sku": f"z{n:02}", "g": group, "sold": 1 + n // 10}
@@ -131,7 +131,8 @@ def test_pages_do_not_depend_on_what_a_worker_has_seen(client, load, serve):
 
         seen = walk(url, path, {"query": BY_SOLD}, after_first_page=show_it_the_value)
         assert len(set(seen)) == len(seen) == 315
-        assert "z14" in send(url, path, {"query": BY_SOLD, "size": 20}).ids
+        report = send(url, path, {"query": BY_SOLD, "ext": {"evenrank": {"explain": True}}}).json
+        assert "z14" in [hit["id"] for hit in report["ext"]["evenrank"]["explain"]["window"]]
 
 
 def test_a_cluster_that_forbids_patterns_still_gets_its_top_ups(shim, load, serve):

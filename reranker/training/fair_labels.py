@@ -1,15 +1,18 @@
 """FA*IR before training: the DELTR paper's pre-processing baseline."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pandas as pd
 
-from reranker.fairness import Policy
-from reranker.pipeline import Reranker
 from reranker.tables import AnyFrame, standardize
 from reranker.training.datasets.prepare import REQUIRED
 
+if TYPE_CHECKING:
+    from reranker.fairness import Policy
 
-def fair_labels(frame: AnyFrame, policy: Policy, random_state: int = 0) -> pd.DataFrame:
+
+def fair_labels(frame: AnyFrame, policy: "Policy", random_state: int = 0) -> pd.DataFrame:
     """The judged rows, with each query's labels handed out again in the order `policy` gives.
 
     Each query keeps its set of labels, so any estimator can train on the result.
@@ -22,6 +25,8 @@ def fair_labels(frame: AnyFrame, policy: Policy, random_state: int = 0) -> pd.Da
     Returns:
         The standard table, with its new `label`.
     """
+    from reranker.pipeline import Reranker  # training itself needs no solver
+
     judged = standardize(frame, require=REQUIRED).dropna(subset="label")
     labels = judged["label"].to_numpy()
     fair, rng = np.empty(len(labels)), np.random.default_rng(random_state)

@@ -24,6 +24,7 @@ NEARLY_EVERYONE = 0.9  # of the rows must have a known group, for lifts to be fa
 MAX_COST, NEGLIGIBLE_COST = 0.05, 0.005
 # Random scores also even out exposure. The penalty must do it at this many times their rate.
 BETTER_THAN_NOISE = 2
+LEAST_PROGRESS = 0.05  # the share of the shortfall that a penalty must close, beyond its cost
 CLOSE = 0.005  # to a goal; or a third of the ratio's standard error, if that is more
 MAX_SLACK = 0.03
 MAX_GAMMA, MAX_STEPS, PATIENCE = 16.0, 30, 6
@@ -90,18 +91,21 @@ class Search:
         cost_of_noise = 1 - mean_ndcg(no_scores, plain.held_out, depth) / plain.ndcg
 
         def price(trial: Trial) -> float:
-            """What is left of the shortfall, plus what noise would need to cost as much."""
+            """The share of the shortfall that is left, plus the cost in the same terms."""
             unmet = self._short_of(self._goals, trial.exposure) & ~self._may_lift & ~self._named
             if self._cost(trial) > (NEGLIGIBLE_COST if (unmet & movable).any() else MAX_COST):
                 return np.inf
             left, whole = (self._miss(one, self._goals, movable) for one in (trial, plain))
-            return left / whole + BETTER_THAN_NOISE * self._cost(trial) / max(cost_of_noise, 1e-9)
+            cost = BETTER_THAN_NOISE * self._cost(trial) / max(cost_of_noise, 1e-9)
+            return left / whole + cost + LEAST_PROGRESS * (trial is not plain)
 
-        best = min([plain, *tried], key=price)
-        if best is not tried[0]:  # long strides may have passed over a better trade
-            ends = max(tried, key=self._cost).gammas
-            tried += [self._penalise(share * ends) for share in (0.1, 0.25, 0.5, 0.75)]
-        return min([plain, *tried], key=price)
+        # The steps were aimed at the goals, and may have passed over a better trade.
+        for _ in range(0 if min(tried, key=price) is tried[0] else 2):
+            best = min(tried, key=price).gammas
+            further = [one.gammas for one in tried if one.gammas.sum() > best.sum()]
+            if further:
+                tried.append(self._penalise((best + min(further, key=np.sum)) / 2))
+        return min(tried, key=price)
 
     def _guarded(self, trial: Trial) -> Trial:
         """Where no lift will make up for a fall, the penalty does, whatever that costs."""
@@ -141,6 +145,7 @@ class Search:
             # A group that went too far makes the others of its attribute look short.
             too_far = (amounts > lowest) & (exposure.ratios > goals + exposure.errors)
             attributes = self._groups.attribute_of
+            too_far &= ~self._groups.is_seller
             self._behind |= self._found_short(exposure) & ~np.isin(attributes, attributes[too_far])
             moving |= movable & self._short_of(goals, exposure)
             under = moving & (exposure.ratios < goals)
@@ -150,14 +155,21 @@ class Search:
             with np.errstate(all="ignore"):
                 gaps = np.log((goals + _leeway(exposure) / 2) / exposure.ratios).clip(-1, 1)
                 gaps = np.where(under | over, gaps, 0)
-                closed = (1 - gaps / last_gaps).clip(1 / 3, 4)  # the share of the gap, last time
+                # The share of its gap that the last step closed. Where many groups move at once,
+                # that says little about one of them.
+                trust = 1 + 2 / np.sqrt(np.count_nonzero(gaps))
+                closed = (1 - gaps / last_gaps).clip(1 / trust, 1 + trust)
             gains = np.where((gaps != 0) & (last_gaps != 0), gains / closed, gains)
             stepped = (amounts + gains * gaps).round(6).clip(lowest, MAX_GAMMA)
             if (stepped == amounts).all():
                 break
             amounts, last_gaps = stepped, gaps
             tried.append(attempt(amounts))
-        return sorted(tried, key=miss)
+
+        def falls(trial: Trial) -> int:
+            return int((trial.exposure.clearly_under(self._floors) & movable).sum())
+
+        return sorted(tried, key=lambda trial: (falls(trial), miss(trial)))
 
     def _penalise(self, gammas: Floats) -> Trial:
         trial = self._trials.penalised(gammas)

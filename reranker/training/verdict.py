@@ -16,6 +16,10 @@ from reranker.training.exposure import Exposure
 from reranker.training.trials import Trial, Trials, mean_ndcg, ndcg_by_query, ndcg_depth
 
 MAX_NAMED = 5  # groups in one sentence
+NO_GROUPS = (
+    "Exposure was not measured, since no list holds two groups. If the table has groups, name "
+    "them with --group."
+)
 USE_A_CONSTRAINT = "A constraint in `evenrank serve` or `evenrank rerank` evens out any scores."
 
 
@@ -112,12 +116,12 @@ def judge(
     """`obstacles` are from `Search.obstacles`. `how_to_guard` is said if a group falls."""
     groups, rows, new = trials.groups, chosen.held_out, chosen.exposure
     after, old = Figures.of(chosen.scores, rows, new, groups), trials.old_exposure(chosen)
-    advice = []
+    advice = [] if after.ratios else [NO_GROUPS]
     for obstacle, names in obstacles.items():
         short = listed([f"{name} ({after.ratios[name]:.2f})" for name in names])
         advice.append(f"The goal is out of reach for {short}. {obstacle}")
     if old is None or rows.old_scores is None:
-        advice += [USE_A_CONSTRAINT] if advice else []
+        advice += [USE_A_CONSTRAINT] if obstacles else []
         no_order = "The table has no rank or score, so there is no old order to compare with."
         return Verdict(old_name, None, after, None, (), (no_order, *advice))
     before = Figures.of(rows.old_scores, rows, old, groups)
@@ -134,7 +138,7 @@ def judge(
         sentences = [fall, how_to_guard, *advice, USE_A_CONSTRAINT, relevance]
     else:
         no_fall = "No group ends further behind, beyond chance." if after.ratios else ""
-        sentences = [relevance, no_fall, *advice, USE_A_CONSTRAINT if advice else ""]
+        sentences = [relevance, no_fall, *advice, USE_A_CONSTRAINT if obstacles else ""]
     return Verdict(old_name, before, after, change, fallen, tuple(filter(None, sentences)))
 
 

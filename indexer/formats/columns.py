@@ -106,7 +106,7 @@ def _cast(text: Any, file_mark: DecimalMark) -> Any | None:
             return None
         if may_have_decimal_commas:
             text = pc.replace_substring(text, ",", ".")
-    for kind in (pa.int64(), pa.float64()):
+    for kind in [pa.float64()] if has_points else [pa.int64(), pa.float64()]:
         with suppress(pa.ArrowInvalid):
             text.slice(0, PROBE_ROWS).cast(kind)  # Arrow is slow to fail on many rows
             if kind == pa.float64() or not has_byte(text, "xX"):  # it takes 0x1F for an integer

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from codecs import BOM_UTF8
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
@@ -9,7 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from indexer.basics.fields import ID_NAMES, is_row_number, name_key
-from indexer.basics.files import MAX_RECORD_CHARACTERS, Reject, named_format, open_text, read_lines
+from indexer.basics.files import (
+    MAX_RECORD_CHARACTERS,
+    Reject,
+    named_format,
+    open_bytes,
+    open_text,
+    read_lines,
+)
 from indexer.errors import EvenrankError
 from indexer.formats import source
 from indexer.formats.json_files import as_record
@@ -18,7 +26,8 @@ from indexer.formats.source import Batch, FileRecord, Source
 
 SEPARATORS = ",\t;|"
 SAMPLE_LINES = 50
-BLOCK_CHARACTERS = 2**23
+BLOCK_BYTES = 2**23
+WIDE = 16  # columns. With fewer, a block is shorter, so that it holds no more rows
 
 # Text that a spreadsheet would run. It is saved behind an apostrophe, which reading removes.
 FORMULA_SIGNS = "-=+@\uff0d\uff1d\uff0b\uff20"  # also in their full-width forms
@@ -40,6 +49,7 @@ class Sheet(Source):
             sample = list(islice(read_lines(text, path), SAMPLE_LINES))
         self._separator, self._header_end, cells = _header(sample, path, [*expected, *ID_NAMES])
         self._is_spaced = f"{self._separator} " in sample[self._header_end - 1]  # as in "a, b, c"
+        self._header_bytes = len("".join(sample[: self._header_end]).encode())
         self._header = [_unescaped(cell).strip() for cell in cells]
         self._named = {name: at for at, name in enumerate(self._header) if not is_row_number(name)}
         for name, at in self._named.items():
@@ -80,15 +90,17 @@ class Sheet(Source):
         import pyarrow as pa
 
         done, is_empty = self._header_end, True
-        with open_text(self.path, newline="") as text:
-            deque(islice(text, done), maxlen=0)
-            while block := text.read(BLOCK_CHARACTERS) + text.readline(MAX_RECORD_CHARACTERS):
-                table = self._parse_regular(block.encode())
+        size = BLOCK_BYTES * min(len(self._header), WIDE) // WIDE
+        with open_bytes(self.path) as stream:
+            stream.read(self._header_bytes + len(BOM_UTF8) * stream.peek().startswith(BOM_UTF8))
+            while block := stream.read(size) + stream.readline(MAX_RECORD_CHARACTERS):
+                is_whole = block.endswith(b"\n") or not stream.peek()
+                table = self._parse_regular(block) if is_whole else None
                 if table is None:
                     break
                 lines = done + 1 + np.arange(len(table))
                 done, is_empty = done + len(table), False
-                yield self._tidied(table, lines)
+                yield self._tidied(table, lines, has_apostrophes=b"'" in block)
         rows = self._rows(done, reject or self.refuse) if block else iter(())
         while (batch := list(islice(rows, source.BATCH_ROWS))) or is_empty:
             table = {
@@ -144,14 +156,13 @@ class Sheet(Source):
                     column_types=dict.fromkeys(numbered, TEXT),
                     null_values=[""],
                     strings_can_be_null=True,
-                    check_utf8=False,
                 ),
             )
         except pa.ArrowInvalid:
             return None
         return table.combine_chunks().to_batches()[0] if len(table) else None
 
-    def _tidied(self, table: Any, lines: Any) -> Batch:
+    def _tidied(self, table: Any, lines: Any, *, has_apostrophes: bool) -> Batch:
         """Do to Arrow's rows what `_rows` does to its own."""
         import numpy as np
         import pyarrow as pa
@@ -159,18 +170,18 @@ class Sheet(Source):
 
         from indexer.formats.columns import has_byte
 
-        columns = [
-            pc.replace_substring_regex(text, _ESCAPED.pattern, r"\1")
-            if has_byte(text, "'")
-            else text
-            for text in table.columns
-        ]
+        columns = table.columns
+        for at, text in enumerate(columns):
+            if has_apostrophes and has_byte(text, "'"):
+                columns[at] = pc.replace_substring_regex(text, _ESCAPED.pattern, r"\1")
         skipped = np.zeros(len(table), bool)
         for unwanted in ([""] * len(columns), self._header):
             found = np.ones(len(table), bool)
             for text, cell in zip(columns, unwanted, strict=True):
-                if found.any():
-                    found &= np.asarray(pc.equal(text.fill_null(""), cell))
+                equal = pc.equal(text, cell).fill_null(False) if cell else text.is_null()
+                found &= np.asarray(equal)
+                if not found.any():
+                    break
             skipped |= found
         table = pa.record_batch({name: columns[at] for name, at in self._named.items()})
         return (

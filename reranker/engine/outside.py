@@ -182,7 +182,11 @@ def _read_into(folder: Path, request: bytes) -> None:
             [sys.executable, "-P", "-m", "reranker.engine.outside_reading", scratch],
             input=request,
             capture_output=True,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(sys.path),
+                "ARROW_DEFAULT_MEMORY_POOL": "system",  # its own holds on to what has been freed
+            },
         )
         if child.returncode:
             problem = (child.stdout or child.stderr).decode().strip().rpartition("\n")[2]

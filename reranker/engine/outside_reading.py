@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from indexer.basics.fields import find_name
@@ -171,6 +172,7 @@ class ArrayWriter:
                 self._refuse_as_blank([name])
         if not values:
             self._refuse_as_blank(list(self._columns))
+        pa.default_memory_pool().release_unused()  # before the sort, which needs the most
         kept = slice(None) if has_group.all() else has_group  # a slice makes no copy
         return np.asarray(hashes)[kept], {name: rows[kept] for name, rows in values.items()}
 
@@ -220,6 +222,14 @@ def _sorting_order(hashes: NDArray[np.uint64]) -> NDArray[np.uint32]:
     return order
 
 
+class _WithoutPandas:
+    """Arrow imports pandas wherever it finds it, which would cost 50 MB for nothing."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 def decode_job(request: bytes) -> ReadingJob:
     return msgspec.json.decode(request, type=ReadingJob, dec_hook=lambda _, path: Path(path))
 
@@ -227,6 +237,7 @@ def decode_job(request: bytes) -> ReadingJob:
 def main() -> None:
     """The job comes on standard input. What is wrong, if anything, goes to standard output."""
     logging.disable()
+    sys.meta_path.insert(0, _WithoutPandas())
     gc.set_threshold(50_000)  # by default, walking each batch of rows takes a third of the time
     try:
         ArrayWriter(decode_job(sys.stdin.buffer.read())).write(Path(sys.argv[1]))

@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any
 
 import msgspec
-import pyarrow as pa
 
 from indexer.basics.fields import find_name, id_column, other_ids, value_at
 from indexer.basics.groups import group_names
@@ -55,7 +54,6 @@ class TableSource:
                     problem = "the id is blank. Fill it in, or remove the row."
                     self._file.refuse(batch.lines[row], problem)
             yield ids.fill_null("").to_pylist(), cells
-        pa.default_memory_pool().release_unused()
 
     def _cells(self, batch: Batch, attribute: str) -> Sequence[Any]:
         field, derived = self._job.fields[attribute], self._job.attributes[attribute]

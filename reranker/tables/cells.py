@@ -19,8 +19,6 @@ def from_arrow(text: Any, index: pd.Index) -> pd.Series:
 
 def to_arrow(column: pd.Series) -> Any:
     """Any column as Arrow text, untrimmed."""
-    if column.dtype.kind in "iu":
-        return pa.array(column).cast(columns.TEXT)
     if not isinstance(column.dtype, pd.StringDtype):
         column = column.map(columns.cell_text, na_action="ignore")
     array = pa.array(column.astype("str").array, columns.TEXT)
@@ -44,7 +42,8 @@ def frame_from_arrow(table: Any) -> pd.DataFrame:
 
 def as_text(column: pd.Series) -> pd.Series:
     """Trimmed text, with blanks missing. The number 7.0 becomes "7"."""
-    return from_arrow(columns.as_text(to_arrow(column)), column.index)
+    cells = pa.array(column) if column.dtype.kind in "iu" else to_arrow(column)
+    return from_arrow(columns.as_text(cells), column.index)
 
 
 def read_numbers(

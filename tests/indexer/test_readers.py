@@ -87,7 +87,7 @@ def test_any_bytes_give_records_or_a_message(folder, content, extension):
 @settings(max_examples=200)
 @given(
     st.lists(st.sampled_from([*'a ,,"\n\r', "\r\n", "a,b\n", '"x,""",', "'=", "id,b\n"])),
-    st.sampled_from([101, 1000]),
+    st.sampled_from([808, 8000]),
 )
 def test_arrow_gives_the_rows_and_lines_that_the_csv_module_does(folder, pieces, block):
     (folder / "rows.csv").write_bytes(
@@ -95,7 +95,7 @@ def test_arrow_gives_the_rows_and_lines_that_the_csv_module_does(folder, pieces,
     )
     sheet = open_file(folder / "rows.csv", ["b"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "BLOCK_CHARACTERS", block)
+        patch.setattr(delimited, "BLOCK_BYTES", block)
         rows = [
             (line, {name: cell for name, cell in row.items() if cell and cell.strip()})
             for table, lines in sheet.batches(lambda *_: None)

@@ -15,5 +15,5 @@ def read(tmp_path):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 64)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 256)
     monkeypatch.setattr(source, "BATCH_ROWS", 5)

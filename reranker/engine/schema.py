@@ -48,7 +48,7 @@ class Schema:
     id_field: str | None = None  # a copy of `_id` with doc values, written by the indexer
     absent_from: Mapping[str, list[str]] = field(default_factory=dict)  # some of an alias's indices
     has_pipeline: bool = (
-        False  # perhaps a default search pipeline, which may drop, add or change hits
+        False  # or may have: a default one can drop, add or change hits
     )
 
     @property

@@ -167,7 +167,7 @@ def _any_spelling(name: str) -> str:
 
 def is_hash(name: object) -> bool:
     """Whether a group's name is what a security plugin gives in place of a masked value."""
-    return isinstance(name, str) and bool(re.fullmatch(r"[0-9a-f]{64}", name))
+    return isinstance(name, str) and bool(re.fullmatch(r"[0-9a-f]{32,128}", name))
 
 
 def names_in(value: GroupValue) -> tuple[str, ...]:

@@ -222,7 +222,10 @@ def every_hit(
             yield from helpers.scan(client, dict(body), index=index, size=at_once, params=params)
         except NotFoundError as error:
             if error.error != "index_not_found_exception":
-                raise
+                raise EvenrankError(
+                    f"Cannot scroll through the index {index!r}: the cluster answered 404. If it "
+                    "has no scroll, as AWS Serverless has none, export the index to a file."
+                ) from error
             raise EvenrankError(
                 f"The cluster has no index {index!r}. Check the name, and that records reach it."
             ) from error

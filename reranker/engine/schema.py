@@ -47,9 +47,7 @@ class Schema:
     fields: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # as in _field_caps
     id_field: str | None = None  # a copy of `_id` with doc values, written by the indexer
     absent_from: Mapping[str, list[str]] = field(default_factory=dict)  # some of an alias's indices
-    has_pipeline: bool = (
-        False  # or may have: a default one can drop, add or change hits
-    )
+    has_pipeline: bool = False  # or may have: a default one can drop, add or change hits
 
     @property
     def names(self) -> list[str]:

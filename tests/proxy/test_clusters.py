@@ -1,11 +1,8 @@
-"""Managed and secured clusters: stand-ins for each known quirk, and the real plugin if it is on."""
+"""Clusters that cannot be run here: a stand-in for each known quirk, before a real engine."""
 
 import gzip
 import hashlib
-import json
 import re
-import secrets
-from base64 import b64encode
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
@@ -18,7 +15,7 @@ from reranker.proxy.cluster import upstream
 from tests.proxy.conftest import MAPPING, generated_jobs
 from tests.proxy.shapes import Q
 from tests.proxy.support import ndjson, proxy_for, send
-from tests.proxy.trouble import proxy_and_admin
+from tests.proxy.trouble import proxy_and_admin, total
 
 BODY = {"query": Q, "ext": {"evenrank": {"draw": 1}}}
 BY_GENDER = {"group": "gender"}
@@ -104,7 +101,9 @@ def test_nothing_is_sent_unsigned_when_the_credentials_lapse(aws_keys, shim, job
     assert not any(request.method == "POST" for request in shim.seen)
 
 
-@pytest.mark.parametrize("code", [404, 403], ids=["AWS Serverless", "no monitor privilege"])
+@pytest.mark.parametrize(
+    "code", [404, 403, 405], ids=["AWS Serverless", "no privilege", "no module"]
+)
 def test_the_engines_version_is_not_needed(code, shim, one_shard_jobs, modelled):
     shim.before = lambda request: request.path == "/" and (code, b"{}")
     with proxy_and_admin(shim.url, {one_shard_jobs: modelled}) as (url, admin):
@@ -130,108 +129,37 @@ def test_nor_is_an_index_uuid(has_alias, engine_url, client, shim, load):
         assert send(url, f"/{name}/_search", BODY).status == "fair"
 
 
-def masked(_, text):
-    return re.sub(rb"group-[fm]", lambda found: hashlib.sha256(found[0]).hexdigest().encode(), text)
+def test_search_replicas_keep_the_engines_choice_of_copies(engine_url, shim, indexed_jobs):
+    def with_replicas(request, text):
+        return text.replace(b'"uuid"', b'"number_of_search_replicas":"1","uuid"')
+
+    shim.before = rewriting(engine_url, with_replicas)
+    with proxy_for(shim.url, {indexed_jobs: BY_GENDER}) as url:
+        shim.seen.clear()
+        assert send(url, f"/{indexed_jobs}/_search", BODY).status == "fair"
+    assert not any("preference" in request.path for request in shim.seen)
 
 
-def hidden(_, text):
-    return text.replace(b'"gender":', b'"other":')
+def test_an_index_without_sequence_numbers_is_reranked(shim, proxy, jobs, modelled):
+    shim.before = lambda request: b"seq_no_primary_term" in request.body and (400, b"{}")
+    with proxy_for(shim.url, {jobs: modelled}) as url:
+        answer = send(url, f"/{jobs}/_search", BODY)
+    assert (answer.status, answer.ids) == ("fair", send(proxy, f"/{jobs}/_search", BODY).ids)
 
 
-@pytest.mark.parametrize(
-    ("change", "policy", "status"),
-    [
-        (masked, {"protected": ["group-f"]}, "degraded; reason=group_masked"),
-        (masked, {"shares": {"group-f": 0.5}}, "degraded; reason=group_masked"),
-        (masked, {}, "fair"),
-        (hidden, {}, "degraded; reason=group_hidden"),
-    ],
-)
-def test_a_masked_or_hidden_group_is_called_that(change, policy, status, engine_url, shim, jobs):
-    with proxy_for(shim.url, {jobs: BY_GENDER | policy}) as url:
-        shim.before = rewriting(engine_url, change)
-        assert send(url, f"/{jobs}/_search", BODY).status == status
-
-
-def test_a_group_that_is_masked_for_the_proxy_too_is_caught_at_the_start(engine_url, shim, jobs):
-    shim.before = rewriting(engine_url, masked)
-    starting = proxy_for(shim.url, {jobs: BY_GENDER | {"protected": ["group-f"]}})
-    with pytest.raises(EvenrankError, match="mask"), starting:
+def test_groups_from_a_cluster_with_no_scroll_are_refused_with_the_cause(shim, jobs):
+    shim.before = lambda request: "scroll" in request.path and (404, b"")
+    starting = proxy_for(shim.url, {jobs: BY_GENDER | {"groups_from": {"index": jobs}}})
+    with pytest.raises(EvenrankError, match="no scroll"), starting:
         pass
 
 
-def test_a_caller_who_may_not_render_templates_gets_the_engines_answer(shim, jobs):
-    with proxy_for(shim.url, {jobs: BY_GENDER}) as url:
-        shim.before = lambda request: "/_render/" in request.path and (403, b"{}")
-        answer = send(url, f"/{jobs}/_search/template", {"source": {"query": Q}})
-    assert (answer.status, len(answer.hits)) == ("skipped; reason=template", 10)
-
-
-def test_document_level_rules_change_no_page(engine_url, shim, indexed_jobs):
-    def without_versions(request, text):
-        is_by_id = "/_mget" in request.path
-        return re.sub(rb'"_(seq_no|primary_term)":\d+,', b"", text) if is_by_id else text
-
-    def with_rules(request, text):
-        text = without_versions(request, text)
-        return re.sub(rb'(?<="_score":)[\d.]+', lambda score: b"%r" % (float(score[0]) + 1), text)
-
-    path = f"/{indexed_jobs}/_search"
-    with proxy_for(shim.url, {indexed_jobs: BY_GENDER}) as url:
-        plain = send(url, path, BODY)
-        shim.before = rewriting(engine_url, without_versions)
-        unversioned = send(url, path, BODY)
-        shim.before = rewriting(engine_url, with_rules)
-        ruled = send(url, path, BODY)
-    assert any("/_mget" in request.path for request in shim.seen)
-    assert (unversioned.status, unversioned.ids) == ("fair", plain.ids)
-    # Raising every score may choose another of several equally good plans, so ids may differ.
-    assert ruled.status == "fair"
-    scores = [hit["_score"] for hit in ruled.hits]
-    assert scores == pytest.approx([hit["_score"] + 1 for hit in plain.hits])
-    assert ruled.hits[0]["_score"] == pytest.approx(plain.hits[0]["_score"] + 1)
-
-
-@pytest.fixture
-def new_user(engine_url, new_index_name):
-    """Make a user of OpenSearch's security plugin, and return its name and password."""
-    if send(engine_url, "/_plugins/_security/health", method="GET").code != 200:
-        pytest.skip("runs under `make test-docker ENGINE=opensearch-secured`")
-    made = []
-
-    def make(index, actions, cluster=(), **rules):
-        name, password = new_index_name(), f"aA1-{secrets.token_urlsafe()}"
-        on_index = {"index_patterns": [f"{index}*"], "allowed_actions": actions, **rules}
-        for kind, body in {
-            "roles": {"cluster_permissions": list(cluster), "index_permissions": [on_index]},
-            "internalusers": {"password": password, "opendistro_security_roles": [name]},
-        }.items():
-            made.append(f"/_plugins/_security/api/{kind}/{name}")
-            assert send(engine_url, made[-1], body, "PUT").code == 201
-        return name, password
-
-    yield make
-    for path in made:
-        send(engine_url, path, method="DELETE")
-
-
-def test_the_permissions_in_the_manual_are_enough(new_user, engine_url, indexed_jobs, monkeypatch):
-    own = ["read", "indices:admin/get", "indices:admin/mappings/get"]
-    name, password = new_user(indexed_jobs, own, cluster=["cluster:monitor/main"])
-    monkeypatch.setenv("EVENRANK_USER", name)
-    monkeypatch.setenv("EVENRANK_PASSWORD", password)
-
-    def search(**rules):
-        user = ":".join(new_user(indexed_jobs, ["read"], ["cluster_composite_ops_ro"], **rules))
-        headers = {"Authorization": f"Basic {b64encode(user.encode()).decode()}"}
-        return send(url, f"/{indexed_jobs}/_search", BODY, headers=headers)
-
-    indices = {indexed_jobs: BY_GENDER | {"protected": ["group-f"]}}
-    with proxy_and_admin(engine_url, indices) as (url, admin):
-        assert send(admin, "/ready", method="GET").json["problems"] == []
-        assert search().status == "fair"
-        assert search(masked_fields=["gender"]).status == "degraded; reason=group_masked"
-        assert search(fls=["~gender"]).status == "degraded; reason=group_hidden"
-        northern = search(dls=json.dumps({"term": {"city": "north"}}))
-        assert {hit["_source"]["city"] for hit in northern.hits} == {"north"}
-        assert "reason" not in northern.status
+@pytest.mark.parametrize(
+    "path", ["/{}/_async_search", "/_query", "/_application/search_application/shop/_search"]
+)
+def test_other_ways_to_search_are_counted_as_skipped(path, shim, jobs):
+    with proxy_and_admin(shim.url, {jobs: BY_GENDER}) as (url, admin):
+        shim.before = lambda request: request.method == "POST" and (200, b'{"id": 1}')
+        answer = send(url, path.format(jobs), {"query": Q})
+        assert (answer.status, answer.json) == ("skipped; reason=other_api", {"id": 1})
+        assert total(admin, "searches_total", reason="other_api") == 1

@@ -115,9 +115,8 @@ def test_every_walk_gives_one_order(
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_a_point_in_time_walks_the_same_order(setup, engine_url, client, proxies, shop):
-    is_opensearch = client.info()["version"].get("distribution") == "opensearch"
-    opening = "_search/point_in_time" if is_opensearch else "_pit"
+def test_a_point_in_time_walks_the_same_order(setup, engine, proxies, shop):
+    opening = "_search/point_in_time" if engine.is_opensearch else "_pit"
     opened = send(proxies[setup], f"/{shop}/{opening}?keep_alive=1m").json
     body = {"query": by("points"), "sort": SORTS["tie-breaker"], **ours(7)}
     whole = send(proxies[setup], f"/{shop}/_search", {**body, "size": COUNT}).ids

@@ -4,9 +4,11 @@ The result is a `Layout`: how to read the index's groups, and the quickest safe 
 """
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -14,6 +16,7 @@ from opensearchpy import OpenSearch, RequestError, TransportError
 
 from indexer.connection import explained
 from indexer.errors import EvenrankError
+from reranker.core.candidates import GroupValue
 from reranker.core.groups import check_protected
 from reranker.engine.counts import count_groups
 from reranker.engine.groups import GroupCounts, names_in
@@ -56,7 +59,7 @@ class Layout:
     look_up_from: float = 0.0  # the time from which pages may be got by id
     # What the proxy itself sees, to tell it from what a caller's role does.
     blank_attributes: set[str] = field(default_factory=set)
-    hashed_attributes: set[str] = field(default_factory=set)
+    real_groups: defaultdict[str, set[GroupValue]] = field(default_factory=lambda: defaultdict(set))
 
     @property
     def has_pipeline(self) -> bool:
@@ -65,6 +68,12 @@ class Layout:
     @property
     def chooses_copies(self) -> bool:
         return any(concrete.chooses_copies for concrete in self.indices.values())
+
+    @cached_property
+    def semantic_fields(self) -> dict[str, bool]:
+        """Each `semantic_text` field, and whether it is dense in any of the indices."""
+        each = (field for one in self.indices.values() for field in one.semantic_fields.items())
+        return dict(sorted(each))
 
     def may_run_pipeline(self, named: object) -> bool:
         """Whether a search that names this pipeline, or none, may go through one."""
@@ -80,6 +89,19 @@ def tagged(params: dict[str, str], body: dict[str, Any]) -> tuple[dict[str, str]
 
 def shard_tag(hit: Hit) -> Any:
     return hit.matched_queries.get(_TAG_NAME) if isinstance(hit.matched_queries, dict) else None
+
+
+def finding_a_group(
+    reader: WindowReader, attribute: str, hits: Sequence[Hit]
+) -> dict[str, Any] | None:
+    """A query for a value that one of `hits` shows. If the value is a mask, it finds nothing.
+
+    None where that proves nothing: only text is masked, and it has to be read from doc values.
+    """
+    path = reader.groups[attribute].path if attribute in reader.groups else ""
+    value = next((hit.fields[path][0] for hit in hits if path in hit.fields), None)
+    is_text = isinstance(value, str) and not reader.groups[attribute].is_date
+    return {"term": {path: value}} if is_text else None
 
 
 def assumed_layout(index: FairIndex) -> Layout:
@@ -111,9 +133,12 @@ def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) 
         if failure := shard_failure(response):
             raise EvenrankError(f"Cannot {doing}: {failure}")
         counts = count_groups(client, reader)
-        _check_groups(ranker, reader, counts, _hits(response))
+        with explained(client, "search by the groups"):
+            masked = {a for a in counts if _is_masked(ask, reader, a, counts[a], _hits(response))}
+        _check_groups(ranker, reader, counts, _hits(response), bool(masked))
         layout.blank_attributes |= {name for name, c in counts.items() if not c.documents}
-        layout.hashed_attributes |= {name for name, c in counts.items() if c.look_masked}
+        for attribute in counts.keys() - masked:
+            layout.real_groups[attribute].update(counts[attribute].documents)
 
     with explained(client, "read the key"):
         layout.has_sequence_numbers = _has_sequence_numbers(ask)
@@ -153,16 +178,29 @@ def _drops_bm25_factor(engine: str) -> bool:
     return name == "opensearch" and version.partition(".")[0] not in ("1", "2")
 
 
+def _is_masked(
+    ask: Ask, reader: WindowReader, attribute: str, counts: GroupCounts, sample: list[Hit]
+) -> bool:
+    query = finding_a_group(reader, attribute, sample)
+    if query is None:
+        return counts.look_masked
+    return not _hits(ask({"query": query, "size": 1, "_source": False}, {}))
+
+
 def _check_groups(
-    ranker: Ranker, reader: WindowReader, counts: dict[str, GroupCounts], sample: list[Hit]
+    ranker: Ranker,
+    reader: WindowReader,
+    counts: dict[str, GroupCounts],
+    sample: list[Hit],
+    is_masked: bool,
 ) -> None:
     settings = ranker.settings
     known = [name for count in counts.values() for name in count.documents]
     # A misspelt name would leave every search quietly unconstrained.
     if known and settings.protected and all(count.is_complete for count in counts.values()):
-        if any(count.look_masked for count in counts.values()):
+        if is_masked:
             raise EvenrankError(
-                "The groups arrive as hashes, so `protected` matches none of them. "
+                "The groups arrive masked, so `protected` matches none of them. "
                 "Give the proxy, and its callers, a role that does not mask the group field."
             )
         check_protected(settings.protected, known)

@@ -1,7 +1,8 @@
 """What a query's clauses say: the visitor's words, and whether we know every clause."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from operator import itemgetter
 from typing import Any
 
@@ -78,6 +79,36 @@ def is_plain(query: object) -> bool:
         if not is_plain(children):
             return False
     return True
+
+
+def clauses_in(node: object) -> Iterator[tuple[str, Any]]:
+    """Every key and its value, at any depth."""
+    if isinstance(node, dict):
+        yield from node.items()
+        node = list(node.values())
+    elif not (isinstance(node, list) and node and isinstance(node[0], dict)):
+        return  # a list of terms can be very long
+    for child in node:
+        yield from clauses_in(child)
+
+
+def semantic_fields_in(query: object, mapped: Mapping[str, bool]) -> dict[str, bool]:
+    """The `semantic_text` fields that a query has a model search, and which of them are dense."""
+    patterns: list[str] = []
+    found = {}
+    for kind, clause in clauses_in(query):
+        if not isinstance(clause, dict):
+            continue
+        if kind == "semantic":
+            found[str(clause.get("field"))] = mapped.get(str(clause.get("field")), True)
+        elif kind == "match":
+            patterns += clause
+        elif kind == "multi_match" and isinstance(fields := clause.get("fields"), list | str):
+            patterns += [fields] if isinstance(fields, str) else map(str, fields)
+    for name, is_dense in mapped.items():
+        if any(fnmatchcase(name, pattern.partition("^")[0]) for pattern in patterns):
+            found[name] = is_dense
+    return found
 
 
 def asked_text(clauses: object) -> str:

@@ -15,7 +15,7 @@ from reranker.proxy.protocol.sorts import Sort, SortKey, relevance_order, sort_k
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.protocol.wire import is_on, whole_number, write_object
 
-DEFAULT_RESCORE_WINDOW = 10
+DEFAULT_RESCORE_WINDOW = DEFAULT_RANK_WINDOW = 10
 # What each hit shows, as opposed to which hits there are.
 DISPLAY = frozenset(
     {"_source", "_source_includes", "_source_excludes", "_source_exclude_vectors", "stored_fields"}
@@ -100,7 +100,7 @@ class Search:
         """
         sizes = [
             whole_number(rescore.get("window_size")) or DEFAULT_RESCORE_WINDOW
-            for rescore in _listed(self.body.get("rescore", []))
+            for rescore in listed(self.body.get("rescore", []))
             if isinstance(rescore, dict) and _may_lower(rescore.get("query"))
         ]
         return min(sizes, default=None)
@@ -114,7 +114,7 @@ class Search:
             # The page is fetched without it, so its hits must show nothing of it.
             if self.reveals or self.asks_for("explain"):
                 return False
-            if not all(map(_is_plain_rescore, _listed(body["rescore"]))):
+            if not all(map(_is_plain_rescore, listed(body["rescore"]))):
                 return False
         return is_plain(body.get("query")) and is_plain(body.get("post_filter"))
 
@@ -134,14 +134,19 @@ class Search:
 
 def normalise(visit: Visit, fair_sorts: Collection[str]) -> Search:
     """Read a search as the engine would. Raises `Skipped` if it is not one page of top hits."""
+    sent = visit.plain_body
     not_passed_on = ("from", "size", "sort", "filter_path", "pretty")
     params = {name: value for name, value in visit.params.items() if name not in not_passed_on}
-    body = {name: value for name, value in visit.body.items() if name not in _OURS_TO_APPLY}
+    body = {name: value for name, value in sent.items() if name not in _OURS_TO_APPLY}
     for name in ("scroll", "slice"):
         if name in params or name in body:
             raise Skipped(name)
     if visit.count("terminate_after", 0) != 0:
         raise Skipped("terminate_after")
+    if isinstance(body.get("ext"), dict) and "generative_qa_parameters" in body["ext"]:
+        raise Skipped("generative")  # a language model answers from the hits that it is given
+    if isinstance(body.get("retriever"), dict) and "standard" in body["retriever"]:
+        raise Skipped("unreadable_body")
     if "q" in params:
         options = {
             ours: params.pop(theirs) for theirs, ours in _Q_OPTIONS.items() if theirs in params
@@ -149,7 +154,7 @@ def normalise(visit: Visit, fair_sorts: Collection[str]) -> Search:
         body["query"] = {"query_string": {"query": params.pop("q"), **options}}
     if body.get("ext") == {}:
         del body["ext"]
-    keys = sort_keys(visit.body.get("sort", []), visit.params.get("sort"))
+    keys = sort_keys(sent.get("sort", []), visit.params.get("sort"))
     sort = relevance_order(keys, fair_sorts)
     if keys:
         body["sort"] = sort.keys if sort else keys
@@ -157,17 +162,28 @@ def normalise(visit: Visit, fair_sorts: Collection[str]) -> Search:
     query, collapse = body.get("query", {}), body.get("collapse", {"field": None})
     if not (isinstance(query, dict) and isinstance(collapse, dict) and "field" in collapse):
         raise Skipped("unreadable_body")
-    start, size = visit.count("from", 0), visit.count("size", 10)
+    start = visit.count("from", 0)
+    size = visit.count("size", rank_window(body.get("retriever")) or 10)
     if start is None or size is None:
         raise Skipped("unreadable_body")
     if not size or _only_suggests(params, body):
         raise Skipped("size_zero")
-    cursor = visit.body.get("search_after")
+    cursor = sent.get("search_after")
     is_usable = isinstance(cursor, list) and cursor and not start and "collapse" not in body
-    if "search_after" in visit.body and not is_usable:
+    if "search_after" in sent and not is_usable:
         raise Skipped("search_after")
     reveals = frozenset(_REVEALING.findall(write_object(visit.selection)))
     return Search(visit, params, body, start, size, cursor, sort, keys, reveals)
+
+
+def rank_window(fusion: object) -> int | None:
+    """The most hits that a compound retriever, or `rank`, gives. More would change their order."""
+    for kind, options in fusion.items() if isinstance(fusion, dict) else ():
+        if kind != "knn" and isinstance(options, dict):
+            steps = [s for s in listed(options.get("rescore", options)) if isinstance(s, dict)]
+            sizes = [step.get("rank_window_size", step.get("window_size")) for step in steps]
+            return min((whole_number(size) or DEFAULT_RANK_WINDOW for size in sizes), default=None)
+    return None
 
 
 def both(first: Any, second: Any) -> Any:
@@ -212,5 +228,5 @@ def _keys_within(node: object, known: frozenset[str]) -> bool:
     return isinstance(node, dict) and node.keys() <= known
 
 
-def _listed(value: object) -> list[Any]:
+def listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]

@@ -21,6 +21,10 @@ _SELECTING_KEYS = frozenset(
     | {"runtime_mappings", "derived", "search_pipeline"}
 )
 _SELECTING_PARAMS = frozenset({"q", "df", "default_operator", "routing", "search_pipeline"})
+_STANDARD_KEYS = frozenset(
+    {"query", "filter", "sort", "search_after", "terminate_after", "min_score", "collapse", "_name"}
+)
+_NOT_BESIDE_A_RETRIEVER = (_STANDARD_KEYS - {"collapse"}) | {"knn", "rank", "rescore", "q"}
 _OURS = ("evenrank", "ubi")
 # A response's `ext.evenrank` may be sent back whole.
 _ONLY_IN_RESPONSES = ("status", "reason", "model", "window")
@@ -68,12 +72,28 @@ class Visit:
         return f"/{self.target}/_search" if self.target else "/_search"
 
     @cached_property
+    def plain_body(self) -> dict[str, Any]:
+        """The body, with Elasticsearch's `standard` retriever spelled as the search that it is."""
+        retriever = self.body.get("retriever")
+        standard = retriever.get("standard") if isinstance(retriever, dict) else None
+        if not (isinstance(standard, dict) and standard.keys() <= _STANDARD_KEYS):
+            return self.body
+        if _NOT_BESIDE_A_RETRIEVER & (self.body.keys() | self.params.keys()):
+            return self.body  # for the engine to refuse
+        body = self.body | standard
+        if body.get("filter"):
+            must = {"must": body["query"]} if "query" in body else {}
+            body["query"] = {"bool": {**must, "filter": body["filter"]}}
+        return {key: body[key] for key in body if key not in ("retriever", "filter", "_name")}
+
+    @cached_property
     def selection(self) -> dict[str, Any]:
         """What chooses the hits: the same for every page and display of one search."""
-        chosen = {name: self.body[name] for name in _SELECTING_KEYS & self.body.keys()}
+        body = self.plain_body
+        chosen = {name: body[name] for name in _SELECTING_KEYS & body.keys()}
         chosen |= {name: self.params[name] for name in _SELECTING_PARAMS & self.params.keys()}
-        if isinstance(self.body.get("collapse"), dict):
-            chosen["collapse"] = self.body["collapse"].get("field")
+        if isinstance(body.get("collapse"), dict):
+            chosen["collapse"] = body["collapse"].get("field")
         return chosen
 
     @cached_property
@@ -94,7 +114,7 @@ class Visit:
 
     def count(self, name: str, default: int) -> int | None:
         """A number such as `size`, where the URL overrides the body. None if either is bad."""
-        in_body = whole_number(self.body[name]) if name in self.body else default
+        in_body = whole_number(self.plain_body[name]) if name in self.plain_body else default
         if name in self.params and in_body is not None:
             return whole_number(self.params[name])
         return in_body

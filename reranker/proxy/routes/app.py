@@ -1,9 +1,12 @@
 """The port that applications use: route each request, and bound how many run at once."""
 
+import re
+from contextlib import suppress
 from traceback import format_exc
 
 from aiohttp import web
 
+from reranker.config import DEFAULT_POLICY
 from reranker.proxy.cluster.breaker import Throttled
 from reranker.proxy.protocol import wire
 from reranker.proxy.protocol.outcomes import Refused, Skipped
@@ -15,6 +18,12 @@ from reranker.proxy.routes.single import search
 from reranker.proxy.service import Service
 
 _ALWAYS_SKIPPED = {"_search/scroll": "scroll", "_msearch/template": "template"}
+# The engines' other ways to search. Only some name their indices in the path.
+_OTHER_SEARCH = re.compile(
+    r"/(?:(?P<target>[^_/][^/]*|_all)/)?(?:_async_search|_knn_search|_fleet/_fleet_search)/?"
+    r"|/(?:_query|_query/async|_sql|_application/search_application/[^/]+/_search)/?"
+    r"|/_plugins/(?:_asynchronous_search|_sql|_ppl)/?"
+)
 
 
 class App:
@@ -61,8 +70,19 @@ class App:
             return await endpoint.rerank(service, request)
         route = wire.search_route(path) if request.method in ("GET", "POST") else None
         if route is None:
+            if request.method in ("GET", "POST") and (other := _OTHER_SEARCH.fullmatch(path)):
+                return await self._skip_other_search(request, other["target"])
             return await relay(service.upstream, request)
         if reason := _ALWAYS_SKIPPED.get(route.endpoint):
             return await relay(service.upstream, request, status=Skipped(reason).header)
         handler = multi_search if route.endpoint == "_msearch" else search
         return await handler(service, request, route)
+
+    async def _skip_other_search(
+        self, request: web.BaseRequest, target: str | None
+    ) -> web.StreamResponse:
+        service, skipped = self._service, Skipped("other_api")
+        with suppress(Skipped):
+            index = (await service.catalog.reached_by(target)).name if target else ""
+            service.metrics.count(index, DEFAULT_POLICY, skipped.status, skipped.reason)
+        return await relay(service.upstream, request, status=skipped.header)

@@ -107,6 +107,6 @@ def _without_ubi(text: bytes) -> bytes:
 
 def _least_offset(visit: Visit) -> int:
     """How many hits came before this page. A cursor shows only that one whole page did."""
-    if "search_after" in visit.body:
+    if "search_after" in visit.plain_body:
         return visit.count("size", 10) or 0
     return visit.count("from", 0) or 0

@@ -8,12 +8,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from reranker.core.candidates import Candidates
+from reranker.core.candidates import Candidates, GroupValue
 from reranker.core.measures import Floats, discounts
 from reranker.engine.groups import is_hash
 from reranker.engine.hits import Document
-from reranker.proxy.indices.inspection import Layout
+from reranker.proxy.indices.inspection import Layout, finding_a_group
 from reranker.proxy.indices.ranker import Gathered, Ranked
+from reranker.proxy.protocol.clauses import semantic_fields_in
 from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.search import Search, both
 from reranker.proxy.protocol.sorts import SCORE, Sort
@@ -30,6 +31,7 @@ from reranker.proxy.search.run import Run
 
 # Elasticsearch scores pinned hits at about 1.7e38. A boost around them may scale that down.
 PINNED_SCORE = 1e30
+MOST_REAL_GROUPS = 20_000  # remembered for each attribute
 
 
 class InCluster:
@@ -37,7 +39,7 @@ class InCluster:
 
     def __init__(self, run: Run, search: Search, layout: Layout) -> None:
         ranker, visit = run.ranker, run.visit
-        if "pit" not in search.body:
+        if "pit" not in search.body and not layout.chooses_copies:
             # Replicas score and break ties differently; every request must see the same ones.
             search = replace(search, params={"preference": run.identity.draw} | search.params)
         self.run, self.ranker, self.visit = run, ranker, visit
@@ -52,8 +54,14 @@ class InCluster:
     @property
     def can_be_split(self) -> bool:
         """Whether it may be sent more than once, and with other display options."""
-        search = self.search
-        return search.can_be_split() and not self.layout.may_run_pipeline(search.pipeline())
+        search, layout = self.search, self.layout
+        if layout.semantic_fields and semantic_fields_in(search.body, layout.semantic_fields):
+            return False
+        return (
+            search.can_be_split()
+            and layout.has_sequence_numbers
+            and not layout.may_run_pipeline(search.pipeline())
+        )
 
     async def ask(
         self,
@@ -125,7 +133,7 @@ class InCluster:
         ranks = np.array(preference or range(len(hits)), np.int64)
         return Gathered(candidates, shares, worth_by_rank=discounts(len(hits))[ranks])
 
-    async def check_groups_arrived(self, candidates: Candidates) -> None:
+    async def check_groups_arrived(self, hits: Sequence[Listed], candidates: Candidates) -> None:
         """A role that masks or hides the group must not pass for a window with one group."""
         for attribute in self.reader.in_index:
             values = candidates.groups[attribute]
@@ -134,11 +142,29 @@ class InCluster:
                 may_be_hidden = bool(values) and attribute not in self.layout.blank_attributes
                 if may_be_hidden and not await self._can_see(attribute):
                     raise Degraded("group_hidden", f"The caller's role cannot read {attribute!r}.")
-            elif is_hash(str(first)) and attribute not in self.layout.hashed_attributes:
-                # Hashes still tell groups apart, which is enough unless a group is named.
-                tells_apart = len(set(values) - {None}) > 1
-                if self.ranker.names_groups or not tells_apart:
-                    raise Degraded("group_masked", f"The caller's role masks {attribute!r}.")
+            elif await self._is_masked(attribute, hits, values):
+                raise Degraded("group_masked", f"The caller's role masks {attribute!r}.")
+
+    async def _is_masked(
+        self, attribute: str, hits: Sequence[Listed], values: Sequence[GroupValue]
+    ) -> bool:
+        """Whether a mask, of whatever kind, keeps the policy from working."""
+        real = self.layout.real_groups[attribute]
+        if not real.isdisjoint(values):
+            return False
+        first = next(filter(None, values))
+        # Hashes still tell groups apart, which is enough unless a group is named.
+        if is_hash(first) and not self.ranker.names_groups and len(set(values) - {None}) > 1:
+            return False
+        query = finding_a_group(self.reader, attribute, hits)
+        if query is None:
+            return is_hash(first)
+        body = self.own_body({"query": query, "size": 1, "_source": False})
+        if not (await self.ask(self.own_params(), body, LISTED_HITS)).hits:
+            return True
+        if len(real) < MOST_REAL_GROUPS:
+            real.add(first)
+        return False
 
     async def _can_see(self, attribute: str) -> bool:
         location = self.reader.groups[attribute]

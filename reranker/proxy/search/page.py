@@ -45,6 +45,7 @@ def can_look_up(source: InCluster, key: Key | None) -> bool:
         and len(layout.indices) == 1
         and source.visit.target == source.run.index.name
         and time.monotonic() >= layout.look_up_from
+        and "preference" in search.params
         and not search.reveals
         and search.body.get("_source", True) not in _READ_OTHERWISE
         and _NEEDS_A_SEARCH.isdisjoint(search.body)
@@ -73,6 +74,7 @@ async def look_up(
             requests[-1]["_source"] = search.body["_source"]
     # Not realtime, so that it reads what the search read.
     params = {"realtime": "false", "preference": search.params["preference"]}
+    params |= {"stored_fields": "_ignored", "_source": "true"}  # or Elasticsearch leaves it out
     path = address(f"/{source.visit.target}/_mget", params)
     body = msgspec.json.encode({"docs": requests})
     reply = await source.run.service.upstream.search(path, source.visit.headers, body)

@@ -100,7 +100,7 @@ async def _rank(lister: Lister, answer: Answer[Listed]) -> tuple[Lineup, Ranked]
         shares = counted = matches.counts_in(answer.reply.body, reader, settings.intersect)
     lineup = await with_ties_sampled(lister, answer.hits[: settings.window])
     candidates = reader.candidates(lineup.candidates)
-    await source.check_groups_arrived(candidates)
+    await source.check_groups_arrived(lineup.candidates, candidates)
     lineup, retrieved = await topped_up(lister, lineup, candidates, shares), None
     if len(lineup.candidates) > len(candidates):
         candidates, retrieved = reader.candidates(lineup.candidates), len(candidates)

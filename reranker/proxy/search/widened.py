@@ -13,7 +13,7 @@ import msgspec
 from reranker.engine.hits import Document, Identity
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.protocol.outcomes import Degraded, Skipped
-from reranker.proxy.protocol.wire import whole_number
+from reranker.proxy.protocol.search import rank_window
 from reranker.proxy.search import matches
 from reranker.proxy.search.answers import (
     LISTED_HITS,
@@ -28,9 +28,7 @@ from reranker.proxy.search.in_cluster import InCluster, with_these_ids
 from reranker.proxy.search.lineup import Lineup
 from reranker.proxy.search.paging import FairList, as_page, needs_own_summary, page_of
 from reranker.proxy.search.run import Page
-
-DEFAULT_RANK_WINDOW = 10  # Elasticsearch's
-_UNBOUNDED_RETRIEVERS = ("standard", "knn")
+from reranker.proxy.search.same_matches import widest_unchanged, with_sizes_stated
 
 
 class _Placed(Document, kw_only=True):
@@ -61,7 +59,8 @@ async def fair_page(source: InCluster) -> Page:
     on_display, summary = _on_display(answer), None
     is_short = len(places) < search.size and (start is None or widened.may_have_more)
     if is_short or needs_own_summary(source):
-        summary = await source.ask(search.params, search.body | search.paging(cursor), _PLACED_HITS)
+        own_page = with_sizes_stated(search, source.layout) | search.paging(cursor)
+        summary = await source.ask(search.params, own_page, _PLACED_HITS)
         further = [hit for hit in summary.hits if start is None or hit.identity not in on_display]
         places = (places + [Listed(**msgspec.structs.asdict(h)) for h in further])[: search.size]
         on_display = _on_display(summary) | on_display
@@ -91,15 +90,17 @@ async def ranking(source: InCluster) -> tuple[Ranked, Answer[Any]]:
 async def _widen(source: InCluster) -> _Widened:
     search, settings, reader = source.search, source.settings, source.reader
     start = 0 if source.sort.is_backward else search.start
-    widest = min(settings.window, search.narrow_rescore() or settings.window)
+    limits = settings.window, search.narrow_rescore(), widest_unchanged(search, source.layout)
+    widest = min(filter(None, limits))
     if start >= widest:
         raise Skipped("beyond_window")
     # A pipeline may reorder all that it is given, so every page must give it the same hits.
     has_pipeline = source.layout.may_run_pipeline(search.pipeline())
     is_steady = not has_pipeline and widest == settings.window
     wanted = max(widest, search.size + (start if is_steady else 0))
-    size = min(wanted, max(most_hits(search.body) or wanted, search.size))
-    body = {**same_results(search.body, search.size), "size": size}
+    most = rank_window(search.body.get("retriever") or search.body.get("rank"))
+    size = min(wanted, max(most or wanted, search.size))
+    body = {**with_sizes_stated(search, source.layout), "size": size}
     if source.counts_matches:
         body = matches.with_counts(body, reader, settings.intersect)
     answer = await source.ask(search.params, body, _PLACED_HITS)
@@ -108,7 +109,7 @@ async def _widen(source: InCluster) -> _Widened:
 
     window, shares = hits[: settings.window], None
     candidates = reader.candidates(window)
-    await source.check_groups_arrived(candidates)
+    await source.check_groups_arrived(window, candidates)
     if source.counts_matches:
         shares = matches.counts_in(answer.reply.body, reader, settings.intersect)
     gathered = source.gathered(window, candidates, shares, may_be_moved=True)
@@ -141,41 +142,6 @@ async def _described(source: InCluster, placed: list[_Placed]) -> list[Listed]:
         raise Degraded("index_changing")
     replace = msgspec.structs.replace
     return [replace(found[hit.identity], score=hit.score, sort=hit.sort) for hit in placed]
-
-
-def same_results(body: dict[str, Any], size: int) -> dict[str, Any]:
-    """Write out the options that default to `size`, so that a larger one changes no result."""
-    body = dict(body)
-    for key in ("knn", "query", "retriever"):
-        if key in body:
-            body |= _with_k({key: body[key]}, size)
-    hybrid = body.get("query", {}).get("hybrid")
-    if isinstance(hybrid, dict):
-        body["query"] = {"hybrid": {"pagination_depth": size, **hybrid}}
-    return body
-
-
-def most_hits(body: dict[str, Any]) -> int | None:
-    """The largest `size` that a retriever allows. Raising it would change the fused order."""
-    holder = body.get("retriever") or body.get("rank")
-    for kind, options in holder.items() if isinstance(holder, dict) else ():
-        if kind not in _UNBOUNDED_RETRIEVERS and isinstance(options, dict):
-            rescore = options.get("rescore")
-            options = rescore if isinstance(rescore, dict) else options
-            stated = options.get("rank_window_size", options.get("window_size"))
-            return whole_number(stated) or DEFAULT_RANK_WINDOW
-    return None
-
-
-def _with_k(node: Any, size: int, key: str = "") -> Any:
-    if isinstance(node, list) and node and isinstance(node[0], dict):
-        return [_with_k(child, size, key) for child in node]
-    if not isinstance(node, dict):
-        return node
-    # Elasticsearch's form. OpenSearch's is keyed by its field, and has no such default.
-    if key == "knn" and isinstance(node.get("field"), str):
-        return {"k": min(size, whole_number(node.get("num_candidates")) or size), **node}
-    return {name: _with_k(child, size, name) for name, child in node.items()}
 
 
 def _on_display(answer: Answer[_Placed]) -> dict[Identity, PageHit]:

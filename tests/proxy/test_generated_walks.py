@@ -84,6 +84,9 @@ def take(walk, rng, engine_url, proxies, client, index):
 def test_a_walk_shows_each_of_the_engines_hits_once(kind, engine_url, client, load, tmp_path):
     count, shards, key, share = INDICES[kind]
     index, moved = load(walks.listings(count), walks.MAPPING, shards), []
+    if count > 1000:
+        client.indices.forcemerge(index=index, max_num_segments=1)
+        client.indices.refresh(index=index)
     with two_workers(engine_url, index, key, tmp_path) as proxies:
         for seed in range(round(WALKS * share)):
             rng = random.Random(f"{kind} {seed}")

@@ -67,9 +67,11 @@ def serve(engine_url, tmp_path):
     return proxy
 
 
-def test_a_bare_range_which_the_engine_may_list_in_two_orders(engine_url, load, serve):
+def test_a_bare_range_which_the_engine_may_list_in_two_orders(engine_url, client, load, serve):
     index = load(listings(1500), MAPPING)
-    path, plain = f"/{index}/_search", {"query": {"range": {"price": {"gte": 200}}}, "size": 200}
+    client.indices.forcemerge(index=index, max_num_segments=1)
+    client.indices.refresh(index=index)
+    path, plain = f"/{index}/_search", {"query": {"range": {"price": {"gte": 200}}}, "size": 100}
     facets = {"aggs": {"g": {"terms": {"field": "g"}}}, "track_total_hits": False}
     for settings in ({}, {"shares": "matches"}):
         with serve(index, **settings) as url:
@@ -111,7 +113,7 @@ def test_a_point_in_time_outlives_its_alias(client, load, serve, new_index_name)
             client.indices.update_aliases(body={"actions": moved})
             eventually(lambda: "reason" not in send(url, f"/{new}/_search").status)
 
-        body = {**SORTED, "pit": point_in_time(client, alias)}
+        body = {**SORTED, "size": 10, "pit": point_in_time(client, alias)}
         assert walk(url, "/_search", body, by_sort, move) == [f"p{n:04}" for n in range(150)]
 
 

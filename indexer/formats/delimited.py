@@ -156,6 +156,7 @@ class Sheet(Source):
                     column_types=dict.fromkeys(numbered, TEXT),
                     null_values=[""],
                     strings_can_be_null=True,
+                    check_utf8=not block.isascii(),
                 ),
             )
         except pa.ArrowInvalid:

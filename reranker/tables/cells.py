@@ -12,16 +12,18 @@ from indexer.formats import columns
 from indexer.formats.columns import PROBE_ROWS
 from indexer.formats.numbers import ANSWERS, BOOLEANS, CODE, DecimalMark, NotNumbers
 
+_TEXT = pd.StringDtype(na_value=np.nan)  # "str", which pandas is slow to look up by name
+
 
 def from_arrow(text: Any, index: pd.Index) -> pd.Series:
-    return pd.Series(pd.array(text, dtype="str"), index=index, copy=False)
+    return pd.Series(pd.array(text, dtype=_TEXT), index=index, copy=False)
 
 
 def to_arrow(column: pd.Series) -> Any:
     """Any column as Arrow text, untrimmed."""
     if not isinstance(column.dtype, pd.StringDtype):
-        column = column.map(columns.cell_text, na_action="ignore")
-    array = pa.array(column.astype("str").array, columns.TEXT)
+        column = column.map(columns.cell_text, na_action="ignore").astype(_TEXT)
+    array = pa.array(column.array, columns.TEXT)
     if not isinstance(array, pa.ChunkedArray):
         return array
     return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
@@ -106,9 +108,13 @@ def as_arrays(column: pd.Series) -> Any | None:
     return arrays if len(arrays.flatten()) else None
 
 
+def is_categorical(column: pd.Series) -> bool:
+    return isinstance(column.dtype, pd.CategoricalDtype)
+
+
 def is_text(column: pd.Series) -> bool:
     """Whether a column holds text or mixed values, and was not declared to hold categories."""
-    return column.dtype.kind == "O" and column.dtype != "category"
+    return column.dtype.kind == "O" and not is_categorical(column)
 
 
 def is_blank(column: pd.Series) -> bool:

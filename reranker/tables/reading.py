@@ -128,7 +128,7 @@ class _Column:
             pieces = [pd.Series(self._numbers[: self._filled], copy=False), *pieces]
         if len(pieces) == 1:
             return pieces[0].reset_index(drop=True)
-        if all(piece.dtype == "category" for piece in pieces):
+        if all(map(cells.is_categorical, pieces)):
             return pd.Series(union_categoricals(pieces, ignore_order=True))
         # A column can be numbers in one batch and text or blanks in another, so all rows decide.
         is_mixed = len({piece.dtype.kind.replace("i", "f") for piece in pieces}) > 1

@@ -215,7 +215,7 @@ class Standardizer:
             return self._numbers(name, column, theirs)
         if names.is_id_or_query(name) and name not in self._naming.features:
             return cells.as_text(column)
-        if column.dtype == "category":
+        if cells.is_categorical(column):
             return column
         if name in self._naming.features:
             return self._feature(name, column, theirs)

@@ -1,21 +1,16 @@
-"""Read only the clicks of a log, for those who already know what each search showed."""
+"""Give each event of a log its search and position, for those who count events themselves."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 
-from indexer.errors import EvenrankError
-from reranker.clicks.intake import Intake
-from reranker.clicks.join import join
-from reranker.clicks.sources import Log, find_parts, read_part, ubi_lines
-from reranker.clicks.spill import temporary_spill
-from reranker.clicks.tally import ClickTally, ReadOptions, actions_seen
-from reranker.clicks.ubi import decode_record
-from reranker.impressions import UNREADABLE
+from reranker.clicks.database import temporary_database
+from reranker.clicks.join import ON_SKIPPED_SEARCHES, REPEATED_EVENTS, match_events
+from reranker.clicks.sources import Log, find_parts, read_parts
+from reranker.clicks.tally import ReadOptions
 
 
 @dataclass(frozen=True)
@@ -31,47 +26,28 @@ class JoinedEvents:
 def join_events(logs: Log | Iterable[Log], actions: Iterable[str] = ("click",)) -> JoinedEvents:
     """Match the events of `actions` to the searches of `logs`, as `click_table` does."""
     options = ReadOptions({name.strip().casefold(): 1.0 for name in actions})
-    tally = ClickTally()
-    tally.events = []
-    with temporary_spill() as spill:
-        intake = Intake(tally, spill, options)
-        for part in find_parts(logs, options):
-            read_part(part, tally, intake, options)
-        join(spill, tally, options)
-    table = pd.DataFrame(tally.events, columns=["query_id", "docno", "position", "action"])
-    left_out = tally.skipped["events on searches that were skipped"]
-    used = len(table) + tally.skipped["repeated events"]
+    with temporary_database() as database:
+        tally = read_parts(find_parts(logs, options), database, options)
+        skipped = match_events(database, options)
+        events = database.sql(
+            "SELECT query_id, docno, position::BIGINT AS position, action FROM matches "
+            "GROUP BY query_id, qid, docno, position, action ORDER BY ALL"
+        )
+        table = pa.table(events).to_pandas()
+    names = {1 << bit: name for bit, name in enumerate(options.actions)}
+    table["action"] = table["action"].map(names).astype("str")
+    used, left_out = len(table) + skipped[REPEATED_EVENTS], skipped[ON_SKIPPED_SEARCHES]
     unmatched = sum(tally.actions[name] for name in options.actions) - used - left_out
     return JoinedEvents(table, unmatched, left_out, tally.actions)
 
 
 def read_clicks(logs: Log | Iterable[Log]) -> dict[str, set[str]]:
-    """The ids that were clicked, for each `query_id`.
-
-    `logs` hold UBI events, in any form that `click_table` reads. Other records, and other actions
-    than `click`, are passed over. Raises `EvenrankError` if there is no click at all.
-    """
+    """The ids that were clicked, for each `query_id`."""
     options = ReadOptions({"click": 1.0})
-    clicks: defaultdict[str, set[str]] = defaultdict(set)
-    actions: Counter[str] = Counter()
-    for part in find_parts(logs, options):
-        lines = ubi_lines(part, options)
-        if lines is None:
-            raise EvenrankError(
-                f"{part if isinstance(part, Path) else 'The table'} holds no UBI events. "
-                "Each needs `action_name`, `query_id` and `event_attributes.object.object_id`."
-            )
-        for _, line in lines:
-            with suppress(*UNREADABLE):
-                record = decode_record(line)
-                if record.action is None:
-                    continue
-                actions[record.action] += 1
-                if record.action == "click" and record.names_a_hit:
-                    clicks[str(record.query_id)].add(str(record.target.object_id))
-    if not clicks:
-        raise EvenrankError(
-            "No event is a 'click' with a query_id and an object_id. "
-            f"Actions seen: {actions_seen(actions)}."
-        )
-    return dict(clicks)
+    clicks: dict[str, set[str]] = {}
+    with temporary_database() as database:
+        read_parts(find_parts(logs, options), database, options)
+        rows = database.sql("SELECT query_id, object_id FROM events WHERE action = 1").fetchall()
+    for query_id, docno in rows:
+        clicks.setdefault(query_id, set()).add(docno)
+    return clicks

@@ -40,8 +40,8 @@ def with_features(
     if settings and ask_index:
         table, provenance = _from_index(table, tally, settings, index, served)
     else:
-        beside = [Provenance.beside(part) for part in parts if isinstance(part, Path)]
-        provenance = next((one for one in beside if one != Provenance()), Provenance())
+        stored = [Provenance.beside(part) for part in parts if isinstance(part, Path)]
+        provenance = next((one for one in stored if one != Provenance()), Provenance())
         if not _has_features(table):
             logger.warning(
                 "The log holds no features, so the table cannot train a model yet. To get them "
@@ -58,9 +58,11 @@ def with_features(
             f"The index describes none of the log's documents, such as {table['docno'][0]!r}. The "
             "log needs query text, and ids that are `_id`s or values of its `object_id_field`."
         )
-    bare = int((~described).sum())
-    if bare:
-        tally.skipped["query-document pairs with no features in the log or the index"] += bare
+    undescribed = int((~described).sum())
+    if undescribed:
+        tally.skipped["query-document pairs with no features in the log or the index"] += (
+            undescribed
+        )
     return table[described], provenance
 
 

@@ -1,62 +1,74 @@
 """Count a flat log: one row per shown result."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
-from reranker.clicks.outcomes import ENOUGH, Showings, objection_to_name
-from reranker.clicks.spill import BUCKETS, Spill, temporary_spill
-from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions
-from reranker.tables import group_columns
-from reranker.tables.names import DISPLACED, may_be_feature
+from indexer.formats.numbers import NotNumbers
+from reranker.clicks.database import Database, insert, number
+from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions, by_pair, hashes
+from reranker.tables import cells
+from reranker.tables.leaks import ENOUGH, known_only_after_search, leaking_columns
+from reranker.tables.names import DISPLACED, is_group, may_be_feature
 
 REQUIRED = ("qid", "docno", "position")
+USUAL_ACTIONS = ("click", "add_to_cart", "apply", "purchase", "view", "watch")
+OF_THE_SEARCH = ("timestamp", "session_id", "client_id", "user_id", "visitor_id")
 
-_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-_ROW = np.dtype([("search", "u8"), ("pair", "i8"), ("position", "i2"), ("taken", "u2")])
+_ROWS = "CREATE TABLE shown (search UBIGINT, pair UBIGINT, position SMALLINT, actions USMALLINT)"
+# Looking for repeated rows is slow. A search whose positions all set different bits has none.
+_COUNT = """
+CREATE TABLE flat_searches AS
+SELECT search, count(*) > bit_count(bit_or(1::UBIGINT << (position % 64)::UBIGINT)) AS may_repeat
+FROM shown GROUP BY search;
+CREATE TABLE merged AS
+SELECT search, pair, position, bit_or(actions) AS actions, count(*) - 1 AS repeats
+FROM shown WHERE search IN (SELECT search FROM flat_searches WHERE may_repeat) GROUP BY ALL;
+INSERT INTO counts
+SELECT pair, position, count(*), count(*) FILTER (actions > 0), fsum({gain})
+FROM (FROM shown ANTI JOIN merged USING (search) UNION ALL BY NAME FROM merged) GROUP BY ALL;
+"""
 
 
 def count_flat(
-    batches: Iterable[pd.DataFrame], source: str, tally: ClickTally, options: ReadOptions
+    batches: Iterable[pd.DataFrame],
+    source: str,
+    database: Database,
+    tally: ClickTally,
+    options: ReadOptions,
 ) -> None:
     """Rows of one file that repeat a search, document and position count once."""
-    with temporary_spill() as spill:
-        done, is_checked = 0, False
-        for whole_batch in batches:
-            numbered = whole_batch.set_axis(pd.RangeIndex(done + 1, done + 1 + len(whole_batch)))
-            done += len(numbered)
-            batch, rows = _rows(numbered, source, tally, options)
-            features = _features(batch, tally, options)
-            if not is_checked:
-                is_checked = _check_values(batch[features], rows, tally, options)
-            kept = dict.fromkeys(
-                ["query", "group", *group_columns(batch).values(), "score", *features]
-            )
-            tally.describe(rows["pair"], batch[[name for name in kept if name in batch]])
-            _file(rows, spill)
-        for chunk in spill.chunks():
-            _count(np.frombuffer(chunk, _ROW), tally, options)
+    database.execute(_ROWS)
+    done, is_checked = 0, False
+    for batch in batches:
+        batch.index = pd.RangeIndex(done + 1, done + 1 + len(batch))
+        done += len(batch)
+        positions = _positions(batch["position"], source, options.position_base)
+        if positions.hasnans:
+            tally.skipped["rows without a position"] += int(positions.isna().sum())
+            batch, positions = batch[positions.notna()], positions.dropna()
+        features = _features(batch, tally, options)
+        kept = ["qid", "docno", "query", *filter(is_group, batch.columns), "score", *features]
+        described = by_pair(batch[[name for name in kept if name in batch]])
+        pairs, actions = described.index.to_numpy(), _actions(batch, source, tally, options)
+        clicked = actions > 0
+        if not is_checked and min(clicked.sum(), (~clicked).sum()) >= ENOUGH:
+            tested = batch[[name for name in features if name not in options.keep]]
+            tally.left_out |= leaking_columns(tested, clicked, pairs, positions.to_numpy())
+            is_checked = True
+        tally.describe(described)
+        rows = {"search": _searches(batch), "pair": pairs, "position": positions.to_numpy(np.int16)}
+        insert(database, "shown", rows | {"actions": actions})
 
-
-def _rows(
-    batch: pd.DataFrame, source: str, tally: ClickTally, options: ReadOptions
-) -> tuple[pd.DataFrame, NDArray[np.void]]:
-    """The batch without its rows that have no position, and what is counted of each."""
-    positions = _positions(batch["position"], source, options.position_base)
-    blank = int(positions.isna().sum())
-    if blank:
-        tally.skipped["rows without a position"] += blank
-        batch, positions = batch[positions.notna()], positions.dropna()
-
-    rows = np.zeros(len(batch), _ROW)
-    rows["position"] = positions
-    rows["search"] = _search_keys(batch)
-    rows["pair"] = tally.number(zip(batch["qid"].tolist(), batch["docno"].tolist(), strict=True))
-    rows["taken"] = _actions(batch, source, tally, options)
-    return batch, rows
+    database.execute(_COUNT.format(gain=options.gain_sql))
+    tally.searches += number(database, "SELECT count(*) FROM flat_searches")
+    tally.skipped += Counter({"repeated rows": number(database, "SELECT sum(repeats) FROM merged")})
+    database.execute("DROP TABLE shown; DROP TABLE flat_searches; DROP TABLE merged")
 
 
 def _features(batch: pd.DataFrame, tally: ClickTally, options: ReadOptions) -> list[str]:
@@ -70,32 +82,27 @@ def _features(batch: pd.DataFrame, tally: ClickTally, options: ReadOptions) -> l
     for name in filter(may_be_feature, map(str, batch.columns)):
         if name == "position" or name.casefold() in options.actions or name in tally.left_out:
             continue
-        objection = None if name in options.keep else objection_to_name(name, batch[name])
-        if objection:
-            tally.left_out[name] = objection
+        if name not in options.keep and (reason := _why_no_feature(name, batch[name])):
+            tally.left_out[name] = reason
         else:
             features.append(name)
     return features
 
 
-def _check_values(
-    features: pd.DataFrame, rows: NDArray[np.void], tally: ClickTally, options: ReadOptions
-) -> bool:
-    """Leave out the columns that behave like outcomes. False if these rows are too few to tell."""
-    clicked = rows["taken"] > 0
-    if min(clicked.sum(), (~clicked).sum()) < ENOUGH:
-        return False
-    showings = Showings(rows["pair"], rows["position"], clicked)
-    for name in features.columns.difference(list(options.keep), sort=False):
-        objection = showings.objection(features[name])
-        if objection:
-            tally.left_out[name] = objection
-    return True
+def _why_no_feature(name: str, column: pd.Series) -> str | None:
+    """As far as a column's name and type tell."""
+    if name_key(name) in map(name_key, OF_THE_SEARCH):
+        return "it describes the search, not the document"
+    if name_key(name) in map(name_key, USUAL_ACTIONS) or known_only_after_search(name):
+        return "its name says that it is known only after the search"
+    if column.dtype.kind not in "iufb" and not isinstance(column.dtype, pd.StringDtype):
+        return "it holds neither numbers nor text"
+    return None
 
 
 def _positions(column: pd.Series, source: str, base: int | None) -> pd.Series:
     first = 1 if base is None else base
-    positions = _numbers(column, source, "a position") + (1 - first)
+    positions = _numbers(column, source) + (1 - first)
     wrong = positions.notna() & ~(positions.between(1, MAX_POSITION) & (positions % 1 == 0))
     if wrong.any():
         row = int(wrong[wrong].index[0])
@@ -107,13 +114,12 @@ def _positions(column: pd.Series, source: str, base: int | None) -> pd.Series:
     return positions
 
 
-def _search_keys(batch: pd.DataFrame) -> NDArray[np.uint64]:
+def _searches(batch: pd.DataFrame) -> NDArray[np.uint64]:
     """A row without a search_id is a search of its own."""
     alone = pd.util.hash_array(batch.index.to_numpy())
     if "search_id" not in batch:
         return alone
-    hashes = pd.util.hash_pandas_object(batch[["search_id", "qid"]], index=False)
-    return np.where(batch["search_id"].isna(), alone, hashes)
+    return np.where(batch["search_id"].isna(), alone, hashes(batch, "search_id", "qid"))
 
 
 def _actions(
@@ -125,10 +131,10 @@ def _actions(
             f"{source} has no column {' or '.join(map(repr, options.actions))}. Name the one that "
             f"holds clicks with --action. Columns: {', '.join(map(str, batch.columns))}."
         )
-    taken = np.zeros(len(batch), np.uint16)
+    actions = np.zeros(len(batch), np.uint16)
     for bit, action in enumerate(options.actions):
         if action in columns:
-            counts = _numbers(batch[columns[action]], source, f"1 or 0 for {action!r}")
+            counts = _numbers(batch[columns[action]], source)
             negative = counts < 0
             if negative.any():
                 row = int(negative[negative].index[0])
@@ -136,38 +142,14 @@ def _actions(
                     f"{source}, row {row}: {action!r} is {counts[row]:g}. Write 1 or 0."
                 )
             happened = (counts > 0).to_numpy()
-            taken[happened] |= 1 << bit
+            actions[happened] |= 1 << bit
             tally.actions[action] += int(happened.sum())
-    return taken
+    return actions
 
 
-def _numbers(column: pd.Series, source: str, expected: str) -> pd.Series:
-    if pd.api.types.is_numeric_dtype(column):
-        return column.astype(float)
-    text = column.astype("str").str.strip().str.lower().replace(_WORDS)
-    numbers = pd.to_numeric(text, errors="coerce")
-    wrong = numbers.isna() & text.notna() & (text != "")
-    if wrong.any():
-        row = int(wrong[wrong].index[0])
-        raise EvenrankError(f"{source}, row {row}: expected {expected}, not {column[row]!r}.")
-    return numbers.astype(float)
-
-
-def _file(rows: NDArray[np.void], spill: Spill) -> None:
-    buckets = (rows["search"] % BUCKETS).astype(np.uint16)
-    data = rows[np.argsort(buckets, kind="stable")].tobytes()
-    sizes = np.bincount(buckets) * _ROW.itemsize
-    for bucket, (size, end) in enumerate(zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)):
-        if size:
-            spill.add(bucket, data[end - size : end])
-
-
-def _count(rows: NDArray[np.void], tally: ClickTally, options: ReadOptions) -> None:
-    rows = rows[np.lexsort((rows["pair"] * (MAX_POSITION + 1) + rows["position"], rows["search"]))]
-    changed = {name: rows[name][1:] != rows[name][:-1] for name in ("search", "pair", "position")}
-    starts = np.flatnonzero(np.r_[True, changed["search"] | changed["pair"] | changed["position"]])
-    tally.searches += 1 + int(changed["search"].sum())
-    if len(starts) < len(rows):
-        tally.skipped["repeated rows"] += len(rows) - len(starts)
-    taken = np.bitwise_or.reduceat(rows["taken"], starts)
-    tally.count(rows["pair"][starts], rows["position"][starts], options.gains(taken))
+def _numbers(column: pd.Series, source: str) -> pd.Series:
+    try:
+        return cells.read_numbers(column).astype(float)
+    except NotNumbers as error:
+        row = column.index[error.position]
+        raise EvenrankError(f"{source}, row {row}, column {column.name!r}: {error}") from None

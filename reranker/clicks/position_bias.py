@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.optimize import isotonic_regression
 from scipy.sparse.csgraph import connected_components
 from threadpoolctl import threadpool_limits
 
@@ -122,9 +121,13 @@ def _estimate(counts: PositionCounts, stated: Vector) -> PositionBias:
 
     falls = -np.diff(np.log(stated))
     falls[: ranks - 1][known] = (slopes * widths)[known]
-    weights = np.ones(len(stated))
-    weights[:ranks] += clicks.sum(axis=0)
-    curve = isotonic_regression(np.r_[0, -falls.cumsum()], weights=weights, increasing=False).x
+    curve = np.r_[0, -falls.cumsum()]
+    if (falls < 0).any():
+        from scipy.optimize import isotonic_regression  # slow to import, and seldom needed
+
+        weights = np.ones(len(stated))
+        weights[:ranks] += clicks.sum(axis=0)
+        curve = isotonic_regression(curve, weights=weights, increasing=False).x
     deeper = len(stated) - ranks
     return PositionBias(
         np.exp(curve - curve[0]),

@@ -1,6 +1,7 @@
 """Find a log's parts, tell flat tables from UBI records, and stream either."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,10 @@ from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
 from indexer.formats.json_files import to_json
 from indexer.formats.reader import open_file
+from reranker.clicks.database import Database
 from reranker.clicks.flat import REQUIRED, count_flat
-from reranker.clicks.intake import Intake
 from reranker.clicks.tally import ClickTally, ReadOptions
+from reranker.clicks.ubi_reader import UbiReader
 from reranker.config import ClusterSettings
 from reranker.impressions import read_lines
 from reranker.tables import AnyFrame, as_pandas, is_frame, read_batches, standardize
@@ -27,7 +29,7 @@ Lines = Iterator[tuple[int, bytes]]
 _ROWS_AT_ONCE = 50_000
 _LOG_SUFFIXES = [end for end, kind in files.FORMATS.items() if kind not in ("run", "workbook")]
 _HIT_LISTS = ("query_response_hit_ids", "query_response_object_ids", "query_response_objects_ids")
-_ONLY_IN_UBI = {"action_name", "evenrank", *_HIT_LISTS}
+_ONLY_IN_UBI = {"action_name", "evenrank", "_source", *_HIT_LISTS}
 _HEADER_NAMES = (*REQUIRED, "action_name", "query_id", "user_query")
 _NESTED = {"event_attributes", "evenrank", *_HIT_LISTS}
 
@@ -56,14 +58,21 @@ def find_parts(logs: Log | Iterable[Log], options: ReadOptions) -> list[Part]:
     return list(parts.values())
 
 
-def read_part(part: Part, tally: ClickTally, intake: Intake, options: ReadOptions) -> None:
-    """Count a flat table into `tally`, or hand UBI records to `intake`."""
-    lines = ubi_lines(part, options)
-    if lines is not None:
-        intake.read(lines, f"the index {part.name}" if isinstance(part, LogIndex) else str(part))
-        return
-    source = "the log" if isinstance(part, pd.DataFrame) else str(part)
-    count_flat(_flat_batches(part, source, options), source, tally, options)
+def read_parts(parts: Iterable[Part], database: Database, options: ReadOptions) -> ClickTally:
+    """Count the flat tables, and store the UBI records for `join`."""
+    tally = ClickTally()
+    reader = UbiReader(database, tally, options)
+    database.begin()  # a commit for each batch would take as long as its insertion
+    for part in parts:
+        if isinstance(part, LogIndex):
+            reader.read(_index_lines(part), f"the index {part.name}")
+        elif isinstance(part, Path) and (lines := _ubi_lines(part, options)) is not None:
+            reader.read(lines, str(part))
+        else:
+            source = str(part) if isinstance(part, Path) else "the log"
+            count_flat(_flat_batches(part, source, options), source, database, tally, options)
+    database.commit()
+    return tally
 
 
 def _flat_batches(part: Part, source: str, options: ReadOptions) -> Iterator[pd.DataFrame]:
@@ -76,18 +85,18 @@ def _flat_batches(part: Part, source: str, options: ReadOptions) -> Iterator[pd.
         "features": ["rating", *kept_fields],  # with no judgments, a rating is the document's own
     }
     if not isinstance(part, pd.DataFrame):
-        return read_batches(source, **naming)
+        return _read_ahead(read_batches(source, **naming))
     table = standardize(part, source=source, **naming)
     return (table.iloc[at : at + _ROWS_AT_ONCE] for at in range(0, len(table), _ROWS_AT_ONCE))
 
 
-def ubi_lines(part: Part, options: ReadOptions) -> Lines | None:
-    """A part's UBI records as numbered lines of JSON, or None if it is a flat table."""
-    if isinstance(part, LogIndex):
-        return _index_lines(part)
-    if isinstance(part, pd.DataFrame) or part.is_dir():
-        return None
-    return _file_lines(part, options)
+def _read_ahead(batches: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+    """Another thread reads the next batch while this one is counted."""
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(next, batches, None)
+        while (batch := reading.result()) is not None:
+            reading = thread.submit(next, batches, None)
+            yield batch
 
 
 def _files(path: Path, options: ReadOptions) -> list[Path]:
@@ -110,19 +119,17 @@ def _files(path: Path, options: ReadOptions) -> list[Path]:
     return [path] if partitions & needed else found
 
 
-def _file_lines(path: Path, options: ReadOptions) -> Lines | None:
+def _ubi_lines(path: Path, options: ReadOptions) -> Lines | None:
+    """A file's UBI records as numbered lines of JSON, or None if it is a flat table."""
     source = open_file(path, _HEADER_NAMES)
     names = set(source.names)
-    if not names:
-        return read_lines(path) if files.named_format(path) == "jsonl" else iter(())
     position = name_key(options.columns.get("position", "position"))
     is_query = "user_query" in names and position not in map(name_key, names)
-    if not (is_query or names & _ONLY_IN_UBI):
+    if names and not (is_query or names & _ONLY_IN_UBI):
         return None
-    if source.is_json_lines:
+    if source.is_json_lines:  # these need no second parse, and a damaged line spoils only itself
         return read_lines(path)
-    records = source.records()
-    return ((record.line, to_json(_nested(record.document))) for record in records)
+    return ((record.line, to_json(_nested(record.document))) for record in source.records())
 
 
 def _nested(row: dict[str, Any]) -> dict[str, Any]:

@@ -11,25 +11,24 @@ from msgspec.structs import replace
 from tqdm import tqdm
 
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.clicks.database import temporary_database
 from reranker.clicks.estimate import attention_and_error
 from reranker.clicks.features import with_features
-from reranker.clicks.intake import Intake
-from reranker.clicks.join import join
+from reranker.clicks.join import finish_counting
 from reranker.clicks.position_bias import (
     DEFAULT_CLIP,
     PositionBias,
     corrected_labels,
     fit_position_bias,
 )
-from reranker.clicks.sources import Log, Part, find_parts, read_part
-from reranker.clicks.spill import temporary_spill
+from reranker.clicks.sources import Log, find_parts, read_parts
 from reranker.clicks.tally import ClickTally, PositionCounts, ReadOptions, actions_seen
 from reranker.config import Settings
 from reranker.core.measures import Floats
 from reranker.core.policy import position_weights
 from reranker.features import LoggedAttention, Provenance
-from reranker.tables import feature_names, standardize
-from reranker.tables.names import is_group
+from reranker.tables import standardize
+from reranker.tables.names import is_group, may_be_feature
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +55,7 @@ class ClickTable:
 
     def summary(self) -> str:
         """What was used, what was skipped and why, and where the attention comes from."""
-        features = ", ".join([*feature_names(self.table), *(self.provenance.categories or ())])
+        features = ", ".join(filter(may_be_feature, self.table.columns))
         left_out = [f"Left out the column {name!r}: {why}." for name, why in self.left_out.items()]
         if left_out:
             left_out.append("If one of those is known before the search, name it with --keep.")
@@ -119,12 +118,13 @@ def click_table(
 
         tally = tally_on_dask(parts, options, scheduler)
     else:
-        tally = _tally_here(parts, options)
-    counts = tally.counts()
-    _check_usable(tally, counts, options)
+        with temporary_database() as database:
+            tally = read_parts(tqdm(parts, "Reading", leave=False, disable=None), database, options)
+            finish_counting(database, tally, options)
+    _check_usable(tally, options)
+    table, counts = tally.table_and_counts()
 
     bias = fit_position_bias(counts.pair, counts.position, counts.shown, counts.clicks, attention)
-    table = tally.descriptions()
     table["label"] = corrected_labels(counts, bias.attention, clip)
     logged, seen = _logged_order(counts, bias, tally.searches)
     table = table.assign(**logged)
@@ -133,7 +133,7 @@ def click_table(
     provenance = replace(provenance, shown_only=True, categories=names or UNSET, attention=seen)
     first = ["qid", "query", "docno", "label", *logged, *filter(is_group, table.columns)]
     order = [name for name in dict.fromkeys([*first, *table.columns]) if name in table]
-    table = table[order].sort_values(["qid", "docno"], ignore_index=True)
+    table = table[order].reset_index(drop=True)
     # Standardizing would take a category such as "12" for a number.
     categories = {name: table[name] for name in names if name in table}
     table = standardize(table).assign(**categories)
@@ -168,20 +168,10 @@ def _logged_order(
     return {name: column.round(9) for name, column in columns.items()}, seen
 
 
-def _tally_here(parts: Sequence[Part], options: ReadOptions) -> ClickTally:
-    tally = ClickTally()
-    with temporary_spill() as spill:
-        intake = Intake(tally, spill, options)
-        for part in tqdm(parts, "Reading", leave=False, disable=None):
-            read_part(part, tally, intake, options)
-        join(spill, tally, options)
-    return tally
-
-
-def _check_usable(tally: ClickTally, counts: PositionCounts, options: ReadOptions) -> None:
+def _check_usable(tally: ClickTally, options: ReadOptions) -> None:
     skipped = "".join(f"\n  skipped {n:,} {what}" for what, n in tally.skipped.most_common())
-    if tally.example:
-        logger.warning("The first record that could not be read: %s", tally.example)
+    if tally.first_unreadable:
+        logger.warning("The first record that could not be read: %s", tally.first_unreadable)
     if len(tally.indices) > 1:
         raise EvenrankError(
             f"The log has searches on {', '.join(sorted(tally.indices))}. Choose one with --index."
@@ -194,14 +184,15 @@ def _check_usable(tally: ClickTally, counts: PositionCounts, options: ReadOption
             f"{did_you_mean(absent[0], seen)} Actions seen: {actions_seen(tally.actions)}. "
             "Choose with --action NAME."
         )
-    if not len(counts.pair):
+    if tally.counts.empty:
         problem = "shows no results" if skipped or seen else "is empty"
         raise EvenrankError(
             f"The log {problem}. Give both the searches and their events, or a flat table.{skipped}"
         )
-    if not counts.clicks.any():
+    if not tally.counts["clicks"].any():
+        shown = tally.counts["shown"].sum()
         raise EvenrankError(
-            f"None of the {counts.shown.sum():,.0f} results shown has a click. Give the events too "
+            f"None of the {shown:,.0f} results shown has a click. Give the events too "
             f"(a file, or --ubi-index ubi_events), and check their query_id and object_id.{skipped}"
         )
     for name in absent:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,9 +14,8 @@ from reranker.core.ranges import Derived
 
 # The engines refuse to page further, by default.
 MAX_POSITION = 10_000
-_STRIDE = MAX_POSITION + 1
-_MIN_PENDING = 1 << 16
 MAX_ACTIONS = 16
+_ROWS_BEFORE_MERGING = 200_000
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,13 @@ class ReadOptions:
         if self.position_base not in (None, 0, 1):
             raise EvenrankError(f"The position base is 0 or 1, not {self.position_base!r}.")
 
-    def gains(self, taken: NDArray[np.integer]) -> NDArray[np.float64]:
-        """Weigh sets of actions. Bit i stands for action i, so a repeated one counts once."""
-        gains = np.zeros(len(taken))
-        for bit, weight in enumerate(self.actions.values()):
-            gains += weight * (taken >> bit & 1)
-        return gains
+    @property
+    def gain_sql(self) -> str:
+        """The weight of `actions`, in which bit i stands for action i, so repeats count once."""
+        weights = enumerate(self.actions.values())
+        return " + ".join(
+            f"(actions >> {bit} & 1) * {float(weight):.17e}" for bit, weight in weights
+        )
 
 
 @dataclass(frozen=True)
@@ -59,115 +59,94 @@ class PositionCounts:
     gain: NDArray[np.float64]  # the actions' weights, summed
 
 
+@dataclass
 class ClickTally:
-    """What has been read so far. A pair is a query and a document; each has a number."""
+    """What has been read so far. A pair is a query and a document."""
 
-    def __init__(self) -> None:
-        self.pairs: dict[tuple[str, str], int] = {}
-        self.texts: dict[str, str] = {}  # by qid, as first spelled in a UBI record
-        self.searches = 0
-        self.skipped: Counter[str] = Counter()  # by what was skipped and why
-        self.example = ""  # the first record that could not be read
-        self.actions: Counter[str] = Counter()  # every name seen, counted or not
-        self.indices: set[str] = set()  # of our own log's records
-        self.id_fields: set[str] = set()  # what UBI records say their ids are
-        self.categories: set[str] = set()  # features that the proxy logged as text
-        self.left_out: dict[str, str] = {}  # a flat log's columns that are no features, and why
-        self.events: list[tuple[str, str, int, str]] | None = None
-        self._descriptions: list[pd.DataFrame] = []
-        self._known_values = np.zeros(0, np.int32)  # by pair
-        self._cells = np.zeros(0, np.int64)  # sorted
-        self._totals = np.zeros((0, 3))
-        self._pending: list[tuple[NDArray[np.int64], NDArray[np.float64]]] = []
-        self._pending_rows = 0
+    # Rows of the database's table `counts`.
+    counts: pd.DataFrame = field(default_factory=pd.DataFrame)
+    # `qid`, `docno`, and any text, groups and features, indexed by pair. Earlier frames come first.
+    descriptions: list[pd.DataFrame] = field(default_factory=list)
+    texts: dict[str, str] = field(default_factory=dict)  # by qid, as first spelled in a UBI record
+    searches: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)  # by what was skipped and why
+    first_unreadable: str = ""
+    actions: Counter[str] = field(default_factory=Counter)  # every name seen, counted or not
+    indices: set[str] = field(default_factory=set)  # of our own log's records
+    id_fields: set[str] = field(default_factory=set)  # what UBI records say their ids are
+    categories: set[str] = field(default_factory=set)  # features that the proxy logged as text
+    left_out: dict[str, str] = field(default_factory=dict)  # a flat log's columns, and why
 
-    def number(self, pairs: Iterable[tuple[str, str]]) -> NDArray[np.int64]:
-        """The number of each (qid, docno)."""
-        known = self.pairs
-        return np.array([known.setdefault(pair, len(known)) for pair in pairs], np.int64)
+    def describe(self, rows: pd.DataFrame) -> None:
+        """Note what rows, indexed by their pairs, say of them."""
+        self.descriptions.append(_first_values(rows))
+        merged, *waiting = map(len, self.descriptions)
+        # Waiting for as many rows again keeps the cost of merging linear.
+        if sum(waiting) > max(merged, _ROWS_BEFORE_MERGING):
+            self.descriptions = [_first_values(pd.concat(self.descriptions))]
 
-    def describe(self, pairs: NDArray[np.int64], values: pd.DataFrame) -> None:
-        """Note query text, groups and features.
-
-        The first value of each stays: later ones, such as a popularity, may already hold the
-        clicks that they are meant to predict.
-        """
-        if len(self._known_values) < len(self.pairs):
-            self._known_values = np.pad(self._known_values, (0, len(self.pairs)))
-        known = values.notna().to_numpy().sum(axis=1)
-        rows = np.flatnonzero(known > self._known_values[pairs])
-        if len(rows):
-            distinct = pairs[rows] * (values.shape[1] + 1) + known[rows]
-            rows = np.sort(rows[np.unique(distinct, return_index=True)[1]])
-            np.maximum.at(self._known_values, pairs[rows], known[rows])
-            self._descriptions.append(values.iloc[rows].set_axis(pd.Index(pairs[rows])))
-
-    def count(
-        self, pairs: NDArray[np.int64], positions: NDArray[np.int64], gains: NDArray[np.float64]
-    ) -> None:
-        """Add shown results."""
-        self._add(pairs * _STRIDE + positions, np.c_[np.ones(len(gains)), gains > 0, gains])
-
-    def merge(self, other: "ClickTally") -> "ClickTally":
+    def merge(self, later: "ClickTally") -> "ClickTally":
         """Take in a later part of the log."""
-        pairs = self.number(other.pairs)
-        for values in other._descriptions:
-            self.describe(pairs[values.index], values)
-        other._settle()
-        self._add(pairs[other._cells // _STRIDE] * _STRIDE + other._cells % _STRIDE, other._totals)
-        for qid, text in other.texts.items():
-            self.texts.setdefault(qid, text)
-        self.searches += other.searches
-        self.skipped += other.skipped
-        self.example = self.example or other.example
-        self.actions += other.actions
-        self.indices |= other.indices
-        self.id_fields |= other.id_fields
-        self.categories |= other.categories
-        self.left_out = other.left_out | self.left_out
+        counts = pd.concat([self.counts, later.counts])
+        self.counts = counts.groupby(["pair", "position"], as_index=False).sum()
+        for rows in later.descriptions:
+            self.describe(rows)
+        self.texts = later.texts | self.texts
+        self.searches += later.searches
+        self.skipped += later.skipped
+        self.first_unreadable = self.first_unreadable or later.first_unreadable
+        self.actions += later.actions
+        self.indices |= later.indices
+        self.id_fields |= later.id_fields
+        self.categories |= later.categories
+        self.left_out = later.left_out | self.left_out
         return self
 
-    def counts(self) -> PositionCounts:
-        self._settle()
-        return PositionCounts(*np.divmod(self._cells, _STRIDE), *self._totals.T)
-
-    def descriptions(self) -> pd.DataFrame:
-        """`qid`, `docno` and whatever was noted; row i is pair i."""
-        table = pd.DataFrame(list(self.pairs), columns=["qid", "docno"], dtype="str")
-        if self._descriptions:
-            noted = pd.concat(self._descriptions)
-            table = table.join(noted if noted.index.is_unique else noted.groupby(level=0).first())
+    def table_and_counts(self) -> tuple[pd.DataFrame, PositionCounts]:
+        """A sorted row for each pair that was shown, and the counts, in which pair i is row i."""
+        table = pd.concat(self.descriptions)
+        self.descriptions.clear()  # to free their memory
+        table = _first_values(table)
+        table = table[table.index.isin(self.counts["pair"])].sort_values(["qid", "docno"])
+        numbers = table.index.get_indexer(pd.Index(self.counts["pair"]))
+        table = table.reset_index(drop=True)
         table = table.drop(columns=list(self.left_out), errors="ignore")
         # A column may have been text in one part of the log, and blank or numbers in another.
         table = table.astype(dict.fromkeys(table.columns[table.dtypes == np.dtype(object)], "str"))
         if self.texts:
             texts = table["qid"].map(self.texts).astype("str")
             table["query"] = texts.fillna(table["query"]) if "query" in table else texts
-        return table
+        totals = (self.counts[name].to_numpy(np.float64) for name in ("shown", "clicks", "gain"))
+        return table, PositionCounts(numbers, self.counts["position"].to_numpy(np.int64), *totals)
 
-    def _add(self, cells: NDArray[np.int64], totals: NDArray[np.float64]) -> None:
-        self._pending.append((cells, totals))
-        self._pending_rows += len(cells)
-        # Waiting for a fixed share of the whole keeps the cost of merging linear.
-        if self._pending_rows > max(_MIN_PENDING, len(self._cells) // 8):
-            self._settle()
 
-    def _settle(self) -> None:
-        if not self._pending:
-            return
-        cells, totals = (np.concatenate(parts) for parts in zip(*self._pending, strict=True))
-        self._pending, self._pending_rows = [], 0
-        cells, inverse = np.unique(cells, return_inverse=True)
-        totals = np.column_stack([np.bincount(inverse, column) for column in totals.T])
-        at = np.searchsorted(self._cells, cells)
-        old = at < len(self._cells)
-        old[old] = self._cells[at[old]] == cells[old]
-        self._totals[at[old]] += totals[old]
-        if not old.all():
-            self._cells = np.insert(self._cells, at[~old], cells[~old])
-            self._totals = np.insert(self._totals, at[~old], totals[~old], axis=0)
+def hashes(rows: pd.DataFrame, *columns: str) -> NDArray[np.uint64]:
+    """64 bits in place of some ids, which makes counting twice as fast.
+
+    The odds that any two of ten million pairs share them are 1 in 370,000.
+    """
+    return pd.util.hash_pandas_object(rows[list(columns)], index=False).to_numpy()
+
+
+def by_pair(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows, indexed by a hash of their `qid` and `docno`."""
+    return rows.set_axis(pd.Index(hashes(rows, "qid", "docno")))
 
 
 def actions_seen(actions: Counter[str]) -> str:
     """The commonest actions with their counts, for a message."""
     return ", ".join(f"{name[:40]!r} ({n:,})" for name, n in actions.most_common(30) if n) or "none"
+
+
+def _first_values(rows: pd.DataFrame) -> pd.DataFrame:
+    """One row for each pair, with the first value of each column that is not missing.
+
+    Later values, such as a popularity, may already hold the clicks that they are meant to predict.
+    """
+    repeated = rows.index.duplicated()
+    if not repeated.any():
+        return rows
+    first = rows[~repeated]
+    with_gaps = [name for name in first if first[name].hasnans]
+    known = {name: rows[name].dropna() for name in with_gaps}
+    return first.assign(**{name: one[~one.index.duplicated()] for name, one in known.items()})

@@ -1,15 +1,14 @@
 """UBI records as they are found in the wild, with only the fields that the join needs."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
 from indexer.basics.fields import values_at
+from reranker.clicks.tally import MAX_POSITION
 
 Id = str | int
-Time = str | float | None
 
 NO_ID = ""
 
@@ -71,7 +70,7 @@ class UbiRecord(Struct, gc=False):
 
     query_id: Id | None = None
     user_query: Id | None = None
-    timestamp: Time = None
+    timestamp: str | float | None = None
     action_name: str | None = None
     event_attributes: _EventAttributes | None = None
     query_response_hit_ids: list[Id | None] | None = None
@@ -90,8 +89,8 @@ class UbiRecord(Struct, gc=False):
         return self.action_name and self.action_name.strip().casefold()
 
     @property
-    def names_a_hit(self) -> bool:
-        return self.query_id not in (None, "") and self.target.object_id not in (None, "")
+    def time(self) -> str | None:
+        return None if self.timestamp is None else str(self.timestamp)
 
     @property
     def hit_ids(self) -> list[str]:
@@ -126,9 +125,10 @@ class UbiRecord(Struct, gc=False):
         if isinstance(ordinal, dict):  # schemas before 1.3
             ordinal = ordinal.get("index")
         try:
-            return msgspec.convert(ordinal, int, strict=False)
+            whole = msgspec.convert(ordinal, int, strict=False)
         except msgspec.ValidationError:
             return None
+        return whole if 0 <= whole < MAX_POSITION else None
 
 
 _DECODER = msgspec.json.Decoder(UbiRecord, strict=False)
@@ -138,14 +138,3 @@ def decode_record(line: bytes) -> UbiRecord:
     """One record, or the record inside an exported hit. Raises if it is neither."""
     record = _DECODER.decode(line)
     return record.source or record
-
-
-def seconds(time: Time) -> float:
-    """Since 1970; 0 if unknown. Numbers are milliseconds, and text without a zone is UTC."""
-    if not isinstance(time, str):
-        return (time or 0) / 1000
-    try:
-        moment = datetime.fromisoformat(time)
-    except ValueError:
-        return 0.0
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -11,7 +11,7 @@ from pandas.testing import assert_frame_equal
 
 from indexer.errors import EvenrankError
 from reranker import FairExposure
-from reranker.clicks import click_table, simulate_clicks, sources, spill, tally
+from reranker.clicks import click_table, simulate_clicks, sources, tally
 from reranker.features import Provenance
 from reranker.tables import feature_names, read_table, write_table
 from tests.clicks.logs import judged, labels
@@ -42,9 +42,7 @@ def test_labels_keep_the_ratio_of_relevance():
 
 def test_counts_agree_with_pandas_in_any_order_and_batch_size(log, monkeypatch):
     monkeypatch.setattr(sources, "_ROWS_AT_ONCE", 2000)
-    monkeypatch.setattr(tally, "_MIN_PENDING", 100)
-    monkeypatch.setattr(spill, "_BUFFER_BYTES", 50_000)
-    monkeypatch.setattr(spill, "_CHUNK_BYTES", 20_000)
+    monkeypatch.setattr(tally, "_ROWS_BEFORE_MERGING", 100)
     doubled = pd.concat([log, log.head(700).assign(click=0)]).sample(frac=1, random_state=0)
     result = click_table(doubled, attention=1 / np.arange(1, 11))
     sums = log.assign(seen=1 / log["position"]).groupby(["qid", "docno"])[["click", "seen"]].sum()
@@ -92,6 +90,11 @@ def test_outcomes_are_known_by_their_values_whatever_their_names(log, repeats):
     assert set(result.table.columns) >= set(features)
     assert all(f"Left out the column {name!r}" in result.summary() for name in outcomes)
     assert {"hoverMs", "e"} <= set(click_table(leaky, keep=["hoverMs", "e"]).table.columns)
+
+
+def test_the_summary_lists_every_column_that_may_become_a_feature(log):
+    branded = log.assign(brand=np.where(log["hype"] > 0, "acme", "other"))
+    assert "Features: quality, hype, brand." in click_table(branded).summary()
 
 
 def test_the_logged_order_is_kept_and_is_no_feature(log):
@@ -157,7 +160,9 @@ def test_search_ids_may_restart_in_each_file():
     assert click_table([small(), small()]).searches == 2
 
 
-@pytest.mark.parametrize("click", [[True, False], ["Yes", "no"], [2, None], ["TRUE", ""]])
+@pytest.mark.parametrize(
+    "click", [[True, False], ["Yes", "no"], ["Y", "N"], [2, None], ["TRUE", ""]]
+)
 def test_ways_to_write_a_click(click):
     assert_frame_equal(click_table(small(click=click)).table, click_table(small()).table)
 

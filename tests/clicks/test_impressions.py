@@ -29,8 +29,8 @@ def test_a_log_cut_at_any_byte_keeps_its_earlier_records(tmp_path):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        (served("a", [0], format=3), "format 3.*Upgrade"),
-        ({"evenrank": {"format": 3, "offset": "new"}}, "format 3.*Upgrade"),
+        (served("a", [0], format=99), "format 99.*Upgrade"),
+        ({"evenrank": {"format": 99, "offset": "new"}}, "format 99.*Upgrade"),
         (event("a", "d0"), "line 1 is not an impression record"),
     ],
 )

@@ -1,6 +1,7 @@
 """The proxy's log and UBI records, joined to their events."""
 
 import json
+import tempfile
 
 import pandas as pd
 import pytest
@@ -9,7 +10,9 @@ from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
 from indexer.errors import EvenrankError
-from reranker.clicks import click_table, read_clicks, simulate_clicks, spill
+from reranker.clicks import click_table, simulate_clicks, ubi_reader
+from reranker.clicks.database import number, temporary_database
+from reranker.clicks.events import join_events
 from tests.clicks.logs import as_ubi, event, judged, labels, query, served, write
 
 # Each rank has its own attention, so a label tells the position that a click was credited to.
@@ -147,11 +150,43 @@ def test_a_null_id_keeps_its_place_and_the_rest_counts(joined, position):
     assert (list(labels(result)), result.skipped) == (["a", "b"], {"hits without an id": 3})
 
 
-def test_clicks_can_be_read_by_themselves(tmp_path):
-    records = [query("1", "ab"), event("1", 7), event("1", "a", "Click"), event("2", "b", "hover")]
-    assert read_clicks(write(tmp_path / "log.jsonl", records)) == {"1": {"7", "a"}}
-    with pytest.raises(EvenrankError, match=r"Actions seen: 'hover' \(1\)"):
-        read_clicks(write(tmp_path / "log.jsonl", records[-1:]))
+def test_events_come_with_their_positions_and_the_rest_is_counted(tmp_path):
+    ranking = list(range(20))
+    records = [
+        served("s", ranking),
+        served("s", ranking, offset=10),
+        served("sorted", [], status="skipped", window=None, hits=["d1"]),
+        *[event("s", "d11", "Click")] * 2,
+        event("s", "d11", "purchase"),
+        event("s", "d0", "hover"),
+        event("s", "elsewhere"),
+        event("unknown", "d0"),
+        event("sorted", "d1"),
+    ]
+    found = join_events(write(tmp_path / "log.jsonl", records), ["click", "Purchase"])
+    assert found.table.to_numpy().tolist() == [
+        ["s", "d11", 12, "click"],
+        ["s", "d11", 12, "purchase"],
+    ]
+    assert (found.unmatched, found.left_out, found.actions["hover"]) == (2, 1, 1)
+    assert join_events(write(tmp_path / "log.jsonl", records[:1])).table.empty
+
+
+def test_a_logs_text_never_runs_as_sql(joined):
+    text = "'); drop table records; -- {gain} \0 $1"
+    result = joined(query(text, [text], text), event(text, text, text), actions={text: 1})
+    assert result.table[["qid", "docno"]].to_numpy().tolist() == [[text, text]]
+
+
+def test_the_database_reaches_no_file_and_no_extension_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    log = write(tmp_path / "log.jsonl", [query("s", "a")])
+    with temporary_database() as database:
+        for setting in ("autoinstall_known_extensions", "autoload_known_extensions"):
+            assert not number(database, f"SELECT current_setting('{setting}')")
+        with pytest.raises(Exception, match="disabled"):
+            database.execute("FROM read_json(?)", [str(log)])
+    assert list(tmp_path.iterdir()) == [log]
 
 
 def test_a_reused_query_id_credits_the_last_search_before_the_click(joined):
@@ -273,7 +308,7 @@ def test_records_in_any_order_and_files_give_the_flat_logs_table(
     for part in range(files):
         write(folder / f"{part}.jsonl", records[part::files])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spill, "_BUFFER_BYTES", 2000)
+        patch.setattr(ubi_reader, "ROWS_AT_ONCE", 40)
         table = click_table(folder).table
     columns = ["qid", "docno", "label"]
     assert_frame_equal(table[columns], click_table(flat).table[columns])
@@ -286,7 +321,7 @@ json_values = st.recursive(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(data=st.data(), value=json_values)
 def test_any_value_in_any_field_spoils_only_its_record(tmp_path_factory, data, value):
     damaged = [

@@ -1,38 +1,42 @@
-"""First pass over UBI records: note what documents looked like, and file the rest by query_id."""
+"""Read UBI records: note what documents looked like, and store the rest for the join."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
-from zlib import crc32
 
 import msgspec
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from indexer.basics.groups import group_key
-from reranker.clicks.join import SHOWN, LoggedEvent, LoggedPage
-from reranker.clicks.spill import BUCKETS, Spill
-from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions
-from reranker.clicks.ubi import LoggedWindow, ServedSearch, UbiRecord, decode_record
+from indexer.basics.groups import folded
+from reranker.clicks.database import ROWS_AT_ONCE, Database, insert
+from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions, by_pair
+from reranker.clicks.ubi import Id, LoggedWindow, ServedSearch, UbiRecord, decode_record
 from reranker.core.candidates import GroupValue
 from reranker.features import ENGINE_SCORE
 from reranker.impressions import TORN, UNREADABLE, check_format, decode_impression, is_torn
 from reranker.tables import group_frame
 
 NO_TEXT = "(no text)"  # the qid of searches that only browse or filter
+IMPRESSION = 0  # in place of an action's bit
 MAX_ACTION_NAMES = 1000
 LUCENE_NUMBERS = (
     "hit lists that hold Lucene's internal numbers, not ids: the UBI plugin logs those unless the "
     "search names an `object_id_field` in ext.ubi"
 )
-_ROWS_AT_ONCE = 10_000
+_MISSING = (None, "")
 
 _ids = msgspec.json.Decoder(list[str]).decode
 _values = msgspec.json.Decoder(list[float | str | None]).decode
 _numbers = msgspec.json.Decoder(list[float | None]).decode
 _groups = msgspec.json.Decoder(list[GroupValue]).decode
-_encode = msgspec.json.Encoder().encode
+
+_TEXT, _INTEGER = pa.string(), pa.int32()
+_RECORD = {"query_id": _TEXT, "qid": _TEXT, "time": _TEXT}
+_PAGE = pa.struct(_RECORD | {"ids": pa.list_(_TEXT), "above": _INTEGER, "is_only_page": pa.bool_()})
+_EVENT = pa.struct(_RECORD | {"action": _INTEGER, "object_id": _TEXT, "ordinal": _INTEGER})
 
 
 class _NewDocuments:
@@ -65,7 +69,7 @@ class _NewDocuments:
         self.pairs += [(qid, ids[place]) for place in places]
         seen.update(ids[place] for place in places)
 
-    def hand_over(self, tally: ClickTally) -> None:
+    def move_to(self, tally: ClickTally) -> None:
         if not self.pairs:
             return
         columns = group_frame(self.groups)
@@ -75,7 +79,8 @@ class _NewDocuments:
                 columns[name] = pd.array(values, dtype="str")
             else:
                 columns[name] = np.array(values, float)
-        tally.describe(tally.number(self.pairs), pd.DataFrame(columns))
+        pairs = pd.DataFrame(self.pairs, columns=["qid", "docno"], dtype="str")
+        tally.describe(by_pair(pd.concat([pairs, pd.DataFrame(columns)], axis=1)))
         self._start()
 
     def _start(self) -> None:
@@ -84,9 +89,14 @@ class _NewDocuments:
         self.features: defaultdict[str, list[float | str | None]] = defaultdict(list)
 
 
-class Intake:
-    def __init__(self, tally: ClickTally, spill: Spill, options: ReadOptions) -> None:
-        self._tally, self._spill, self._index = tally, spill, options.index
+class UbiReader:
+    """Fills the database's tables `pages` and `events`."""
+
+    def __init__(self, database: Database, tally: ClickTally, options: ReadOptions) -> None:
+        self._database, self._tally, self._index = database, tally, options.index
+        self._pages: list[tuple[object, ...]] = []
+        self._events: list[tuple[object, ...]] = []
+        self._qids: dict[Id | None, str] = {}  # by the text as it was typed
         self._bits = {name: 1 << bit for bit, name in enumerate(options.actions)}
         self._new_documents: defaultdict[tuple[str, ...], _NewDocuments] = defaultdict(
             _NewDocuments
@@ -94,7 +104,9 @@ class Intake:
 
     def read(self, lines: Iterable[tuple[int, bytes]], source: str) -> None:
         """Take numbered JSON records, queries and events in any order."""
-        for number, line in lines:
+        for count, (number, line) in enumerate(lines, 1):
+            if count % ROWS_AT_ONCE == 0:
+                self._store()
             try:
                 record = decode_record(line)
                 action = record.action
@@ -109,37 +121,35 @@ class Intake:
                     decode_impression(line, f"{source}, line {number}")  # refuses a newer format
                 torn = is_torn(line, error)
                 self._tally.skipped[TORN if torn else "records that are not valid UBI"] += 1
-                self._tally.example = self._tally.example or f"{source}, line {number}: {error}"
+                if not self._tally.first_unreadable:
+                    self._tally.first_unreadable = f"{source}, line {number}: {error}"
+        self._store()
         for documents in self._new_documents.values():
-            documents.hand_over(self._tally)
+            documents.move_to(self._tally)
 
     def _event(self, record: UbiRecord, action: str) -> None:
         tally, target = self._tally, record.target
         if action in tally.actions or action in self._bits or len(tally.actions) < MAX_ACTION_NAMES:
             tally.actions[action] += 1
-        bit = self._bits.get(action, SHOWN)
-        if bit == SHOWN and action != "impression":
+        bit = self._bits.get(action, IMPRESSION)
+        if bit == IMPRESSION and action != "impression":
             tally.skipped["events of other actions"] += 1
-        elif not record.names_a_hit:
+            return
+        if record.query_id in _MISSING or target.object_id in _MISSING:
             tally.skipped["events without a query_id or an object_id"] += 1
-        else:
-            if target.object_id_field:
-                tally.id_fields.add(target.object_id_field)
-            named = bit == SHOWN and record.user_query is not None
-            self._file(
-                LoggedEvent(
-                    str(record.query_id),
-                    bit,
-                    str(target.object_id),
-                    record.timestamp,
-                    record.ordinal if bit == SHOWN else None,
-                    self._qid(record) if named else None,
-                )
-            )
+            return
+        if target.object_id_field:
+            tally.id_fields.add(target.object_id_field)
+        qid = ordinal = None
+        if bit == IMPRESSION:
+            qid = None if record.user_query is None else self._qid(record.user_query)
+            ordinal = record.ordinal
+        query_id, object_id = str(record.query_id), str(target.object_id)
+        self._events.append((query_id, qid, record.time, bit, object_id, ordinal))
 
     def _query(self, record: UbiRecord) -> None:
         tally, served, ids = self._tally, record.evenrank, record.hit_ids
-        if record.query_id in (None, ""):
+        if record.query_id in _MISSING:
             if not (isinstance(record.index, dict) or isinstance(record.create, dict)):
                 tally.skipped["records without a query_id"] += 1
             return
@@ -150,9 +160,9 @@ class Intake:
         reason = self._reason_to_leave_out(served, offset or 0, len(ids))
         if reason:
             tally.skipped[reason] += 1
-            self._file(LoggedPage(query_id, None))
+            self._pages.append((query_id, None, None, [], None, True))
             return
-        qid = self._qid(record)
+        qid = self._qid(record.user_query)
         id_field = record.object_id_field or (request and request.object_id_field)
         if id_field:
             tally.id_fields.add(id_field)
@@ -165,14 +175,14 @@ class Intake:
             window = served.window or served.engines_window
             if window:
                 self._describe(qid, window, ids)
-        self._file(LoggedPage(query_id, qid, ids, offset, record.timestamp))
+        self._pages.append((query_id, qid, record.time, ids, offset, True))
 
     def _describe(self, qid: str, window: LoggedWindow, shown: list[str]) -> None:
         columns = (*window.groups, ENGINE_SCORE if window.engine_scores else "", *window.features)
         documents = self._new_documents[columns]
         documents.add(qid, window, shown)
-        if len(documents.pairs) > _ROWS_AT_ONCE:
-            documents.hand_over(self._tally)
+        if len(documents.pairs) > ROWS_AT_ONCE:
+            documents.move_to(self._tally)
 
     def _reason_to_leave_out(self, served: ServedSearch | None, offset: int, hits: int) -> str:
         if served and self._index not in (None, served.index):
@@ -184,12 +194,17 @@ class Intake:
             return f"pages outside positions 1 to {MAX_POSITION:,}"
         return ""
 
-    def _qid(self, record: UbiRecord) -> str:
+    def _qid(self, text: Id | None) -> str:
         """Searches that differ only in letter case or spacing are one query."""
-        qid = group_key(record.user_query)
-        if qid:
-            self._tally.texts.setdefault(qid, str(record.user_query).strip())
-        return qid or NO_TEXT
+        if text not in self._qids:
+            qid = "" if text is None else folded(str(text))
+            if qid:
+                self._tally.texts.setdefault(qid, str(text).strip())
+            self._qids[text] = qid or NO_TEXT
+        return self._qids[text]
 
-    def _file(self, entry: LoggedPage | LoggedEvent) -> None:
-        self._spill.add(crc32(entry.query_id.encode()) % BUCKETS, _encode(entry) + b"\n")
+    def _store(self) -> None:
+        for table, rows, kind in (("pages", self._pages, _PAGE), ("events", self._events, _EVENT)):
+            if rows:
+                insert(self._database, table, pa.Table.from_struct_array(pa.array(rows, kind)))
+                rows.clear()

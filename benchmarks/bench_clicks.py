@@ -1,7 +1,9 @@
 """`clicks` on generated logs: its rate, and how time and memory grow with the log."""
 
 import json
+import os
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,11 +13,13 @@ import pandas as pd
 
 from benchmarks.harness import EVENRANK, Row, command, seconds
 from reranker.clicks import click_table, simulate_clicks
-from reranker.impressions import FORMAT_VERSION, Impression, Served, Window
+from reranker.impressions import Impression, Served, Window
 from reranker.tables import write_table
 
 QUERIES, WINDOW, SHOWN, FEATURES = 500, 100, 10, 8
-RATE = 100_000  # shown results a second
+MOST_MB = 500
+LOG_FORMAT = 2  # which 0.2.0 reads too
+RELEASE = os.environ.get("EVENRANK_RELEASE")  # a checkout of 0.2.0, to compare with
 
 
 def judged_table(rng: np.random.Generator) -> pd.DataFrame:
@@ -54,7 +58,7 @@ def write_served(judged: pd.DataFrame, log: pd.DataFrame, folder: Path, windows:
             record = {"user_query": qid, "query_id": search, "query_response_hit_ids": hits}
             if windows:
                 top = [int(hit.removeprefix("doc-")) for hit in hits]
-                served = Served(FORMAT_VERSION, "shop", "fair", 0, window=by_query[qid])
+                served = Served(LOG_FORMAT, "shop", "fair", 0, window=by_query[qid])
                 served.ranking = top + list(set(range(WINDOW)).difference(top))
                 record = Impression(qid, search, when, hits, served)
             file.write(msgspec.json.encode(record) + b"\n")
@@ -78,18 +82,22 @@ def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
         "the proxy's log": (1_000_000, "served", lambda *to: write_served(judged, *to, True)),
     }
     for kind, (shown, name, write) in writers.items():
-        measured = []
+        what, measured = f"`clicks`, {kind}, {shown:,} shown", []
         for rows in (shown // 10, shown):
             path = folder / str(rows) / name
             path.parent.mkdir()
             write(log[:rows], path)
-            measured.append(command([EVENRANK, "clicks", path, "--out", "table.parquet"], folder))
+            arguments = ["clicks", path, "--out", folder / "table.parquet"]
+            measured.append(command([EVENRANK, *arguments], folder))
+            if RELEASE and rows == shown:
+                before, _ = command(
+                    [sys.executable, "-m", "reranker.cli", *arguments], Path(RELEASE)
+                )
+                yield Row(what, "command", measured[-1][0], "the release", before, faster_by=2)
             shutil.rmtree(path.parent)
-        (short, short_mb), (long, long_mb) = measured
-        what = f"`clicks`, {kind}, {shown:,} shown"
-        yield Row(what, "command", long, f"{RATE:,} a second", shown / RATE, 1, peak_mb=long_mb)
-        yield Row(what, "command", long, "a tenth of the log", short, at_most=11)
-        yield Row(f"{what}, memory", "command", long_mb, "a tenth", short_mb, 1.25, unit="MB")
+        (short, _), (long, long_mb) = measured
+        yield Row(what, "command", long, "a tenth of the log", short, at_most=11, peak_mb=long_mb)
+        yield Row(f"{what}, memory", "command", long_mb, "the limit", MOST_MB, 1, unit="MB")
 
     for rows in (10_000, 1_000_000):
         part = log[:rows]

@@ -64,7 +64,7 @@ class ClickModel:
         depth = int(ranks.max()) + 1
         cells, cell_of = np.unique(pairs * depth + ranks, return_inverse=True)
         pairs, ranks = np.divmod(cells, depth)
-        shown, clicks = np.bincount(cell_of).astype(np.float64), np.bincount(cell_of, clicks)
+        shown, clicks = _sums(cell_of, np.ones(len(clicks))), _sums(cell_of, clicks)
         bias = fit_position_bias(pairs, ranks + 1, shown, clicks)
         note = "Clicks are corrected for position, with attention estimated from the log."
         if bias.reason and stated is not None:
@@ -78,10 +78,8 @@ class ClickModel:
             )
         curve, error = attention_and_error(bias)
         attention = np.array([curve, curve * np.exp(-error)])
-        looks = np.array(
-            [np.bincount(pairs, shown * row[ranks], len(queries)) for row in attention]
-        )
-        return cls(attention, queries, np.bincount(pairs, clicks, len(queries)), looks, note)
+        looks = np.array([_sums(pairs, shown * row[ranks], len(queries)) for row in attention])
+        return cls(attention, queries, _sums(pairs, clicks, len(queries)), looks, note)
 
     @property
     def rates(self) -> Floats:
@@ -96,7 +94,7 @@ class ClickModel:
         """
         size = len(self.queries) + 1
         seen = chances * self.attention[:, np.minimum(ranks, self.attention.shape[1] - 1)]
-        return np.array([np.bincount(pairs % size, row, size) for row in seen], np.float64)
+        return np.array([_sums(pairs % size, row, size) for row in seen])
 
     def change(self, looks: Floats, baseline: Floats | None = None) -> ClickChange:
         """The change in clicks from `baseline`, by default the log itself, to `looks`.
@@ -116,7 +114,7 @@ class ClickModel:
         factor, steeper = (new @ clicks) / (old @ clicks)
 
         sway = (new[0] - factor * old[0]) / total  # of one click, on the factor
-        by_query = np.bincount(self.queries[shown], clicks * sway)
+        by_query = _sums(self.queries[shown], clicks * sway)
         count = len(np.unique(self.queries[shown][clicks * (new[0] + old[0]) > 0]))
         freedom = max(count - 1, 1)
         variance = max(by_query @ by_query * count / freedom, clicks @ sway**2)
@@ -130,8 +128,11 @@ class ClickModel:
         # Documents that were never shown get no clicks. The upper end allows them twice the
         # clicks per look of the others.
         up += 2 * factor * unsupported / (1 - unsupported)
-        ends = np.round([factor, max(factor - down, 0), factor + up], 12) - 1
-        return ClickChange(*ends.tolist(), round(float(unsupported), 12))
+        # Rounding keeps arithmetic's last digit from making an order differ from itself.
+        change, low, high = (
+            np.round([factor, max(factor - down, 0), factor + up], 12) - 1
+        ).tolist()
+        return ClickChange(change, low, high, round(float(unsupported), 12))
 
 
 def change_if_sorted(
@@ -155,7 +156,7 @@ def change_if_sorted(
     places, _, ranks = top_rows(offsets, len(by_rank))
     looks = model.looks_in(rank_order(scores, offsets)[places], ranks)[:, :-1]
     for new, old in zip(looks, logged, strict=True):  # a query keeps the looks that it had
-        new *= np.nan_to_num(ratio(np.bincount(queries, old), np.bincount(queries, new)))[queries]
+        new *= np.nan_to_num(ratio(_sums(queries, old), _sums(queries, new)))[queries]
     return model.change(looks)
 
 
@@ -167,3 +168,7 @@ def attention_and_error(bias: PositionBias) -> tuple[Floats, Floats]:
     gentle = discounts(len(bias.attention))
     steep = 1 / np.arange(1, len(gentle) + 1)
     return np.sqrt(gentle * steep), np.log(gentle / steep) / 2
+
+
+def _sums(classes: Ints, values: Floats, size: int = 0) -> Floats:
+    return np.bincount(classes, values, size).astype(np.float64, copy=False)

@@ -125,7 +125,7 @@ def hashes(rows: pd.DataFrame, *columns: str) -> NDArray[np.uint64]:
 
     The odds that any two of ten million pairs share them are 1 in 370,000.
     """
-    return pd.util.hash_pandas_object(rows[list(columns)], index=False).to_numpy()
+    return pd.util.hash_pandas_object(rows[list(columns)], index=False).to_numpy(np.uint64)
 
 
 def by_pair(rows: pd.DataFrame) -> pd.DataFrame:
@@ -147,6 +147,6 @@ def _first_values(rows: pd.DataFrame) -> pd.DataFrame:
     if not repeated.any():
         return rows
     first = rows[~repeated]
-    with_gaps = [name for name in first if first[name].hasnans]
+    with_gaps = [name for name in first.columns if first[name].hasnans]
     known = {name: rows[name].dropna() for name in with_gaps}
     return first.assign(**{name: one[~one.index.duplicated()] for name, one in known.items()})

@@ -15,6 +15,7 @@ from pathlib import Path
 import lightgbm
 import numpy as np
 import pandas as pd
+import pyarrow.csv
 
 from benchmarks.harness import EVENRANK, Row, command, seconds
 from benchmarks.paper import SETTINGS, splits
@@ -64,16 +65,17 @@ def large_linear(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
     yield Row(f"DELTR with γ auto, {size}", "Python", auto, "fixed γ", ours)
 
     frame.to_parquet(folder / "large.parquet")
-    read, _ = command(
-        [sys.executable, "-c", "import pandas; pandas.read_parquet('large.parquet')"], folder
-    )
-    train = [EVENRANK, "train", "large.parquet", "--out", "model.json"]
-    for label, options in (("fixed γ", ["--gamma", 1e4, "--protected", 1]), ("defaults", [])):
-        elapsed, peak = command([*train, *options], folder)
-        what = f"train, {label}, {size}"
-        yield Row(what, "command", elapsed, "pandas reads the Parquet", read, peak_mb=peak)
-    what = "Peak memory of that run with defaults"
-    yield Row(what, "command", peak, "1 GB", 1e9 / 2**20, at_most=1, unit="MB")
+    pyarrow.csv.write_csv(pyarrow.Table.from_pandas(frame.round(4)), folder / "large.csv")
+    for kind, name in (("parquet", "Parquet"), ("csv", "CSV")):
+        file = f"large.{kind}"
+        read, _ = command(
+            [sys.executable, "-c", f"import pandas; pandas.read_{kind}({file!r})"], folder
+        )
+        elapsed, peak = command([EVENRANK, "train", file, "--out", "model.json"], folder)
+        what = f"train, defaults, {size}"
+        yield Row(what, "command", elapsed, f"pandas reads the {name}", read, at_most=2.5)
+        what = f"Peak memory of that run, from {name}"
+        yield Row(what, "command", peak, "1 GB", 1e9 / 2**20, at_most=1, unit="MB")
 
     window = {name: frame[name].to_numpy()[:LIST] for name in fixed.model_.feature_names}
     groups, model = {"group": frame["group"][:LIST].tolist()}, fixed.model_

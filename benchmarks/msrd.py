@@ -10,6 +10,7 @@ choices on the other training queries, as `choices` does.
 """
 
 import argparse
+import re
 import tempfile
 import tomllib
 from collections import Counter
@@ -78,7 +79,7 @@ def served_row(name: str, table: str, judged: pd.DataFrame, folder: Path) -> str
     for constraint in ("none", "demographic_parity"):
         port, file = free_port(), folder / "served.toml"
         served = settings.replace("port = 9280", f"admin_port = 0\nport = {port}")
-        file.write_text(served.replace('"demographic_parity"', f'"{constraint}"'))
+        file.write_text(re.sub(r"(?m)^constraint = .*", f'constraint = "{constraint}"', served))
         with listening([EVENRANK, "serve", "--config", file], port, folder):
             ndcg, ratio = measure(f"http://127.0.0.1:{port}", clause, judged)
         cells += [f"{ndcg:.3f}", f"{ratio:.2f}"]

@@ -43,14 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--protected",
         action="append",
         metavar="GROUP",
-        help="a group to protect; repeatable (default: whichever trail)",
+        help="a group to raise to the target; repeatable (default: whichever trail)",
     )
     add(
         "--gamma",
         type=_gamma,
         default="auto",
         metavar="NUMBER|auto",
-        help="the weight of the exposure penalty; 0 is ListNet (default: auto)",
+        help="auto lets no group fall; a number is the paper's γ, and 0 ListNet (default: auto)",
     )
     add("--colorblind", action="store_true", help="the score never reads a document's group")
     add(

@@ -38,13 +38,13 @@ class GroupInputs(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=
 
     @cached_property
     def _packed_inputs(self) -> Callable[[GroupValue], bytes]:
-        keys = [group_key(group) for group in self.groups]
+        places = {group_key(group): at for at, group in enumerate(self.groups)}
 
         # Joining remembered bytes is several times faster than building an array from rows.
-        @lru_cache(maxsize=4096)
+        @lru_cache(maxsize=min(4096, 2**22 // len(self.groups)))
         def packed(value: GroupValue) -> bytes:
-            own = groups_in(value)
-            inputs = np.array([key in own for key in keys], dtype=np.float64)
+            own, inputs = groups_in(value), np.zeros(len(self.groups))
+            inputs[[places[key] for key in own if key in places]] = 1
             if not (inputs.any() if self.complete else own):
                 inputs[:] = np.nan
             return inputs.tobytes()

@@ -14,19 +14,19 @@ import numpy as np
 from reranker.core.measures import Floats
 from reranker.training.datasets.groups import Mask
 from reranker.training.exposure import Exposure
-from reranker.training.trials import Trial, Trials, mean_ndcg, ndcg_depth
+from reranker.training.trials import Trial, Trials
 
 log = logging.getLogger(__name__)
 
 NEARLY_EVERYONE = 0.9  # of the rows must have a known group, for lifts to be fair to the others
-# The share of nDCG that the penalty may cost on the way to the target; and what it may cost for
-# part of the way, if the target cannot be met and the user named no group.
-MAX_COST, NEGLIGIBLE_COST = 0.05, 0.005
-# Random scores also even out exposure. The penalty must do it at this many times their rate.
-BETTER_THAN_NOISE = 2
+# A cost is a share of the nDCG that the plain model gains over a random order. The penalty may
+# cost this much; and only the second, if the target stays out of reach and no group was named.
+MAX_COST, NEGLIGIBLE_COST = 0.1, 0.005
+# What the ratios must gain for each unit of cost. Noise evens them out too, but gains under 1.
+RATIO_PER_COST = 1.5
 LEAST_PROGRESS = 0.05  # the share of the shortfall that a penalty must close, beyond its cost
 CLOSE = 0.005  # to a goal; or a third of the ratio's standard error, if that is more
-MAX_SLACK = 0.03
+MAX_SLACK = 0.03  # under a group's old ratio, where the guard has to cost relevance
 MAX_GAMMA, MAX_STEPS, PATIENCE = 16.0, 30, 6
 
 
@@ -36,14 +36,15 @@ class Search:
     def __init__(self, trials: Trials, target: float, colorblind: bool, shown_only: bool) -> None:
         self._trials, self._target, self._colorblind = trials, target, colorblind
         self._groups = groups = trials.groups
-        self._plain = trials.plain()
+        self._plain = plain = trials.plain()
+        self._gain = plain.ndcg - trials.random_ndcg()
         # With no order to keep to, helping one group must still not harm another.
-        before = trials.old_exposure(self._plain) or self._plain.exposure
-        self._named = groups.named & groups.singles_out
+        before = trials.old_exposure(plain) or plain.exposure
+        self._named = groups.named & groups.singles_out  # these need not be clearly behind
         # Of a group that a log seldom showed, only the best got through. So shown results cannot
         # tell whom to raise, and guarding those who were ahead would teach the model the old bias.
-        self._raised = self._named | (groups.protected & ~groups.is_seller & (not shown_only))
-        self._in_doubt = (before.ratios > 1 + before.margins) & shown_only & ~self._named
+        self._raised = groups.named | (groups.protected & ~groups.is_seller & (not shown_only))
+        self._in_doubt = (before.ratios > 1 + before.margins) & shown_only & ~groups.named
         self._floors = before.floors
         self._goals = np.where(self._raised, np.maximum(self._floors, target), self._floors)
         mostly_known = groups.known_share >= NEARLY_EVERYONE
@@ -85,19 +86,16 @@ class Search:
         # No feature stands in for hundreds of sellers at once.
         plain, movable = self._plain, self._named | ~(self._groups.is_seller | self._in_doubt)
         tried = self._approach(self._penalise, plain.gammas, plain, self._goals, movable, MAX_COST)
-        if len(tried) == 1:
-            return plain
-        no_scores, depth = np.zeros(len(plain.scores)), ndcg_depth(plain.held_out)
-        cost_of_noise = 1 - mean_ndcg(no_scores, plain.held_out, depth) / plain.ndcg
+        shortfall = self._miss(plain, self._goals, movable)
 
         def price(trial: Trial) -> float:
-            """The share of the shortfall that is left, plus the cost in the same terms."""
+            """The shortfall that is left, plus the cost in the same terms."""
             unmet = self._short_of(self._goals, trial.exposure) & ~self._may_lift & ~self._named
             if self._cost(trial) > (NEGLIGIBLE_COST if (unmet & movable).any() else MAX_COST):
                 return np.inf
-            left, whole = (self._miss(one, self._goals, movable) for one in (trial, plain))
-            cost = BETTER_THAN_NOISE * self._cost(trial) / max(cost_of_noise, 1e-9)
-            return left / whole + cost + LEAST_PROGRESS * (trial is not plain)
+            left = self._miss(trial, self._goals, movable)
+            cost = RATIO_PER_COST * max(shortfall, 1) * self._cost(trial)
+            return left + cost + LEAST_PROGRESS * shortfall * (trial is not plain)
 
         # The steps were aimed at the goals, and may have passed over a better trade.
         for _ in range(0 if min(tried, key=price) is tried[0] else 2):
@@ -108,7 +106,7 @@ class Search:
         return min(tried, key=price)
 
     def _guarded(self, trial: Trial) -> Trial:
-        """Where no lift will make up for a fall, the penalty does, whatever that costs."""
+        """Where no lift will make up for a fall, the penalty does, at any cost."""
         # Relevance is not spent on a last stretch that chance would hide.
         floors = self._floors - np.minimum(1.5 * trial.exposure.errors, MAX_SLACK)
         movable = ~self._may_lift & ~self._in_doubt
@@ -145,8 +143,8 @@ class Search:
             # A group that went too far makes the others of its attribute look short.
             too_far = (amounts > lowest) & (exposure.ratios > goals + exposure.errors)
             attributes = self._groups.attribute_of
-            too_far &= ~self._groups.is_seller
-            self._behind |= self._found_short(exposure) & ~np.isin(attributes, attributes[too_far])
+            waiting = np.isin(attributes, attributes[too_far & ~self._groups.is_seller])
+            self._behind |= self._found_short(exposure) & ~waiting
             moving |= movable & self._short_of(goals, exposure)
             under = moving & (exposure.ratios < goals)
             over = (amounts > lowest) & (exposure.ratios > goals + _leeway(exposure))
@@ -196,8 +194,7 @@ class Search:
         return float(under.sum() + over.sum() / 4)
 
     def _cost(self, trial: Trial) -> float:
-        """The share of nDCG that is lost against the plain model."""
-        return max(1 - trial.ndcg / self._plain.ndcg, 0.0)
+        return max(self._plain.ndcg - trial.ndcg, 0.0) / max(self._gain, 1e-9)
 
 
 def _leeway(exposure: Exposure) -> Floats:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from reranker.core.measures import Floats, ndcg, rank_order
+from reranker.core.measures import Floats, ideal_dcg, ndcg, rank_order
 from reranker.training.datasets.groups import Groups
 from reranker.training.datasets.judgments import ENOUGH_QUERIES, Judgments
 from reranker.training.exposure import Exposure
@@ -47,6 +47,14 @@ class Trials:
     def lifted(self, trial: Trial, lifts: Floats) -> Trial:
         return self._measured(trial.fit, trial.gammas, lifts)
 
+    def random_ndcg(self) -> float:
+        """What a random order gets on average, in which each row has its query's mean label."""
+        rows = self.learner.held_out
+        sizes, depth = np.diff(rows.offsets), ndcg_depth(rows)
+        means = np.repeat(np.add.reduceat(rows.labels, rows.offsets[:-1]) / sizes, sizes)
+        ideal = ideal_dcg(rows.labels, rows.offsets, depth)
+        return _mean(ndcg(means, rows.offsets, depth, ideal), rows)
+
     def old_exposure(self, trial: Trial) -> Exposure | None:
         """That of the order that the table came with, on the same rows."""
         if trial.held_out.old_scores is None:
@@ -80,8 +88,11 @@ def ndcg_by_query(scores: Floats, judgments: Judgments, depth: int) -> Floats:
 
 
 def mean_ndcg(scores: Floats, judgments: Judgments, depth: int = NDCG_DEPTH) -> float:
+    return _mean(ndcg_by_query(scores, judgments, depth), judgments)
+
+
+def _mean(by_query: Floats, judgments: Judgments) -> float:
     """Over the queries that have a relevant document."""
-    by_query = ndcg_by_query(scores, judgments, depth)
     known = np.isfinite(by_query)
     weights = judgments.query_weights[known]
     return float(np.average(by_query[known], weights=weights)) if known.any() else np.nan

@@ -75,17 +75,17 @@ class Groups:
     @property
     def is_seller(self) -> Mask:
         """Whether each group is one of very many in its attribute, as sellers are."""
-        return self._count_beside(np.ones_like(self.named)) > MANY_GROUPS
+        return self._count_in_attribute(np.ones_like(self.named)) > MANY_GROUPS
 
     @property
     def protected(self) -> Mask:
         """The groups that were named, or else all that have another to be compared with."""
-        return self.named if self.named.any() else self._count_beside(~self.named) > 1
+        return self.named if self.named.any() else self._count_in_attribute(~self.named) > 1
 
     @property
     def singles_out(self) -> bool:
         """Whether some groups were named, and others of each of their attributes were not."""
-        return bool(self.named.any() and self._count_beside(~self.named)[self.named].all())
+        return bool(self.named.any() and self._count_in_attribute(~self.named)[self.named].all())
 
     @property
     def known_share(self) -> Floats:
@@ -130,7 +130,7 @@ class Groups:
             if (own := groups & (self.attribute_of == at)).any()
         )
 
-    def _count_beside(self, groups: Mask) -> Ints:
+    def _count_in_attribute(self, groups: Mask) -> Ints:
         """For each group, how many of `groups` are of its attribute."""
         counts = np.bincount(self.attribute_of[groups], minlength=len(self.attributes))
         return counts[self.attribute_of]

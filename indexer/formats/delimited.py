@@ -7,32 +7,20 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
+from indexer.basics import files
 from indexer.basics.fields import ID_NAMES, is_row_number, name_key
-from indexer.basics.files import (
-    MAX_RECORD_CHARACTERS,
-    Reject,
-    named_format,
-    open_bytes,
-    open_text,
-    read_lines,
-)
+from indexer.basics.files import MAX_RECORD_CHARACTERS, Reject, named_format
 from indexer.errors import EvenrankError
 from indexer.formats import source
 from indexer.formats.json_files import as_record
 from indexer.formats.numbers import NO_NUMBER, decimal_mark
-from indexer.formats.source import Batch, FileRecord, Source
+from indexer.formats.source import ESCAPED, Batch, FileRecord, Source
 
 SEPARATORS = ",\t;|"
 SAMPLE_LINES = 50
 BLOCK_BYTES = 2**23
 WIDE = 16  # columns. With fewer, a block is shorter, so that it holds no more rows
-
-# Text that a spreadsheet would run. It is saved behind an apostrophe, which reading removes.
-FORMULA_SIGNS = "-=+@\uff0d\uff1d\uff0b\uff20"  # also in their full-width forms
-FORMULA = rf"'*[ \t\r\n\f]*[{FORMULA_SIGNS}]"
-_ESCAPED = re.compile(f"^'({FORMULA})")
 
 _NO_DOCUMENT = re.compile(
     r"\s*(```|~~~|\(?\d+ (rows?|records?)\)?\s*$"
@@ -45,8 +33,8 @@ _FIGURE = re.compile(r"[-+(]?[$€£¥]?[\d\s.,']+[$€£¥%)]?")
 class Sheet(Source):
     def __init__(self, path: Path, expected: Collection[str] = ()) -> None:
         super().__init__(path, expected)
-        with open_text(path, newline="") as text:
-            sample = list(islice(read_lines(text, path), SAMPLE_LINES))
+        with files.open_text(path, newline="") as text:
+            sample = list(islice(files.read_lines(text, path), SAMPLE_LINES))
         self._separator, self._header_end, cells = _header(sample, path, [*expected, *ID_NAMES])
         self._is_spaced = f"{self._separator} " in sample[self._header_end - 1]  # as in "a, b, c"
         self._header_bytes = len("".join(sample[: self._header_end]).encode())
@@ -86,35 +74,33 @@ class Sheet(Source):
                 yield as_record(line, document, None)
 
     def batches(self, reject: Reject | None = None) -> Iterator[Batch]:
-        import numpy as np
-        import pyarrow as pa
+        from indexer.formats.regular import from_rows, parse_regular, without_rows
 
-        done, is_empty = self._header_end, True
-        size = BLOCK_BYTES * min(len(self._header), WIDE) // WIDE
-        with open_bytes(self.path) as stream:
+        header, done = self._header, self._header_end
+        size = BLOCK_BYTES * min(len(header), WIDE) // WIDE
+        with files.open_bytes(self.path) as stream:
             stream.read(self._header_bytes + len(BOM_UTF8) * stream.peek().startswith(BOM_UTF8))
             while block := stream.read(size) + stream.readline(MAX_RECORD_CHARACTERS):
-                is_whole = block.endswith(b"\n") or not stream.peek()
-                table = self._parse_regular(block) if is_whole else None
-                if table is None:
+                is_cut = not block.endswith(b"\n") and stream.peek()
+                if is_cut or self._is_spaced:
                     break
-                lines = done + 1 + np.arange(len(table))
-                done, is_empty = done + len(table), False
-                yield self._tidied(table, lines, has_apostrophes=b"'" in block)
+                batch = parse_regular(block, self._separator, header, done)
+                if batch is None:
+                    break
+                done += len(batch.lines)
+                table, lines = without_rows(without_rows(batch, header), [""] * len(header))
+                yield Batch(table.select(list(self._named.values())), lines)
         rows = self._rows(done, reject or self.refuse) if block else iter(())
-        while (batch := list(islice(rows, source.BATCH_ROWS))) or is_empty:
-            table = {
-                name: pa.array([cells[at] or None for _, cells in batch], pa.large_string())
-                for name, at in self._named.items()
-            }
-            is_empty = False
-            yield Batch(pa.record_batch(table), np.array([line for line, _ in batch], np.int64))
+        if done == self._header_end:  # a table with no rows still has its columns
+            yield from_rows(list(islice(rows, source.BATCH_ROWS)), self._named)
+        while some := list(islice(rows, source.BATCH_ROWS)):
+            yield from_rows(some, self._named)
 
     def _rows(self, after: int, reject: Reject) -> Iterator[tuple[int, list[str]]]:
         """Each row below a line, with a cell for each of the header's. Empty rows are skipped."""
         width = len(self._header)
-        with open_text(self.path, newline="") as text:
-            lines = islice(read_lines(text, self.path), after, None)
+        with files.open_text(self.path, newline="") as text:
+            lines = islice(files.read_lines(text, self.path), after, None)
             for start, _, cells in _split(lines, self._separator, self._is_spaced):
                 if len(cells) != width:
                     if _filled(cells[width:]):
@@ -130,64 +116,6 @@ class Sheet(Source):
                     cells = list(map(_unescaped, cells))
                 if content and cells != self._header:  # files joined end to end repeat their header
                     yield after + start, cells
-
-    def _parse_regular(self, block: bytes) -> Any | None:
-        """Arrow's reading, if each line is a whole row and each quote is where it belongs."""
-        import pyarrow as pa
-        from pyarrow import csv
-
-        from indexer.formats.columns import TEXT, matches
-
-        ends = rf"{self._separator}\r\n"
-        cell = rf'''(?:"(?:[^"\r\n]|"")*"|[^"{ends}][^{ends}]*|)'''
-        rows = f"(?:{cell}[{ends}])*{cell}"
-        if self._is_spaced or (b'"' in block and not matches(pa.scalar(block), rows).as_py()):
-            return None
-        numbered = [str(at) for at in range(len(self._header))]
-        # A thread of Arrow's that lets go of Python's bytes as the program ends would abort it.
-        copy = pa.allocate_buffer(len(block))
-        pa.FixedSizeBufferWriter(copy).write(block)
-        try:
-            table = csv.read_csv(
-                copy,
-                csv.ReadOptions(column_names=numbered),
-                csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False),
-                csv.ConvertOptions(
-                    column_types=dict.fromkeys(numbered, TEXT),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                    check_utf8=not block.isascii(),
-                ),
-            )
-        except pa.ArrowInvalid:
-            return None
-        return table.combine_chunks().to_batches()[0] if len(table) else None
-
-    def _tidied(self, table: Any, lines: Any, *, has_apostrophes: bool) -> Batch:
-        """Do to Arrow's rows what `_rows` does to its own."""
-        import numpy as np
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
-        from indexer.formats.columns import has_byte
-
-        columns = table.columns
-        for at, text in enumerate(columns):
-            if has_apostrophes and has_byte(text, "'"):
-                columns[at] = pc.replace_substring_regex(text, _ESCAPED.pattern, r"\1")
-        skipped = np.zeros(len(table), bool)
-        for unwanted in ([""] * len(columns), self._header):
-            found = np.ones(len(table), bool)
-            for text, cell in zip(columns, unwanted, strict=True):
-                equal = pc.equal(text, cell).fill_null(False) if cell else text.is_null()
-                found &= np.asarray(equal)
-                if not found.any():
-                    break
-            skipped |= found
-        table = pa.record_batch({name: columns[at] for name, at in self._named.items()})
-        return (
-            Batch(table.filter(~skipped), lines[~skipped]) if skipped.any() else Batch(table, lines)
-        )
 
 
 def _header(sample: list[str], path: Path, expected: list[str]) -> tuple[str, int, list[str]]:
@@ -214,7 +142,7 @@ def _header(sample: list[str], path: Path, expected: list[str]) -> tuple[str, in
 
 
 def _unescaped(cell: str) -> str:
-    return _ESCAPED.sub(r"\1", cell)
+    return ESCAPED.sub(r"\1", cell)
 
 
 def _other_kind_of_row(first: str, cells: list[str]) -> str | None:

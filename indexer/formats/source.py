@@ -1,5 +1,6 @@
 """What every kind of file gives: documents one at a time, or batches of Arrow columns."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,6 +13,11 @@ from indexer.errors import EvenrankError
 from indexer.formats.numbers import DecimalMark
 
 BATCH_ROWS = 50_000
+
+# Text that a spreadsheet would run. It is saved behind an apostrophe, which reading removes.
+FORMULA_SIGNS = "-=+@\uff0d\uff1d\uff0b\uff20"  # also in their full-width forms
+FORMULA = rf"'*[ \t\r\n\f]*[{FORMULA_SIGNS}]"
+ESCAPED = re.compile(f"^'({FORMULA})")
 
 
 class FileRecord(msgspec.Struct, gc=False):
@@ -57,8 +63,5 @@ class Source(ABC):
         """`batches`, in which a search hit gives its `_id` and the fields of its `_source`."""
         return self.batches()
 
-    def where(self, line: object) -> str:
-        return f"{self.unit} {line}"
-
     def refuse(self, line: int, reason: str) -> NoReturn:
-        raise EvenrankError(f"{self.path}, {self.where(line)}: {reason}")
+        raise EvenrankError(f"{self.path}, {self.unit} {line}: {reason}")

@@ -29,16 +29,19 @@ def to_arrow(column: pd.Series) -> Any:
     return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
 
 
-def frame_from_arrow(table: Any) -> pd.DataFrame:
+def frame_from_arrow(table: Any, *, read_only: bool = False) -> pd.DataFrame:
     """An Arrow table or batch as a DataFrame. Long integers stay exact, even beside blanks."""
     # Python's integers are slow, so they are used only where a float would round one.
     with_blanks = [c for c in table.columns if pa.types.is_integer(c.type) and c.null_count]
     ends = [end or 0 for column in with_blanks for end in pc.min_max(column).as_py().values()]
     exact = any(abs(end) > 2**53 for end in ends)
-    frame: pd.DataFrame = table.to_pandas(ignore_metadata=True, integer_object_nulls=exact)
-    for name, column in zip(table.schema.names, table.columns, strict=True):
-        if columns.is_json(column):
-            frame[name] = pd.Series(columns.to_values(column), dtype=object)
+    as_json = [at for at, column in enumerate(table.columns) if columns.is_json(column)]
+    frame: pd.DataFrame = table.select(
+        [at for at in range(table.num_columns) if at not in as_json]
+    ).to_pandas(ignore_metadata=True, integer_object_nulls=exact, split_blocks=read_only)
+    for at in as_json:
+        values = pd.Series(columns.to_values(table[at]), dtype=object)
+        frame.insert(at, table.schema.names[at], values)
     return frame
 
 

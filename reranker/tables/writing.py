@@ -12,10 +12,9 @@ from indexer.basics.atomic import atomic_path
 from indexer.basics.files import is_gzipped, named_format, suffix
 from indexer.errors import EvenrankError
 from indexer.formats.columns import has_byte, matches
-from indexer.formats.delimited import FORMULA, FORMULA_SIGNS
 from indexer.formats.json_files import to_json
 from indexer.formats.numbers import PLAIN
-from indexer.formats.source import BATCH_ROWS
+from indexer.formats.source import BATCH_ROWS, FORMULA, FORMULA_SIGNS
 from reranker.tables.headerless import run_columns
 from reranker.tables.standard import AnyFrame, as_pandas
 

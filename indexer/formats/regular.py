@@ -1,0 +1,57 @@
+"""Arrow's reading of a CSV file's regular lines. It gives the rows that `Sheet` would, faster."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from indexer.formats.columns import TEXT, has_byte, matches
+from indexer.formats.source import ESCAPED, Batch
+
+
+def parse_regular(block: bytes, separator: str, header: list[str], after: int) -> Batch | None:
+    """A row for each line; None unless each is a whole row, with its quotes where they belong."""
+    ends = rf"{separator}\r\n"
+    cell = rf'''(?:"(?:[^"\r\n]|"")*"|[^"{ends}][^{ends}]*|)'''
+    if b'"' in block and not matches(pa.scalar(block), f"(?:{cell}[{ends}])*{cell}").as_py():
+        return None
+    numbered = [str(at) for at in range(len(header))]
+    # A thread of Arrow's that lets go of Python's bytes as the program ends would abort it.
+    copy = pa.allocate_buffer(len(block))
+    pa.FixedSizeBufferWriter(copy).write(block)
+    try:
+        table = csv.read_csv(
+            copy,
+            csv.ReadOptions(column_names=numbered),
+            csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(numbered, TEXT),
+                null_values=[""],
+                strings_can_be_null=True,
+                check_utf8=not block.isascii(),
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = [column.combine_chunks() for column in table.columns]
+    for at, text in enumerate(columns if b"'" in block else ()):
+        if has_byte(text, "'"):
+            columns[at] = pc.replace_substring_regex(text, ESCAPED.pattern, r"\1")
+    return Batch(pa.record_batch(columns, header), after + 1 + np.arange(len(table)))
+
+
+def without_rows(batch: Batch, cells: list[str]) -> Batch:
+    """Leave out the rows that have just these cells."""
+    found = np.ones(len(batch.lines), bool)
+    for text, cell in zip(batch.table.columns, cells, strict=True):
+        found &= np.asarray(pc.equal(text, cell).fill_null(False) if cell else text.is_null())
+        if not found.any():
+            return batch
+    return Batch(batch.table.filter(~found), batch.lines[~found])
+
+
+def from_rows(rows: list[tuple[int, list[str]]], named: dict[str, int]) -> Batch:
+    table = {
+        name: pa.array([row[at] or None for _, row in rows], TEXT) for name, at in named.items()
+    }
+    return Batch(pa.record_batch(table), np.array([line for line, _ in rows], np.int64))

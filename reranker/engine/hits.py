@@ -94,6 +94,7 @@ class WindowReader:
             self._add_feature(name, parse_feature(name, definition))
 
         locations = dict.fromkeys([*self.groups.values(), *(at for at, _ in self._values.values())])
+        self.fields = [at.path for at in locations]
         self.source_paths = [at.path for at in locations if at.in_source]
         self.doc_values: list[Any] = [at.doc_value for at in locations if not at.in_source]
         self.params = {"include_named_queries_score": "true"} if self._clauses else {}

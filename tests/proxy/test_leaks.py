@@ -1,12 +1,13 @@
 """A caller sees what their own search finds: no more, no less, and nothing of ours."""
 
 import json
+from base64 import b64encode
 
 import pytest
 from opensearchpy import helpers
 
 from tests.proxy.conftest import MAPPING, generated_jobs
-from tests.proxy.shapes import Q
+from tests.proxy.shapes import BY_CITY, INNER, NAMED, TOP_HITS, Q
 from tests.proxy.support import ndjson, proxy_for, routing_apart_from, send
 
 KEYWORDS = {"properties": {name: {"type": "keyword"} for name in ("twin", "tenant", "g")}}
@@ -176,3 +177,47 @@ def test_a_ubi_plugin_still_gets_the_searches_that_are_not_ours(shim, jobs, one_
         shim.before = lambda request: b'"ubi"' in request.body and (200, b'{"plugin": true}')
         answer = send(url, f"/{one_shard_jobs}/_search", {"ext": {"ubi": {}}})
     assert answer.json == {"plugin": True}
+
+
+def wrapped(query):
+    return {"query": {"wrapper": {"query": b64encode(json.dumps(query).encode()).decode()}}}
+
+
+@pytest.mark.parametrize("indexed", [True, False])
+@pytest.mark.parametrize(
+    ("body", "is_by_id"),
+    [
+        (wrapped(Q), True),
+        (wrapped(Q) | {"_source": ["title"], "aggs": BY_CITY, "from": 5}, True),
+        (wrapped(NAMED), False),
+        (wrapped(INNER), False),
+        (wrapped(Q) | {"aggs": TOP_HITS}, False),
+    ],
+)
+def test_a_clause_that_we_do_not_know_shows_what_it_shows_without_us(
+    body, is_by_id, indexed, engine_url, shim, jobs, indexed_jobs
+):
+    index = indexed_jobs if indexed else jobs
+    path, drawn = f"/{index}/_search", body | {"ext": {"evenrank": {"draw": 1}}}
+    with proxy_for(shim.url, {index: {"group": "gender"}}) as url:
+        shim.seen.clear()
+        answer = send(url, path, drawn)
+        sent = [request for request in shim.seen if request.method == "POST"]
+        assert answer.ids == send(url, path, drawn | {"version": True}).ids
+    assert ("/_mget" in sent[-1].path, "reason" in answer.status) == (is_by_id, False)
+    assert not is_by_id or len(sent) == 2
+    direct = send(engine_url, path, body | {"from": 0, "size": 100})
+    theirs = [{**hit, "_score": 0} for hit in direct.hits]
+    assert all({**hit, "_score": 0} in theirs for hit in answer.hits)
+    assert answer.json.get("aggregations") == direct.json.get("aggregations")
+
+
+def test_a_field_that_the_search_defines_does_not_stand_in_for_the_group(shim, indexed_jobs):
+    with proxy_for(shim.url, {indexed_jobs: {"group": "gender"}}) as url:
+        shim.seen.clear()
+        for name in ("derived", "runtime_mappings"):
+            defined = {"gender": {"type": "keyword", "script": {"source": "emit('same')"}}}
+            send(url, f"/{indexed_jobs}/_search", {"query": Q, name: defined})
+    reading = [request.body for request in shim.seen if b"docvalue_fields" in request.body]
+    assert reading
+    assert not any(b"emit" in body for body in reading)

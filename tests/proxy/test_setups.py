@@ -107,13 +107,12 @@ def expected_ways(setup, params, body):
     text = f"{params} {json.dumps(body)}"
     if setup.pipeline and "search_pipeline=_none" not in params:
         return {"widened"}
-    if "wrapper" in text or ("rescore" in text and "explain" in text):
+    if ("rescore" in text and "explain" in text) or "wrapper" in text:  # a model needs features
         return {"widened"}
     shows_more = r'highlight"|_fields|"fields": \[|explain|version|seq_no|_name|inner_hits|collapse'
     if re.search(shows_more + r'|_source\w*=|"_source": (false|"true")', text):
         return {"by search"}
-    needs_no_search = setup.key == "copy" or (setup.key is None and setup.shards > 1)
-    if needs_no_search and setup.alias != "routed":
+    if setup.key == "copy" and setup.alias != "routed":
         return {"by id"}
     return {"by search", "by id"}  # a key that fails gives way to `_id`
 

@@ -38,6 +38,8 @@ _PLAIN_KEYS = (
     | {"batched_reduce_size", "max_concurrent_shard_requests", "pre_filter_shard_size"}
     | {"ccs_minimize_roundtrips", "error_trace", "human", "search_pipeline"}
 )
+_DEFINE_FIELDS = ("derived", "runtime_mappings")  # which could stand in for one that we read
+_SHOW_NOTHING = _PLAIN_KEYS | {"knn", *_DEFINE_FIELDS}
 # These hold numbers and values that the caller named, and never a hit.
 _PLAIN_AGGREGATIONS = frozenset(
     {"terms", "multi_terms", "rare_terms", "significant_terms", "composite", "missing"}
@@ -117,6 +119,17 @@ class Search:
             if not all(map(_is_plain_rescore, listed(body["rescore"]))):
                 return False
         return is_plain(body.get("query")) and is_plain(body.get("post_filter"))
+
+    def can_leave_out_display(self, our_fields: Collection[str]) -> bool:
+        """Whether, but for its clauses, we know that nothing in it changes what a hit shows."""
+        if not (self.body.keys() <= _SHOW_NOTHING and self.params.keys() <= _PLAIN_KEYS):
+            return False
+        defined = [self.body.get(key, {}) for key in _DEFINE_FIELDS]
+        ours = {field.partition(".")[0] for field in our_fields}
+        return self.has_plain_summaries() and all(
+            isinstance(fields, dict) and ours.isdisjoint(name.partition(".")[0] for name in fields)
+            for fields in defined
+        )
 
     def has_plain_summaries(self) -> bool:
         """Whether what describes all the hits can ride on the window, and show nothing of ours."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -51,7 +52,7 @@ class InCluster:
         self.reports_ids = run.index.logged or ranker.explains(visit) or ranker.needs_ids
         self.counts_matches = ranker.settings.shares == "matches"
 
-    @property
+    @cached_property
     def can_be_split(self) -> bool:
         """Whether it may be sent more than once, and with other display options."""
         search, layout = self.search, self.layout
@@ -73,7 +74,9 @@ class InCluster:
 
     def name_in_books(self, window: Sequence[Listed]) -> str:
         sorted_by = [field for field in self.sort.fields[: self.sort.leading + 1] if field != SCORE]
-        return self.run.identity.in_books(sorted_by, (hit.id for hit in window))
+        # The quick way may name hits by a key for one page, and by `_id` for the next.
+        names = (str(hit.seq_no) if self.can_be_split else hit.id for hit in window)
+        return self.run.identity.in_books(sorted_by, names)
 
     async def rank(self, gathered: Gathered, window: Sequence[Listed]) -> Ranked:
         return await self.run.rank(gathered, self.name_in_books(window))

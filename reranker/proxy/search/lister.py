@@ -23,11 +23,13 @@ class StaleWindow(Exception):
 class Lister:
     """Lists the hits of one search.
 
-    With a `key`, each hit's `id` is its key. With `shard_tags`, its `routing` leads to its shard.
+    With a `key`, each hit's `id` is its key. If shards must be told apart, each hit also gets a
+    `routing` that leads to its own.
     """
 
-    def __init__(self, source: InCluster, key: Key | None, shard_tags: bool) -> None:
-        self.source, self.key, self._shard_tags = source, key, shard_tags
+    def __init__(self, source: InCluster, key: Key | None, by_shard: bool) -> None:
+        self.source, self.key = source, key
+        self._shard_tags = by_shard and key is not None and bool(source.layout.routing_by_tag)
         search = source.search
         self._params = _without(search.params, DISPLAY)
         self.body = _without(search.body, DISPLAY)
@@ -43,7 +45,7 @@ class Lister:
         body = {**body, "size": size}
         if source.counts_matches:
             body = matches.with_counts(body, source.reader, source.settings.intersect)
-        answer = await self._ask(params, body)
+        answer = await self.ask(params, body)
         # Only a default pipeline that we have not heard of yet would leave hits out.
         is_short = len(answer.hits) < size and "collapse" not in body
         if is_short and (answer.total or 0) > len(answer.hits):
@@ -59,14 +61,14 @@ class Lister:
     async def stretch(self, paging: dict[str, Any]) -> list[Listed]:
         """The hits at other positions of the same list."""
         params, body = self._bare()
-        return (await self._ask(params, body | paging)).hits
+        return (await self.ask(params, body | paging)).hits
 
     async def chosen(self, changes: dict[str, Any], **params: str) -> list[Listed]:
         """Hits of the same search in another order or choice. None in `changes` removes a key."""
         unwanted = SUMMARIES | {"track_total_hits"}
         body = _without(self.body, unwanted) | changes | {"track_total_hits": False}
         kept = {name: value for name, value in body.items() if value is not None}
-        return (await self._ask(params | _without(self._params, unwanted), kept)).hits
+        return (await self.ask(params | _without(self._params, unwanted), kept)).hits
 
     def _bare(self) -> tuple[dict[str, str], dict[str, Any]]:
         """The search without its summaries."""
@@ -75,36 +77,70 @@ class Lister:
             body |= _CHEAPEST_AGGREGATION
         return _without(self._params, SUMMARIES), body
 
-    async def _ask(self, params: dict[str, str], body: dict[str, Any]) -> Answer[Listed]:
+    async def ask(self, params: dict[str, str], body: dict[str, Any]) -> Answer[Listed]:
+        """Send a search with what we read of its hits in place of what it displays."""
         source, reader, key = self.source, self.source.reader, self.key
         body = reader.request(body, source.visit.text if reader.params else "")
         body["seq_no_primary_term"] = True
         params = params | reader.params
         if self._shard_tags:
             params, body = tagged(params, body)
-        if key:
-            body["stored_fields"] = "_none_"  # reading `_id` would decompress every document
-            if key.field != SEQ_NO and key.field not in reader.doc_values:
-                body["docvalue_fields"] = [*reader.doc_values, key.field]
-        elif source.id_field:
+        if source.id_field:
             body["_source"] = [*reader.source_paths, source.id_field]
-        answer = await source.ask(params, body, LISTED_HITS)
-        if key:
-            _name_by_key(key, answer)
+        answer = await source.ask(params, by_key(body, key), LISTED_HITS)
         if self._shard_tags:
             for hit in answer.hits:
                 hit.routing = source.layout.routing_by_tag.get(shard_tag(hit))
+        named_by_key(answer, key)
         return answer
 
 
-def _name_by_key(key: Key, answer: Answer[Listed]) -> None:
-    if key.field == SEQ_NO and answer.parsed.shards.total > 1:
+def usable_key(source: InCluster) -> Key | None:
+    """The index's key, unless this search needs what only stored fields hold."""
+    key = source.layout.key
+    if key is None or source.reader.source_paths or source.id_field:
+        return None
+    if key.field == SEQ_NO and source.layout.routing_by_tag and not _may_ask_each_shard(source):
+        return None
+    needs_ids = source.pins or source.reader.needs_ids or source.reports_ids
+    return key if key.is_id or not needs_ids else None
+
+
+def _may_ask_each_shard(source: InCluster) -> bool:
+    """Whether a hit shows the same when its shard is searched alone."""
+    search = source.search
+    return (
+        source.visit.target == source.run.index.name
+        and "collapse" not in search.body
+        and "search_type" not in search.params
+    )
+
+
+def by_key(body: dict[str, Any], key: Key | None) -> dict[str, Any]:
+    """The same request for a key in place of `_id`, which takes decompressing each document."""
+    if key is None:
+        return body
+    fields = body["docvalue_fields"]
+    has_key = key.field == SEQ_NO or key.field in fields
+    return body | {
+        "stored_fields": "_none_",
+        "docvalue_fields": fields if has_key else [*fields, key.field],
+    }
+
+
+def named_by_key(answer: Answer[Listed], key: Key | None) -> list[Listed]:
+    """Give each hit its key as its `id`."""
+    if key is None:
+        return answer.hits
+    is_ambiguous = key.field == SEQ_NO and answer.parsed.shards.total > 1
+    if is_ambiguous and not all(hit.routing for hit in answer.hits):
         raise StaleWindow
     try:
         for hit in answer.hits:
             hit.id = str(hit.seq_no if key.field == SEQ_NO else hit.fields[key.field][0])
     except KeyError:
         raise StaleWindow from None
+    return answer.hits
 
 
 def _without(request: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:

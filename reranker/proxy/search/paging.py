@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from reranker.engine.hits import Identity
+from reranker.impressions import Matches
 from reranker.proxy.cluster.pool import Headers
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.protocol.search import Search
@@ -23,6 +24,11 @@ from reranker.proxy.search.in_cluster import InCluster
 from reranker.proxy.search.lineup import Lineup
 from reranker.proxy.search.run import Page
 
+# The parts of a window's answer that may reach the caller. None of them can hold a document.
+SAFE_PARTS = frozenset(
+    {"took", "timed_out", "terminated_early", "num_reduce_phases", "phase_took", "pit_id"}
+    | {"_shards", "_clusters", "hits", "aggregations", "suggest"}
+)
 Cursor = list[Any]
 
 
@@ -123,12 +129,16 @@ def page_of(
     response: dict[str, Any],
     headers: Headers | None = None,
 ) -> Page:
-    size, counted = source.search.size, None
+    size = source.search.size
     if source.sort.is_backward:  # the application turns it round
         size, shown = len(response["hits"]["hits"]), shown and shown[::-1]
-    if source.counts_matches and source.run.index.logged:
-        counted = matches.matches_in(window.reply.body, source.reader)
-    return Page(ranked, offset, size, shown, response, headers, counted)
+    return Page(ranked, offset, size, shown, response, headers, counted_on(source, window))
+
+
+def counted_on(source: InCluster, window: Answer[Any]) -> Matches | None:
+    """The matches, if the window counted them and the log wants them."""
+    is_wanted = source.counts_matches and source.run.index.logged
+    return matches.matches_in(window.reply.body, source.reader) if is_wanted else None
 
 
 def _is_same_cursor(ours: Cursor, theirs: Cursor) -> bool:

@@ -106,7 +106,8 @@ async def _completed(run: Run, record: Record) -> Record:
             record = replace(record, outcome=Degraded(refusal.kind, str(refusal)))
     with suppress(NotReranked, Refused):  # the page itself is still worth its record
         if record.shown and record.outcome.reason in _AUDITED_SKIPS:
-            record = replace(record, engines_window=await ways.engines_window(run))
+            window, counted = await ways.engines_window(run)
+            record = replace(record, engines_window=window, matches=counted)
         if _is_to_count(run, record):
             with run.service.counting.spending():
                 record = replace(record, matches=await ways.counted_matches(run))

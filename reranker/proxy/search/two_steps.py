@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from reranker.core.candidates import Candidates
 from reranker.impressions import Matches
-from reranker.proxy.indices.inspection import Key
+from reranker.proxy.indices.inspection import SEQ_NO
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.protocol.outcomes import Degraded
 from reranker.proxy.protocol.search import DISPLAY, SUMMARIES
@@ -14,19 +14,21 @@ from reranker.proxy.search import matches
 from reranker.proxy.search.answers import LISTED_HITS, PAGE_HITS, Answer, Listed, shown_ids
 from reranker.proxy.search.in_cluster import InCluster
 from reranker.proxy.search.lineup import Lineup
-from reranker.proxy.search.lister import Lister, StaleWindow
+from reranker.proxy.search.lister import Lister, StaleWindow, usable_key
 from reranker.proxy.search.page import can_look_up, look_up, search_page
-from reranker.proxy.search.paging import FairList, as_page, needs_own_summary, page_of
+from reranker.proxy.search.paging import (
+    SAFE_PARTS,
+    FairList,
+    as_page,
+    counted_on,
+    needs_own_summary,
+    page_of,
+)
 from reranker.proxy.search.run import Page
 from reranker.proxy.search.ties import with_ties_sampled
 from reranker.proxy.search.top_ups import topped_up
 
 ATTEMPTS_BY_ID = 2
-# The parts of the window's answer that may reach the caller. None of them can hold a document.
-_SAFE_PARTS = frozenset(
-    {"took", "timed_out", "terminated_early", "num_reduce_phases", "phase_took", "pit_id"}
-    | {"_shards", "_clusters", "hits", "aggregations", "suggest"}
-)
 _NOT_FOR_A_COUNT = DISPLAY | SUMMARIES | {"sort", "collapse", "rescore", "track_total_hits"}
 Result = TypeVar("Result")
 
@@ -45,13 +47,13 @@ async def ranking(source: InCluster) -> tuple[Ranked, Answer[Any]]:
     return await _by_any_key(source, rank)
 
 
-async def engines_window(source: InCluster) -> Candidates:
+async def engines_window(source: InCluster) -> tuple[Candidates, Matches | None]:
     """The first hits as the engine lists them, for the log of a search that was skipped."""
 
-    async def read(lister: Lister) -> Candidates:
-        hits = (await _first_hits(lister)).hits
-        found = source.reader.candidates(hits)
-        return Candidates(found.scores, found.groups, ids=source.ids(hits))
+    async def read(lister: Lister) -> tuple[Candidates, Matches | None]:
+        window = await _first_hits(lister)
+        found, ids = source.reader.candidates(window.hits), source.ids(window.hits)
+        return Candidates(found.scores, found.groups, ids=ids), counted_on(source, window)
 
     return await _by_any_key(source, read)
 
@@ -68,20 +70,12 @@ async def count_matches(source: InCluster) -> Matches:
 
 async def _by_any_key(source: InCluster, work: Callable[[Lister], Awaitable[Result]]) -> Result:
     """The cheap key comes first, and then `_id`, which always exists."""
-    cheap = _usable_key(source)
+    cheap = usable_key(source)
     for key in [*filter(None, [cheap]), *[None] * ATTEMPTS_BY_ID]:
-        needs_tags = bool(key) and can_look_up(source, key) and not source.layout.is_one_shard
+        by_shard = key is not None and (key.field == SEQ_NO or can_look_up(source, key))
         with suppress(StaleWindow):
-            return await work(Lister(source, key, needs_tags))
+            return await work(Lister(source, key, by_shard))
     raise Degraded("index_changing")
-
-
-def _usable_key(source: InCluster) -> Key | None:
-    key = source.layout.key
-    if key is None or source.reader.source_paths or source.id_field:
-        return None
-    needs_ids = source.pins or source.reader.needs_ids or source.reports_ids
-    return key if key.is_id or not needs_ids else None
 
 
 async def _first_hits(lister: Lister, size: int = 0, summaries: bool = False) -> Answer[Listed]:
@@ -142,7 +136,7 @@ async def _fair_page(lister: Lister) -> Page:
 
     answer: Answer[Any] = window
     response = as_page(source, window, hits)
-    if not (hits and has_summaries and response.keys() <= _SAFE_PARTS):
+    if not (hits and has_summaries and response.keys() <= SAFE_PARTS):
         answer = await source.ask(search.params, search.body | search.paging(cursor), PAGE_HITS)
         response = answer.with_hits(hits or answer.hits)
     shown = source.ids(wanted)

@@ -47,13 +47,13 @@ async def shadow_page(run: Run, shown: list[str] | None) -> Page:
     return page_of(source, ranked, window, start, shown or ids[start : start + search.size], {})
 
 
-async def engines_window(run: Run) -> Candidates | None:
+async def engines_window(run: Run) -> tuple[Candidates | None, Matches | None]:
     """Who was in the running for a first page that the engine ordered, so that audits can count it.
 
     None for a later page, and where asking again could run a model twice.
     """
     if not (source := _repeatable_first_page(run)):
-        return None
+        return None, None
     with run.service.breakers[run.index.name]:
         async with guarded(run):
             return await two_steps.engines_window(source)

@@ -1,16 +1,23 @@
-"""The safe source: the caller's own search, sent once for the whole window.
+"""The safe way: the caller's own search, sent once for the whole window.
 
-Pipelines, hybrid and vector search, and whatever we do not recognise come this way. The page is cut
-from that one answer, so it holds nothing of ours, and no model runs twice. Groups and features come
-from a second request, for the ids alone.
+Pipelines, hybrid and vector search, and whatever we do not recognise come this way, so that no
+model runs twice. The page is cut from that one answer, which holds nothing of ours. Groups and
+features come from a second request, for the ids alone.
+
+Preparing a whole window for display is slow. So where a page shows only `_source`, the window is
+first asked for bare. If its hits prove to carry nothing else, the page is got by id.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from reranker.engine.hits import Document, Identity
+from reranker.proxy.cluster.breaker import ClusterFault
+from reranker.proxy.indices.inspection import Key, shard_tag
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.search import rank_window
@@ -26,7 +33,9 @@ from reranker.proxy.search.answers import (
 )
 from reranker.proxy.search.in_cluster import InCluster, with_these_ids
 from reranker.proxy.search.lineup import Lineup
-from reranker.proxy.search.paging import FairList, as_page, needs_own_summary, page_of
+from reranker.proxy.search.lister import Lister, StaleWindow, by_key, named_by_key, usable_key
+from reranker.proxy.search.page import can_look_up, look_up
+from reranker.proxy.search.paging import SAFE_PARTS, FairList, as_page, needs_own_summary, page_of
 from reranker.proxy.search.run import Page
 from reranker.proxy.search.same_matches import widest_unchanged, with_sizes_stated
 
@@ -39,17 +48,61 @@ class _Placed(Document, kw_only=True):
 
 
 _PLACED_HITS = msgspec.json.Decoder(Parsed[_Placed])
+_IN_A_BARE_HIT = frozenset(
+    {"_index", "_id", "_routing", "_seq_no", "_primary_term", "_ignored", "_source"}
+    | {"_score", "sort", "fields", "matched_queries"}
+)
 
 
 @dataclass(frozen=True, slots=True)
 class _Widened:
-    answer: Answer[_Placed]
+    answer: Answer[Any]
     hits: list[Listed]  # the same, with their groups and features
     may_have_more: bool  # the engine's own page may hold hits that this answer does not
     ranked: Ranked
 
 
 async def fair_page(source: InCluster) -> Page:
+    if lister := _bare_lister(source):
+        with suppress(StaleWindow):
+            return await _page_by_id(lister)
+    return await _page_from_answer(source)
+
+
+def _bare_lister(source: InCluster) -> Lister | None:
+    """None unless the page lies within the window, and `_mget` can show it."""
+    search, layout, reader = source.search, source.layout, source.reader
+    key = _copy_of_id(source)
+    our_fields = [*reader.fields, *([key.field] if key else [])]
+    is_bare = (
+        can_look_up(source, key)
+        and layout.has_sequence_numbers
+        and not (reader.params or layout.may_run_pipeline(search.pipeline()))
+        and not (search.cursor or source.sort.is_backward)
+        and search.start + search.size <= _widest(source)
+        and search.can_leave_out_display(our_fields)
+    )
+    return Lister(source, key, by_shard=True) if is_bare else None
+
+
+async def _page_by_id(lister: Lister) -> Page:
+    source, search = lister.source, lister.source.search
+    widened = await _widen(source, lister)
+    answer, known = widened.answer, widened.hits
+    fair = FairList(Lineup.of(known), widened.ranked, source.sort)
+    places = known[search.start : search.start + search.size]
+    occupants = fair.occupants(places)
+    found = await look_up(source, lister.key, occupants) if places else []
+    if found is None:
+        raise StaleWindow
+    response = as_page(source, answer, fair.in_places(found, occupants, places))
+    if not response.keys() <= SAFE_PARTS:
+        raise StaleWindow
+    shown, headers = source.ids(occupants), answer.reply.headers
+    return page_of(source, widened.ranked, answer, search.start, shown, response, headers)
+
+
+async def _page_from_answer(source: InCluster) -> Page:
     search, widened = source.search, await _widen(source)
     answer, known = widened.answer, widened.hits
     fair = FairList(Lineup.of(known[: source.settings.window]), widened.ranked, source.sort)
@@ -62,7 +115,7 @@ async def fair_page(source: InCluster) -> Page:
         own_page = with_sizes_stated(search, source.layout) | search.paging(cursor)
         summary = await source.ask(search.params, own_page, _PLACED_HITS)
         further = [hit for hit in summary.hits if start is None or hit.identity not in on_display]
-        places = (places + [Listed(**msgspec.structs.asdict(h)) for h in further])[: search.size]
+        places = (places + [Listed(**asdict(h)) for h in further])[: search.size]
         on_display = _on_display(summary) | on_display
 
     occupants = fair.occupants(places)
@@ -87,11 +140,16 @@ async def ranking(source: InCluster) -> tuple[Ranked, Answer[Any]]:
     return widened.ranked, widened.answer
 
 
-async def _widen(source: InCluster) -> _Widened:
+def _widest(source: InCluster) -> int:
+    search = source.search
+    unchanged = widest_unchanged(search, source.layout)
+    return min(filter(None, (source.settings.window, search.narrow_rescore(), unchanged)))
+
+
+async def _widen(source: InCluster, bare: Lister | None = None) -> _Widened:
     search, settings, reader = source.search, source.settings, source.reader
     start = 0 if source.sort.is_backward else search.start
-    limits = settings.window, search.narrow_rescore(), widest_unchanged(search, source.layout)
-    widest = min(filter(None, limits))
+    widest = _widest(source)
     if start >= widest:
         raise Skipped("beyond_window")
     # A pipeline may reorder all that it is given, so every page must give it the same hits.
@@ -103,9 +161,15 @@ async def _widen(source: InCluster) -> _Widened:
     body = {**with_sizes_stated(search, source.layout), "size": size}
     if source.counts_matches:
         body = matches.with_counts(body, reader, settings.intersect)
-    answer = await source.ask(search.params, body, _PLACED_HITS)
+    answer: Answer[Any]
+    if bare:
+        answer = await _ask_bare(bare, body)
+    else:
+        answer = await source.ask(search.params, body, _PLACED_HITS)
     source.check_indices(answer.hits[: settings.window])
-    hits = await _described(source, answer.hits)
+    hits: list[Any] = answer.hits
+    if not bare:
+        hits = await _described(source, hits)
 
     window, shares = hits[: settings.window], None
     candidates = reader.candidates(window)
@@ -123,6 +187,27 @@ async def _widen(source: InCluster) -> _Widened:
     return _Widened(answer, hits, may_have_more, await source.rank(gathered, window))
 
 
+async def _ask_bare(lister: Lister, body: dict[str, Any]) -> Answer[Listed]:
+    """Raises `StaleWindow` if some clause puts more into a hit, as a hidden `inner_hits` does."""
+    try:
+        answer = await lister.ask(lister.source.search.params, body)
+    except Degraded as fault:
+        if isinstance(fault, ClusterFault) and fault.code > 500:
+            raise
+        raise StaleWindow from fault
+    ours = {*lister.source.reader.fields, lister.key and lister.key.field}
+    for hit, whole in zip(answer.hits, PAGE_HITS.decode(answer.reply.body).hits.hits, strict=True):
+        has_their_names = len(hit.matched_queries or ()) > (shard_tag(hit) is not None)
+        if has_their_names or not (whole.keys() <= _IN_A_BARE_HIT and hit.fields.keys() <= ours):
+            raise StaleWindow
+    return answer
+
+
+def _copy_of_id(source: InCluster) -> Key | None:
+    key = usable_key(source)
+    return key if key and key.is_id else None
+
+
 async def _described(source: InCluster, placed: list[_Placed]) -> list[Listed]:
     """The same hits with their groups and features."""
     if not placed:
@@ -136,12 +221,14 @@ async def _described(source: InCluster, placed: list[_Placed]) -> list[Listed]:
         body["seq_no_primary_term"] = True
     if source.id_field:
         body["_source"] = [*reader.source_paths, source.id_field]
-    answer = await source.ask(source.own_params(), body, LISTED_HITS)
-    found = {hit.identity: hit for hit in answer.hits}
-    if not all(hit.identity in found for hit in placed):
-        raise Degraded("index_changing")
-    replace = msgspec.structs.replace
-    return [replace(found[hit.identity], score=hit.score, sort=hit.sort) for hit in placed]
+    # Only stored fields hold a routing, and reading them is slow.
+    key = None if any(hit.routing for hit in placed) else _copy_of_id(source)
+    for named_by in dict.fromkeys([key, None]):
+        with suppress(StaleWindow, KeyError):
+            answer = await source.ask(source.own_params(), by_key(body, named_by), LISTED_HITS)
+            found = {hit.identity: hit for hit in named_by_key(answer, named_by)}
+            return [replace(found[hit.identity], score=hit.score, sort=hit.sort) for hit in placed]
+    raise Degraded("index_changing")
 
 
 def _on_display(answer: Answer[_Placed]) -> dict[Identity, PageHit]:

@@ -125,7 +125,7 @@ def hashes(rows: pd.DataFrame, *columns: str) -> NDArray[np.uint64]:
 
     The odds that any two of ten million pairs share them are 1 in 370,000.
     """
-    return pd.util.hash_pandas_object(rows[list(columns)], index=False).to_numpy(np.uint64)
+    return np.asarray(pd.util.hash_pandas_object(rows[list(columns)], index=False), np.uint64)
 
 
 def by_pair(rows: pd.DataFrame) -> pd.DataFrame:

@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 COMPOSE := CLUSTER_PORT=29200 PROXY_PORT=29280 \
 	docker compose --file docker/compose.yaml --project-name evenrank-test --profile $(ENGINE)
 
-.PHONY: install demo test lint bench test-docker
+.PHONY: install demo test test-engines lint bench test-docker
 
 install: .venv/.everything
 
@@ -15,7 +15,11 @@ demo: .venv/.core
 
 # Each worker starts an engine of its own, so there are only two.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/engines $(ARGS)
+
+# Elasticsearch, OpenSearch's plugins and the Java clients. They come through `mvn`.
+test-engines: install
+	$(BIN)/python -m tests.engines $(ENGINES) -- $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

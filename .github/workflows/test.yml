@@ -22,6 +22,7 @@ jobs:
       matrix:
         include:
           - { target: test, engine: opensearch, opensearch: 3.5.0 }
+          - { target: test-engines, engine: all, opensearch: 3.5.0 }
           - { target: test-docker, engine: opensearch, opensearch: 3.5.0 }
           - { target: test-docker, engine: opensearch, opensearch: 2.19.1 }
           - { target: test-docker, engine: opensearch-secured, opensearch: 3.5.0 }

@@ -1,5 +1,5 @@
 """These tests need more than the plain OpenSearch of `make test`. `make test-engines` runs them."""
 
-from tests.proxy.conftest import indexed_jobs, jobs, load, shim
+from tests.proxy.conftest import indexed_jobs, jobs, load, shim, with_pipeline
 
-__all__ = ["indexed_jobs", "jobs", "load", "shim"]
+__all__ = ["indexed_jobs", "jobs", "load", "shim", "with_pipeline"]

@@ -48,3 +48,14 @@ def unpacked(artifact):
                     path.chmod(0o755)
                 contents.rename(folder)
     return folder
+
+
+def class_path(pom):
+    """The jars that `pom` depends on."""
+    cache = places.claim(places.cache_folder() / "maven")
+    with (
+        places.locked(cache / "lock", "fetching from Maven"),
+        tempfile.NamedTemporaryFile() as file,
+    ):
+        mvn("--file", pom, f"{DEPENDENCY_PLUGIN}:build-classpath", f"-Dmdep.outputFile={file.name}")
+        return Path(file.name).read_text()

@@ -33,6 +33,7 @@ class Server:
     """A context manager. Each kind supplies `prepare` and `is_ready`."""
 
     scheme = "http"
+    admin = None  # the name and password that callers need, if they need any
 
     def __init__(self):
         self.port = free_port()

@@ -18,6 +18,8 @@ from indexer.connection import connect
 DOCUMENTS = 1_000_000
 DEAR = {"range": {"price": {"gte": 400}}}
 FIELDS = ["seller_size", "sku"]
+WHOLE_WINDOW = {"size": 100, "docvalue_fields": FIELDS}
+OPTED_OUT = {"ext": {"evenrank": {"policy": "none"}}}
 TIE_BREAKER = {"sort": ["_score", {"sku": "asc"}]}
 # No search finds enough of this group in its window, so each one is topped up.
 TOP_UP = """
@@ -55,6 +57,7 @@ def measure(url, name, rng, words, folder) -> Iterator[Row]:
 
     with listening([EVENRANK, "serve", "--config", settings], port, folder):
         calls = {"direct": caller(engine_port, path), "fair": caller(port, path, True)}
+        passing = caller(port, path)
         # Words are drawn by rank: the 20th is in a sixth of the documents, the 2,000th in 0.2%.
         for kind, pool in (("common", words[20:200]), ("rarer", words[200:2000])):
             texts = [" ".join(rng.choice(pool, 2, replace=False)) for _ in range(1000)]
@@ -69,10 +72,16 @@ def measure(url, name, rng, words, folder) -> Iterator[Row]:
             floor = {
                 "direct": calls["direct"],
                 "floor": both_requests(engine_port, name, bodies, FIELDS),
+                "one": lambda body: calls["direct"](body | WHOLE_WINDOW),
+                "passed": lambda body: passing(body | OPTED_OUT),
             }
             took = medians(floor, bodies, 500, 500)
             what = f"Our two requests, sent straight to the engine, {kind} words"
             yield Row(what, "HTTP", took["floor"], "direct", took["direct"])
+            what = f"One request for 100 whole hits, sent straight to the engine, {kind} words"
+            yield Row(what, "HTTP", took["one"], "direct", took["direct"])
+            what = f"A search that merely passes through, {kind} words"
+            yield Row(what, "HTTP", took["passed"], "direct", took["direct"])
             if kind == "common":
                 yield from variations(calls, texts)
 
@@ -87,7 +96,8 @@ def variations(calls, texts) -> Iterator[Row]:
         }
         for body in bodies
     }
-    unknown = {"derived": {}}  # a key that the proxy does not know to be harmless
+    unknown = {"derived": {}}  # a key that keeps a search from the quick way
+    lit = {"highlight": {"fields": {"title": {}}}}
     took = medians(
         {
             "direct": direct,
@@ -100,6 +110,8 @@ def variations(calls, texts) -> Iterator[Row]:
                 {"query": {"bool": {"must": body["query"], "filter": DEAR}}}
             ),
             "widened": lambda body: fair(body | unknown),
+            "direct lit": lambda body: direct(body | lit),
+            "widened lit": lambda body: fair(body | unknown | lit),
         },
         bodies,
         500,
@@ -111,8 +123,11 @@ def variations(calls, texts) -> Iterator[Row]:
     yield Row("With a cursor", "HTTP", took["cursor"], "a plain fair search", took["fair"], 1.1)
     both = took["fair"] + took["dear ones"]
     yield Row("With a top-up", "HTTP", took["top-up"], "without, plus that group's search", both)
-    yield Row("A widened search", "HTTP", took["widened"], "direct", took["direct"])
+    yield Row("The safe way", "HTTP", took["widened"], "direct", took["direct"], 2.5)
+    what = "The safe way, with highlights"
+    yield Row(what, "HTTP", took["widened lit"], "direct", took["direct lit"], 2.5)
 
     pages = [{"query": {"term": {"category": f"category-{number}"}}} for number in range(200)]
     took = medians(calls, pages, 400, 400)
-    yield Row("A category of 5,000 tied hits", "HTTP", took["fair"], "direct", took["direct"])
+    what = "A category of 5,000 tied hits"
+    yield Row(what, "HTTP", took["fair"], "direct", took["direct"], 2.5)

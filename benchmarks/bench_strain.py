@@ -38,6 +38,7 @@ def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
         settings = folder / "evenrank.toml"
         settings.write_text(
             f'cluster.url = "{url}"\nserver.port = {port}\nindices.{name}.group = "group"\n'
+            'log.path = "log"\n'
         )
         with listening([EVENRANK, "serve", "--config", settings], port, folder) as proxy:
             yield from measure(rng, name, port, psutil.Process(proxy.pid))
@@ -102,6 +103,14 @@ def costly_requests(rng: np.random.Generator, name: str) -> Iterator[tuple[str, 
     yield "10,000 arrays of 90,000 decimals", find, search({"script": script})
     words = "a " * (wire.MOST_PARSED_BYTES // 2 - 100)
     yield "4 MB of words", find, search({"match": {"id": words}})
+    syntax = {"simple_query_string": {"query": "a " + "()" * 4999, "fields": ["id"]}}
+    yield (
+        "400 query strings of 10,000 characters",
+        find,
+        search({"bool": {"should": [syntax] * 400}}),
+    )
+    one = {"id": 1, "score": 1, "group": "a|" * 2_000_000}
+    yield "a group of 4 MB", rerank, text({"candidates": [one]})
     page = text({"size": MAX_WINDOW})
     yield "a filtered page of 10,000 hits", f"{find}?pretty&filter_path=**._id,**.body", page
     yield "an `_msearch` of 10,000 searches", f"/{name}/_msearch", b'{}\n{"size":0}\n' * MAX_ITEMS
@@ -120,7 +129,7 @@ def meanwhile(sample: Callable[[], float], port: int, path: str, body: bytes) ->
                 pass
             status = answer.headers["X-Evenrank-Status"]
             is_as_meant = answer.status == 200 and "too_complex" not in status
-            if not (is_as_meant or body.startswith(b'{"wrong"')):
+            if not (is_as_meant or body.startswith(b'{"wrong"') or b"a|a|" in body[:100]):
                 raise RuntimeError(f"{path}: {answer.status} {status}")
 
     samples = []

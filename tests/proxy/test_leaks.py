@@ -1,5 +1,6 @@
 """A caller sees what their own search finds: no more, no less, and nothing of ours."""
 
+import gzip
 import json
 from base64 import b64encode
 
@@ -150,6 +151,15 @@ def test_an_index_in_the_body_is_refused_as_it_is_without_us(path, shim, jobs):
         answer = send(url, path, ndjson({"index": jobs}, {"query": Q}), headers=NDJSON)
     assert (answer.code, answer.raw) == (400, refusal)
     assert not any(jobs in request.path for request in shim.seen if request.method == "POST")
+
+
+def test_a_batch_that_passes_through_loses_our_keys(engine_url, shim, jobs):
+    lines = ndjson({"index": jobs}, {"query": Q, "ext": {"evenrank": {"draw": 1}, "ubi": {}}})
+    zipped = NDJSON | {"Content-Encoding": "gzip"}
+    with proxy_for(shim.url, {jobs: {"group": "gender"}}) as url:
+        shim.before = lambda request: b"match_none" in request.body and (403, b"{}")
+        [answer] = send(url, "/_msearch", gzip.compress(lines), headers=zipped).json["responses"]
+    assert answer["hits"] == send(engine_url, f"/{jobs}/_search", {"query": Q}).json["hits"]
 
 
 def test_a_misspelt_option_is_named(proxy, jobs):

@@ -15,7 +15,7 @@ from reranker.proxy.protocol import wire
 from reranker.proxy.protocol.body import SMALL_BYTES, check_size, off_loop, text_start
 from reranker.proxy.protocol.outcomes import Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.routes.searching import index_of, start, without_extension
+from reranker.proxy.routes.searching import index_of, start, text_without, without_extension
 from reranker.proxy.routes.single import is_of_concern, unpack, visit_of
 from reranker.proxy.search.run import Run
 from reranker.proxy.service import Service
@@ -88,6 +88,23 @@ async def read_batch(
             await _check_allowed(service, request, batch, items)
             return batch, items
     raise Skipped(reason)
+
+
+async def without_our_keys(request: web.BaseRequest, sent: bytes, limit: int) -> bytes | None:
+    """A batch that passes through, less what the engine would reject. None if it has no such."""
+    try:
+        text = await text_start(request, sent, limit)
+    except Skipped:
+        return None
+    if max(len(sent), len(text)) > limit or not await is_of_concern(text):
+        return None
+
+    def stripped() -> bytes:
+        lines = text.split(b"\n", 2 * MAX_ITEMS + 1)
+        return b"\n".join(text_without(line, "evenrank", "ubi") for line in lines)
+
+    plain = await off_loop(len(text), stripped)
+    return plain if plain != text else None
 
 
 async def prepare(service: Service, batch: Visit, item: Item) -> str | None:

@@ -20,7 +20,14 @@ from reranker.proxy.protocol import wire
 from reranker.proxy.protocol.body import off_loop, read_start
 from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.routes.batch import LAYOUT, Item, ItemStatus, prepare, read_batch
+from reranker.proxy.routes.batch import (
+    LAYOUT,
+    Item,
+    ItemStatus,
+    prepare,
+    read_batch,
+    without_our_keys,
+)
 from reranker.proxy.routes.filter_path import filtered
 from reranker.proxy.routes.relay import relay
 from reranker.proxy.routes.responses import begin_stream, cut_on_fault, respond, write
@@ -57,7 +64,9 @@ async def multi_search(
     try:
         batch, items = await read_batch(service, request, route, sent)
     except Skipped as skipped:
-        return await relay(service.upstream, request, body=sent, status=skipped.header)
+        plain = await without_our_keys(request, sent, service.most_search_bytes)
+        upstream, status = service.upstream, skipped.header
+        return await relay(upstream, request, body=plain or sent, status=status, as_sent=not plain)
     answer = _MultiAnswer(service, request, batch, deque(items), started)
     items.clear()  # so that each item is freed once it is answered
     try:

@@ -23,14 +23,15 @@ async def relay(
     *,
     body: bytes | None = None,
     status: str | None = None,
+    as_sent: bool = True,
 ) -> web.StreamResponse:
-    """`body` is what was already read of the request's body, if any was."""
+    """`body` is what was already read of the request's body; or, if not `as_sent`, a new one."""
     is_read = _is_read(request)
     content = await _content(upstream, request, body, is_read) if request.body_exists else None
     answer = await upstream.open(
         request.method,
         request.rel_url.raw_path_qs,
-        caller_headers(request),
+        caller_headers(request, *(() if as_sent else ("Content-Length", "Content-Encoding"))),
         content,
         read_only=is_read and not isinstance(content, AsyncIterator),
     )

@@ -77,10 +77,10 @@ def engines_answer(run: Run, outcome: NotReranked, reply: Reply, seconds: float)
     return outcome.header, with_extensions(response, visit.query_id, **ours)
 
 
-def without_extension(body: dict[str, Any], name: str) -> bytes:
-    """The text of a search, less a key of `ext` that the engine would reject."""
+def without_extension(body: dict[str, Any], *names: str) -> bytes:
+    """The text of a search, less keys of `ext` that the engine would reject."""
     if isinstance(body.get("ext"), dict):
-        body = {**body, "ext": {key: value for key, value in body["ext"].items() if key != name}}
+        body = {**body, "ext": {k: v for k, v in body["ext"].items() if k not in names}}
     return write_object(body)
 
 
@@ -94,14 +94,14 @@ async def pass_on(
     reply = await send(bodies)
     if reply.code != 400:
         return reply, False
-    plain = [await off_loop(len(body), _without_ubi, body) for body in bodies]
+    plain = [await off_loop(len(body), text_without, body, "ubi") for body in bodies]
     return (reply, False) if plain == bodies else (await send(plain), True)
 
 
-def _without_ubi(text: bytes) -> bytes:
+def text_without(text: bytes, *names: str) -> bytes:
     with suppress(Skipped, Refused):  # what we cannot read is for the engine to judge
-        if b'"ubi"' in text:
-            return without_extension(parse_object(text), "ubi")
+        if any(f'"{name}"'.encode() in text for name in names):
+            return without_extension(parse_object(text), *names)
     return text
 
 

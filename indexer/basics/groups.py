@@ -11,11 +11,12 @@ from indexer.errors import EvenrankError
 SEVERAL = "|"  # between the groups of one document
 MAX_REMEMBERED = 50_000  # groups, in a process that runs for long
 MAX_MERGES_SHOWN = 10
-# Digits among letters of both cases, as in aB3: an id, in which case matters. Tier1 is a word.
-_ID = re.compile(
-    r"(?<![^\W_])(?![0-9]*[A-Z][a-z]{2,}[0-9]*(?![^\W_]))"
-    r"(?=[A-Za-z]*[0-9])(?=[0-9A-Z]*[a-z])(?=[0-9a-z]*[A-Z])([0-9A-Za-z]+)(?![^\W_])"
-)
+# Digits among letters of both cases, as in aB3, make an id, in which case matters. Capitalised
+# words with numbers do not: Tier1, iPhone15, Deals4U.
+_WORDS = r"[0-9]*[a-z]?(?:[A-Z][a-z]{2,}[0-9]*)+[A-Z]?"
+_START, _END = r"(?<![^\W_])", r"(?![^\W_])"
+_MIXED = r"(?=[A-Za-z]*[0-9])(?=[0-9A-Z]*[a-z])(?=[0-9a-z]*[A-Z])"
+_ID = re.compile(f"{_START}{_MIXED}(?!{_WORDS}{_END})([0-9A-Za-z]+){_END}")
 # A dataframe saves the code 1 as 1.0 once its column has a blank.
 _WHOLE_DECIMAL = re.compile(r"-?\d+\.0")
 _NUMBER = re.compile(r"[-+]?(\d+|\d*[.,]\d+)(e-\d+)?", re.IGNORECASE)

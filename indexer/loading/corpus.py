@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from indexer.basics.fields import id_column, id_text, value_at
-from indexer.basics.groups import check_categories, folded, group_key, group_names, holds_id
+from indexer.basics.groups import check_categories, group_names, holds_id
 from indexer.errors import EvenrankError, did_you_mean
 from indexer.formats.json_files import to_json
 from indexer.formats.reader import open_file
@@ -21,7 +21,7 @@ from indexer.loading.mapping import TYPED, Json
 from indexer.loading.survey import Survey
 
 SURVEY_DOCUMENTS = 1000
-SAMPLED_GROUPS = 20_000  # of each field, to tell whether they are measurements, words or ids
+SAMPLED_GROUPS = 100  # enough values to tell measurements from categories
 MAX_ID_BYTES = 512  # a longer one makes the engine refuse the whole batch
 
 
@@ -45,6 +45,7 @@ class InputFiles:
         self.has_given_ids = False
         self.ids_are_verbatim = True  # every `_id` is exactly the text of its id field
         self.size = 0
+        self.groups_with_ids: dict[str, str] = {}  # each with one of its ids
         self._group_samples: dict[str, set[str]] = {group: set() for group in groups}
         marks = {source.decimal_mark for source, _ in self._sources} - {None}
         survey = Survey(closed, "either" if len(marks) > 1 else next(iter(marks), None))
@@ -61,13 +62,6 @@ class InputFiles:
                 check_categories(sorted(sample), f"{self._names}: the group field {group!r}")
             except EvenrankError as error:
                 raise EvenrankError(f"{error} To index the field, leave out --group.") from None
-
-    def holds_ids(self, group: str) -> bool:
-        """Whether a group field must keep its case: most names are ids, or two would merge."""
-        names = self._group_samples[group]
-        ids = sum(map(holds_id, names))
-        would_merge = ids and len(set(map(folded, names))) < len(set(map(group_key, names)))
-        return bool(would_merge or 2 * ids > len(names))
 
     def require(self, path: str, role: str) -> None:
         """Refuse a field that no document fills: it is far more often a slip than the truth."""
@@ -130,11 +124,13 @@ class InputFiles:
 
     def _note_groups(self, batch: list[FileRecord]) -> None:
         for group, sample in self._group_samples.items():
+            values = [value_at(record.document, group) for record in batch]
+            texts = {value for value in values if type(value) is str}
+            names = group_names([*texts, *(value for value in values if type(value) is not str)])
             if len(sample) < SAMPLED_GROUPS:
-                values = [value_at(record.document, group) for record in batch]
-                texts = {value for value in values if type(value) is str}
-                others = [value for value in values if type(value) is not str]
-                sample.update(group_names([*texts, *others]))
+                sample.update(names)
+            if ids := list(filter(holds_id, names)):
+                self.groups_with_ids.setdefault(group, min(ids))
 
     def _note_ids(self, batch: list[FileRecord]) -> None:
         self.has_given_ids |= any(record.given_id is not None for record in batch)

@@ -197,14 +197,12 @@ class _Indexing:
         self, given: Json, corpus: InputFiles, analyzer: str | None, normalizer: str | None
     ) -> Json:
         groups: dict[str, str | None] = dict.fromkeys(self.groups, normalizer)
-        for group in filter(corpus.holds_ids, self.groups):
+        for group, example in corpus.groups_with_ids.items():
             groups[group] = None
+            effect = "searches on it tell letter cases apart."
             if mapper.mapped_fields(given).get(group, {}).get("normalizer"):
-                log.warning(
-                    "%r holds ids, but its normalizer may merge those that differ only in letter "
-                    "case. To keep them apart, index all documents again without it or --append.",
-                    group,
-                )
+                effect = "its normalizer may merge some. Build the index again without it."
+            log.warning("%r holds ids such as %r, so %s", group, example, effect)
         return mapper.complete(
             given, corpus.fields, groups=groups, id_field=corpus.id_field, analyzer=analyzer
         )

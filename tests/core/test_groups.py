@@ -18,6 +18,8 @@ from reranker.core.groups import JOINER, groups_of
         ["Female", " female", "FEMALE"],
         ["Tier1", "tier1", "TIER1"],
         ["EU-West-1", "eu-west-1"],
+        ["Deals4U", "deals4u"],
+        ["iPhone15", "IPHONE15"],
         ["eBay", "Ebay"],
         ["A2X9K3", "a2x9k3"],
         ["7Eleven", "7ELEVEN"],

@@ -158,7 +158,7 @@ class Search:
                 trust = 1 + 2 / np.sqrt(np.count_nonzero(gaps))
                 closed = (1 - gaps / last_gaps).clip(1 / trust, 1 + trust)
             gains = np.where((gaps != 0) & (last_gaps != 0), gains / closed, gains)
-            stepped = (amounts + gains * gaps).round(6).clip(lowest, MAX_GAMMA)
+            stepped = (amounts + gains * gaps).clip(lowest, MAX_GAMMA)
             if (stepped == amounts).all():
                 break
             amounts, last_gaps = stepped, gaps

@@ -91,6 +91,16 @@ def test_a_lift_does_only_what_the_penalty_cannot(fresh):
     assert "unfair to the 20% of rows" in str(withheld.report_)
 
 
+def test_stand_ins_give_way_first_and_a_lift_follows_in_few_fits(caplog):
+    caplog.set_level("INFO")
+    table = by_gender(candidates(800, seed=0, bias=1.5, gap=1))
+    fitted, plain = DELTR().fit(table).report_, DELTR(gamma=0).fit(table).report_
+    assert fitted.penalised == tuple(fitted.favours) == ("female",)
+    assert fitted.weights["club"] < plain.weights["club"] / 2
+    assert fitted.chosen.ratios["female"] == pytest.approx(0.99, abs=0.01)
+    assert 0 < caplog.text.count("Tried a penalty") <= 7
+
+
 def test_a_penalty_that_only_adds_noise_is_not_taken():
     table = candidates(400, seed=0, bias=0, gap=1)
     table = by_gender(table).assign(career_break=table["states_it"], club=table["graduated"])

@@ -41,7 +41,8 @@ class LinearLearner:
         self._sample = self._blocks.apply(_held_out_rows, self._folds)
         self.held_out = Judgments.join(self._sample.collect(attrgetter("judgments")))
         self._queries, self._sample_queries = len(summary.keys), len(self.held_out.offsets) - 1
-        self._weights = np.zeros(len(self._means))  # the latest, from which the next fit starts
+        # The latest weights, from which the next fit starts.
+        self._weights = self._sample_weights = np.zeros(len(self._means))
         with _one_blas_thread():
             listnet, penalty = np.sum(self._sample.collect(_curvatures), 0) / self._sample_queries
             self._descent = Descent(listnet + 2 * RIDGE * np.eye(len(listnet)), gamma * penalty)
@@ -49,31 +50,40 @@ class LinearLearner:
     def fit(self, costs: Floats) -> Fit:
         """Exposure is taken on every row: top ranks are noisy, and a few weights do not overfit."""
         blocks, by_fold = self._blocks.apply(_with_costs, costs), []
-        if self._queries > 5 * self._sample_queries:  # a sample finds the way at little cost
-            sample = self._sample.apply(_with_costs, costs)
-            self._descend(sample, self._sample_queries, NO_FOLD, HELD_OUT_TOLERANCE)
+        if self._queries > 5 * self._sample_queries:
+            # A sample shows at little cost how the new costs move the weights.
+            sample, old = self._sample.apply(_with_costs, costs), self._sample_weights
+            self._sample_weights = self._descend(sample, self._sample_queries, NO_FOLD, old)
+            self._weights = self._weights + self._sample_weights - old
         for fold in range(self._folds):
-            by_fold.append(self._descend(blocks, self._queries, fold, HELD_OUT_TOLERANCE))
+            self._weights = self._descend(blocks, self._queries, fold, self._weights)
+            by_fold.append(self._weights)
         scored = self._blocks.apply(_scored, by_fold)
         held_out = np.concatenate(scored.collect(_held_out_scores, self._folds))
         return Fit(held_out, scored, partial(self._finish, costs, by_fold[0]))
 
     def _finish(self, costs: Floats, start: Floats) -> Scorer:
-        self._weights, blocks = start, self._blocks.apply(_with_costs, costs)
-        weights = self._descend(blocks, self._queries, NO_FOLD, TOLERANCE)
+        blocks = self._blocks.apply(_with_costs, costs)
+        weights = self._descend(blocks, self._queries, NO_FOLD, start, TOLERANCE)
         weights = np.where(self._varies, weights, 0)  # rounding leaves a trace
         means, scales = self._means.tolist(), self._scales.tolist()
         return Scorer(Linear(tuple(weights.tolist()), tuple(means), tuple(scales)))
 
-    def _descend(self, blocks: Parts[Block], queries: int, fold: int, tolerance: float) -> Floats:
+    def _descend(
+        self,
+        blocks: Parts[Block],
+        queries: int,
+        fold: int,
+        start: Floats,
+        tolerance: float = HELD_OUT_TOLERANCE,
+    ) -> Floats:
         def mean_loss(weights: Floats) -> tuple[float, Floats]:
             losses, gradients = zip(*blocks.collect(_loss, weights, self._gamma, fold), strict=True)
             loss = float(sum(losses) / queries + RIDGE * (weights @ weights))
             return loss, sum(gradients) / queries + 2 * RIDGE * weights
 
         with _one_blas_thread():
-            self._weights = self._descent.run(mean_loss, self._weights, tolerance)
-        return self._weights
+            return self._descent.run(mean_loss, start, tolerance)
 
 
 def _block(lists: Lists, encoding: Encoding, means: Floats, scales: Floats) -> Block:

@@ -18,12 +18,12 @@ RUN apt-get update \
 
 WORKDIR /source
 COPY . .
-# Serving and indexing need none of the libraries for tables, training or engines.
+# Serving and indexing read files with Arrow, and need no library for training or engines.
 RUN python -m venv /opt/evenrank \
     && /opt/evenrank/bin/pip install --no-cache-dir --constraint constraints.txt '.[aws]' \
     && /opt/evenrank/bin/python docker/precompile.py \
     && /opt/evenrank/bin/pip uninstall --yes \
-        docker lightgbm pandas py-rattler pyarrow scipy setuptools pip \
+        docker duckdb lightgbm pandas py-rattler scipy setuptools pip \
     && rm -rf /opt/evenrank/lib/python*/site-packages/*/tests \
         /opt/evenrank/lib/python*/site-packages/*/*/tests
 

@@ -47,8 +47,9 @@ for (def g : params.groups) {
   Set names = new HashSet();
   for (def value : doc[doc.containsKey(g.field + '.keyword') ? g.field + '.keyword' : g.field]) {
     for (String part : value.toString().splitOnToken('|')) {
-      String name = part.trim().toLowerCase(Locale.ROOT);
+      String name = part.trim();
       while (name.contains('  ')) { name = name.replace('  ', ' '); }
+      if (!g.spellings.containsKey(name)) { name = name.toLowerCase(Locale.ROOT); }
       if (name != '') { names.add(g.spellings.getOrDefault(name, name)); }
     }
   }
@@ -224,8 +225,9 @@ def _group_parameters(
     spellings = {
         spelling: key
         for group, key in zip(inputs.groups, keys, strict=True)
-        for spelling in (group.lower(), f"{key}.0")  # a numeric field gives the code 1 as 1.0
-        if spelling != key and group_key(spelling) == key
+        # An id matches only as it is written. A numeric field gives the code 1 as 1.0.
+        for spelling in (group, group.lower(), f"{key}.0")
+        if group_key(spelling) == key
     }
     return {
         "field": group_fields[inputs.attribute],

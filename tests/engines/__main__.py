@@ -16,8 +16,8 @@ JAVA = "tests/engines/test_java_clients.py"
 # What sends the engine requests of its own kind. The rest of the suite tests only our side.
 SEARCHING = [
     f"tests/proxy/test_{name}.py"
-    for name in ("differential", "cases", "leaks", "paging", "walks", "setups", "log", "readiness")
-]
+    for name in ("differential", "setups", "cases", "leaks", "readiness", "paging", "walks")
+] + ["tests/proxy/test_generated_walks.py", "tests/proxy/test_lost_hits.py"]
 READING = ["tests/retrieval", "tests/training/test_export.py"]
 PLUGINS = ["opensearch-knn", "neural-search", "opensearch-security"]
 
@@ -26,7 +26,7 @@ ENGINES = {
     "opensearch-2": (OpenSearch("2.19.1", PLUGINS), [VECTORS, ROLES, JAVA, *SEARCHING, *READING]),
     "elasticsearch-8.19": (
         Elasticsearch("8.19.21"),
-        [VECTORS, JAVA, *SEARCHING, *READING, "tests/indexer"],
+        [VECTORS, JAVA, *SEARCHING, *READING, "tests/indexer", "tests/proxy/test_log.py"],
     ),
     "elasticsearch-8.19-secured": (Elasticsearch("8.19.21", secured=True), [ROLES]),
     "elasticsearch-8.14": (Elasticsearch("8.14.3"), [VECTORS]),

@@ -6,10 +6,10 @@ import pytest
 
 # By module or plugin: pieces of the ids of the tests that need it.
 NEEDED_BY = {
-    "lang-painless": ["script fields", "test_export.py"],
-    "lang-mustache": ["template", "test_each_record_says_what_was_shown_and_where"],
+    "lang-painless": ["script fields", "test_export.py", "test_a_field_that_the_search_defines"],
+    "lang-mustache": ["template"],
     "search-pipeline-common": ["no pipeline", "test_a_default_pipeline_chooses"],
-    "mapper-extras": ["test_ranges.py", "flat object"],
+    "mapper-extras": ["scaled_float", "flat object"],
     "analysis-common": [
         "test_append_upserts_by_the_same_id",
         "test_a_spreadsheet_gets_types",

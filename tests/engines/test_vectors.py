@@ -22,6 +22,8 @@ FUSIONS = {
     "by rank": {"score-ranker-processor": {"combination": {"technique": "rrf"}}},
 }
 RESCORES = [{"window_size": size, "query": {"rescore_query": NORTH}} for size in (50, 30)]
+DISPLAY = {"highlight": {"fields": {"title": {}}}, "_source": {"excludes": ["v"]}}
+PARITY = {"group": "gender", "window": WINDOW, "constraint": "demographic_parity"}
 DRAWN = {"ext": {"evenrank": {"draw": 1}}}
 
 
@@ -49,6 +51,8 @@ NEEDS = {
         "k-NN": {"query": NEAREST},
         "filtered k-NN": {"query": NORTHERN},
         "k-NN beside text": {"query": {"bool": {"should": [NEAREST, Q]}}},
+        "k-NN on display": {"query": {"bool": {"should": [NEAREST, Q]}}, **DISPLAY},
+        "k-NN that ties": {"query": {"constant_score": {"filter": NEAREST}}},
         "k-NN by distance": {"query": {"knn": {"v": {"vector": VECTOR, "max_distance": 0.1}}}},
     },
     "opensearch-neural-search": hybrids("normalised") | hybrids("by rank"),
@@ -63,6 +67,13 @@ NEEDS = {
         "standard retriever": standard(query=Q, filter=[NORTH], min_score=0.3),
         "standard retriever that only filters": standard(filter=NORTH),
         "standard retriever of a knn query": standard(query={"knn": KNN}),
+    },
+    (8, 15): {
+        "knn query with k": {"query": {"knn": {**KNN, "k": 30, "filter": NORTH}}},
+        "knn query on display": {
+            "query": {"dis_max": {"queries": [{"knn": {**KNN, "k": 30}}, Q]}},
+            **DISPLAY,
+        },
     },
     (8, 18): {"rescorer": {"retriever": {"rescorer": {**standard(query=Q), "rescore": RESCORES}}}},
 }
@@ -94,17 +105,16 @@ def index(engine, client, new_index_name):
     return name
 
 
-@pytest.fixture(scope="module", params=["version known", "version withheld"])
+@pytest.fixture(scope="module", params=["version known", "version withheld, and top-ups"])
 def proxy(request, engine, engine_url, index):
     """Elastic's minimal server has no `GET /`, so the shim gives its version as a full one does."""
-    version = json.dumps({"version": {"number": ".".join(map(str, engine.version))}}).encode()
-    answer = (200, version) if request.param == "version known" else (403, b"{}")
-    if engine.is_opensearch and request.param == "version withheld":
-        pytest.skip("nothing here depends on OpenSearch's version")
-    settings = {"group": "gender", "window": WINDOW, "constraint": "demographic_parity"}
+    version = {"number": ".".join(map(str, engine.version))}
+    version |= {"distribution": "opensearch"} if engine.is_opensearch else {}
+    answer, settings = (200, json.dumps({"version": version}).encode()), PARITY
+    if request.param != "version known":
+        answer, settings = (403, b"{}"), PARITY | {"key": "sku", "shares": "matches"}
     with shim_for(engine_url) as shim:
-        if not engine.is_opensearch:
-            shim.before = lambda request: request.path == "/" and answer
+        shim.before = lambda request: request.path == "/" and answer
         with proxy_for(shim.url, {index: settings}) as url:
             yield url
 
@@ -147,14 +157,15 @@ def test_a_walk_shows_the_engines_hits_once_each(name, engine, engine_url, proxy
 
 
 @pytest.mark.parametrize("name", ["k-NN", "deep hybrid by rank", "filtered knn"])
-def test_groups_get_even_exposure(name, engine, proxy, index):
+def test_groups_get_even_exposure(name, engine, engine_url, index):
     need, body = SEARCHES[name]
     require(engine, need)
     seen = {"group-f": [], "group-m": [], None: []}
-    for draw in range(60):
-        drawn = {**body, "size": WINDOW, "ext": {"evenrank": {"draw": draw}}}
-        for rank, hit in enumerate(send(proxy, f"/{index}/_search", drawn).hits, 1):
-            seen[hit["_source"]["gender"]].append(1 / math.log2(1 + rank) if rank <= 10 else 0)
+    with proxy_for(engine_url, {index: PARITY}) as url:
+        for draw in range(100):
+            drawn = {**body, "size": WINDOW, "ext": {"evenrank": {"draw": draw}}}
+            for rank, hit in enumerate(send(url, f"/{index}/_search", drawn).hits, 1):
+                seen[hit["_source"]["gender"]].append(1 / math.log2(1 + rank) if rank <= 10 else 0)
     assert mean(seen["group-f"]) == pytest.approx(mean(seen["group-m"]), rel=0.1)
 
 

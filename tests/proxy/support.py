@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from reranker.config import parse_settings
 from reranker.proxy import running
+from tests.engines.modules import Engine
 
 
 @dataclass
@@ -67,7 +68,7 @@ def routing_apart_from(routing, client, index):
 
 def point_in_time(client, index):
     """The `pit` of a search's body."""
-    is_opensearch = client.info()["version"].get("distribution") == "opensearch"
+    is_opensearch = Engine.of(client).is_opensearch
     path = f"/{index}/{'_search/point_in_time' if is_opensearch else '_pit'}"
     opened = client.transport.perform_request("POST", path, params={"keep_alive": "10s"})
     return {"id": opened.get("pit_id") or opened["id"], "keep_alive": "10s"}

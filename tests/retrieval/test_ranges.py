@@ -33,10 +33,12 @@ SPELLINGS = ["Female", "Female", "female", " FEMALE ", "male|female", "male", "Ã
 
 
 @pytest.fixture(scope="module")
-def index(client, new_index_name):
+def index(client, engine, new_index_name):
     name = new_index_name()
     properties = {kind: {"type": kind, **more} for kind, more in NUMBER_TYPES.items()}
     properties |= {"listed": {"type": "date"}, "g": {"type": "keyword"}, "code": {"type": "float"}}
+    if "mapper-extras" not in engine.parts:
+        del properties["scaled_float"]
     client.indices.create(index=name, body={"mappings": {"properties": properties}})
     lines = []
     for at, date in enumerate(DATES):

@@ -34,6 +34,11 @@ _PLAIN_LEAVES = (
     | {"geo_distance", "geo_bounding_box", "geo_polygon", "geo_shape"}
     | {"span_term", "span_near", "span_or", "span_first", "span_not", "span_multi"}
 )
+_KNN_OPTIONS = frozenset(
+    {"k", "filter", "boost", "_name"}
+    | {"vector", "max_distance", "min_score", "method_parameters", "rescore"}  # OpenSearch's
+    | {"field", "query_vector", "num_candidates", "similarity"}  # Elasticsearch's
+)
 _HAVE_A_QUERY = _FULL_TEXT | {"semantic", "sparse_vector", "rrf", "linear"}
 _TEXT_FOR_A_MODEL = ("query_text", "model_text", "inference_text")
 _NOT_WHAT_WAS_ASKED = ("must_not", "negative", "functions", "inner_hits")
@@ -69,7 +74,7 @@ def is_plain(query: object) -> bool:
     if not isinstance(query, dict):
         return query is None
     for kind, clause in query.items():
-        if kind in _PLAIN_LEAVES:
+        if kind in _PLAIN_LEAVES or (kind == "knn" and _is_plain_knn(clause)):
             continue
         if kind not in _COMPOUNDS or not isinstance(clause, dict):
             return False
@@ -79,6 +84,18 @@ def is_plain(query: object) -> bool:
         if not is_plain(children):
             return False
     return True
+
+
+def _is_plain_knn(clause: Any) -> bool:
+    """Whether it brings its own vector, and says how many neighbours it wants."""
+    if isinstance(clause, dict) and len(clause) == 1:  # OpenSearch names the field first
+        [clause] = clause.values()
+    return (
+        isinstance(clause, dict)
+        and clause.keys() <= _KNN_OPTIONS
+        and not clause.keys().isdisjoint(("k", "max_distance", "min_score"))
+        and is_plain(clause.get("filter"))
+    )
 
 
 def clauses_in(node: object) -> Iterator[tuple[str, Any]]:

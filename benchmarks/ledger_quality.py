@@ -56,7 +56,7 @@ class Case:
         return many if self.has_many else {"constraint": "demographic_parity"}
 
     def judge(self, pages: np.ndarray) -> Outcome:
-        return judge(self.market, self.traffic, pages, by_merit=self.has_many)
+        return judge(self.market, self.traffic, pages, by_merit=self.has_many, due="all_hits")
 
     def lost(self, outcome: Outcome) -> float:
         return self.judge(sorted_pages(self.traffic)).ndcg - outcome.ndcg
@@ -206,7 +206,7 @@ def hindsight(case: Case, rng: np.random.Generator) -> np.ndarray:
 def best_fairco(case: Case) -> tuple[float, np.ndarray]:
     """The cheapest λ that meets the goal, or else the fairest. Such hindsight flatters FairCo."""
     market, tried = case.market, []
-    parts = claim_parts(market, case.has_many)
+    parts = claim_parts(market, case.has_many, "all_hits")
     for gain in LAMBDAS:
         pages = fairco(market.utilities, market.groups, parts, case.traffic, gain)
         outcome = case.judge(pages)
@@ -218,7 +218,7 @@ def rows(case: Case, rng: np.random.Generator) -> Iterator[str]:
     market, traffic = case.market, case.traffic
     yield case.row("Sorted", sorted_pages(traffic))
     if not case.has_many:
-        each = pages_fair_in_each_search(market, traffic, FairExposure(), rng)
+        each = pages_fair_in_each_search(market, traffic, FairExposure("demographic_parity"), rng)
         yield case.row("Fair in each search", each)
     gain, pages = best_fairco(case)
     yield case.row(f"FairCo, λ = {gain:.0e}", pages)

@@ -137,6 +137,7 @@ class IndexSettings(PolicyDescription, kw_only=True):
     split: dict[str, Annotated[float, Meta(ge=0, le=1)]] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        PolicyDescription.__post_init__(self)
         if self.query is not None:
             parse_feature("query", self.query)
         for name, definition in self.features.items():
@@ -203,8 +204,12 @@ def load_settings(path: str | Path | None = None) -> Settings:
         raise EvenrankError(f"{path}: {error}") from error
 
 
-def parse_settings(tables: dict[str, Any], folder: Path = Path()) -> Settings:
-    """Check settings that are given as a dictionary, shaped like the file."""
+def parse_settings(tables: dict[str, Any], folder: Path | None = None) -> Settings:
+    """Check settings that are given as a dictionary, shaped like the file.
+
+    With no `folder` and no [ledger], the books last only while the proxy runs.
+    """
+    books, folder = folder and folder / "ledger", folder or Path()
     settings = _section(tables, Settings, "", folder)
     for index in settings.indices.values():
         for policy in index.every_policy.values():
@@ -212,7 +217,7 @@ def parse_settings(tables: dict[str, Any], folder: Path = Path()) -> Settings:
             if isinstance(policy.groups_from, str):
                 policy.groups_from = str(folder / Path(policy.groups_from).expanduser())
     if not (settings.ledger.path or settings.ledger.url):
-        settings.ledger.path = folder / "ledger"
+        settings.ledger.path = books
     return settings
 
 

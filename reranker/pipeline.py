@@ -5,15 +5,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
+from indexer.basics.groups import groups_in
 from indexer.errors import EvenrankError
 from reranker.core.candidates import Candidates
-from reranker.core.distribution import Floats, Indices, RankingDistribution
+from reranker.core.distribution import Drawn, Floats, Indices, RankingDistribution, seed_point
+from reranker.core.dues import settle_dues
 from reranker.core.groups import check_protected
 from reranker.core.measures import rank_order, top_rows
 from reranker.core.order import check_table_order
@@ -22,6 +23,7 @@ from reranker.fairness import FairExposure, Policy, make_policy
 from reranker.fairness.policies.base import QueryPolicy
 from reranker.features import ENGINE_SCORE
 from reranker.ledger import ExposureLedger
+from reranker.ledger.small_groups import SmallGroupBooks, SmallGroups
 from reranker.models import Model
 
 if TYPE_CHECKING:
@@ -37,11 +39,12 @@ _SORT = QueryPolicy()
 def build_policy(description: PolicyDescription) -> Policy | None:
     """The policy that settings or a command describe: None, one for each search, or a ledger."""
     options = description.options
-    options.pop("scope", None)
-    options.pop("due", None)
+    if description.constraint == "none" and description.max_per_page:
+        return QueryPolicy(description.attention, options["depth"], None, description.max_per_page)
     if description.scope == "query" or description.constraint == "none":
         return make_policy(**options)
-    del options["alpha"]
+    del options["scope"], options["alpha"]
+    options["newcomers"] = description.newcomers and description.newcomers.impressions
     return ExposureLedger(**options)
 
 
@@ -61,9 +64,25 @@ class Windows:
 
     def __iter__(self) -> Iterator[tuple[Floats, dict[str, Sequence[Any]]]]:
         """The arguments of `Policy.solve` for each search."""
-        utilities, groups = self.utilities, self.groups.items()
-        for start, end in pairwise(self.offsets.tolist()):
-            yield utilities[start:end], {name: values[start:end] for name, values in groups}
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, search: int) -> tuple[Floats, dict[str, Sequence[Any]]]:
+        span = self.span(search)
+        return self.utilities[span], {name: values[span] for name, values in self.groups.items()}
+
+    def span(self, search: int) -> slice:
+        return slice(self.offsets[search], self.offsets[search + 1])
+
+    @property
+    def group_counts(self) -> dict[str, int]:
+        return {name: len(groups_in(list(set(values)))) for name, values in self.groups.items()}
+
+    def seeds(self, random_state: RandomState) -> NDArray[np.uint64]:
+        """One for each search, from its name and not from its place in the table."""
+        from pandas.util import hash_array
+
+        seed = np.random.default_rng(random_state).integers(2**64, dtype=np.uint64)
+        return np.asarray(hash_array(self.names, categorize=False) ^ seed)
 
 
 @dataclass
@@ -74,6 +93,7 @@ class Draws:
     attention: Floats  # by rank
     statuses: Counter[str]
     over_max_cost: int = 0  # "closest" for that reason
+    left_to_traffic: int = 0  # searches with a small group
     missing_groups: Counter[str] = field(default_factory=Counter)  # have a share, but no document
 
 
@@ -97,7 +117,8 @@ class Reranker:
     Args:
         model: scores documents from their features. Without one, their own scores stand.
         policy: a `FairExposure`, `FairStar` or `ExposureLedger`. Without one, documents are
-            sorted. A ledger books every search that it orders, in the table's order.
+            sorted. A ledger books every search that it orders, in the table's order. Under
+            `proportional`, each table gets a ledger of its own for the small groups.
     """
 
     def __new__(cls, model: Any = None, policy: Any = None, **_: Any) -> "Reranker":
@@ -143,7 +164,7 @@ class Reranker:
             _, utilities = self.utilities(candidates)
         options: dict[str, Any] = {"pinned": candidates.pinned, "tiers": candidates.tiers}
         if self._needs_ids:
-            options["ids"] = candidates.ids
+            options |= {"ids": candidates.ids, "new": candidates.new}
         return (self.policy or _SORT).solve(utilities, candidates.groups, shares, **options)
 
     def is_quick(self, candidates: Candidates) -> bool:
@@ -154,7 +175,10 @@ class Reranker:
     def plans(self, frame: "AnyFrame") -> Iterator[tuple[Indices, RankingDistribution]]:
         """For each search, (rows, plan): the plan's document i is `frame.iloc[rows[i]]`."""
         windows = self.windows(frame)
-        for span, plan in self._plans(windows):
+        planned = self._plans(windows, windows.seeds(0))
+        if _is_proportional(self.policy):
+            planned = iter(sorted(planned, key=lambda one: one[0].start))
+        for span, plan, _ in planned:
             yield windows.rows[span], plan
 
     def transform(self, frame: "AnyFrame", random_state: RandomState = None) -> "pd.DataFrame":
@@ -163,7 +187,7 @@ class Reranker:
         Args:
             frame: has `qid`, `docno`, the groups, and the model's features or a `score`.
             random_state: a search's draw depends on this and on its `qid`, not on the order of
-                rows or on other searches.
+                rows. Other searches matter only through a ledger.
 
         Returns:
             The rows in their new order, with a new `rank` from 0 and a `score` that falls with
@@ -173,10 +197,7 @@ class Reranker:
 
     def rerank(self, windows: Windows, random_state: RandomState = None) -> Reranked:
         """What `transform` does, with its statuses and its cost."""
-        from pandas.util import hash_array
-
-        seed = np.random.default_rng(random_state).integers(2**64, dtype=np.uint64)
-        draws = self._draw(windows, hash_array(windows.names, categorize=False) ^ seed)
+        draws = self._draw(windows, windows.seeds(random_state))
         _, searches, ranks = top_rows(windows.offsets, None)
         drawn = windows.offsets[searches] + draws.orders
 
@@ -227,36 +248,45 @@ class Reranker:
             ranks = top_rows(windows.offsets, None)[2]
             attention = position_weights(None, ranks.max(initial=0) + 1)
             return Draws(ranks, attention, Counter(already_fair=len(windows)))
-        if isinstance(self.policy, FairExposure):
-            whole = self.policy.draw_all(windows.utilities, windows.groups, windows.offsets, seeds)
-            if whole is not None:
-                orders, attention, statuses, over_max_cost = whole
-                return Draws(orders, attention, Counter(statuses), over_max_cost)
-
         draws = Draws(np.zeros(len(windows.rows), np.int64), np.zeros(0), Counter())
-        for (span, plan), seed in zip(self._plans(windows), seeds.tolist(), strict=True):
-            draws.orders[span] = plan.draw(seed)[0]
+        for span, plan, drawn in self._plans(windows, seeds):
+            draws.orders[span] = drawn.order
             draws.attention = max(draws.attention, plan.attention, key=len)
-            draws.statuses[plan.status] += 1
-            draws.over_max_cost += plan.reason == "max_cost"
-            if plan.missing_groups:
-                draws.missing_groups.update(plan.missing_groups)
+            draws.statuses[drawn.status] += 1
+            draws.over_max_cost += drawn.reason == "max_cost"
+            draws.missing_groups.update(plan.missing_groups)
+            draws.left_to_traffic += bool(plan.left_to_traffic)
         return draws
 
-    def _plans(self, windows: Windows) -> Iterator[tuple[slice, RankingDistribution]]:
-        """Where each search lies in `windows.rows`, and its plan."""
-        policy = self.policy or _SORT
+    def _plans(
+        self, windows: Windows, seeds: NDArray[np.uint64]
+    ) -> Iterator[tuple[slice, RankingDistribution, Drawn]]:
+        """Where each search lies in `windows.rows`, its plan, and the draw of its seed."""
+        policy, searches = self.policy or _SORT, np.arange(len(windows))
+        if isinstance(policy, ExposureLedger):
+            policy.terms.group_counts = windows.group_counts
+        elif _is_proportional(policy):
+            policy = policy.with_books(due=settle_dues(policy.due, windows.group_counts))
+            # Shuffled, so that the small groups' prices owe nothing to how the table is sorted.
+            searches = seeds.argsort(kind="stable")
         ids = windows.table["docno"].take(windows.rows).tolist() if self._needs_ids else None
-        options: dict[str, Any] = {}
-        for search, (utilities, groups) in enumerate(windows):
-            span = slice(windows.offsets[search], windows.offsets[search + 1])
-            if ids is not None:
-                options["ids"] = ids[span]
+        books = SmallGroupBooks()
+        for search in searches.tolist():
+            span, point = windows.span(search), seed_point(int(seeds[search]))
+            options: dict[str, Any] = {} if ids is None else {"ids": ids[span]}
             try:
-                plan = policy.solve(utilities, groups, **options)
+                plan = policy.solve(*windows[search], **options)
             except EvenrankError as error:
                 raise EvenrankError(f"Query {windows.names[search]!r}: {error}") from error
-            yield span, plan
+            if not (plan.left_to_traffic and isinstance(policy, FairExposure)):
+                yield span, plan, plan.at(point)
+                continue
+            groups = SmallGroups(policy, plan)
+            balances = books.balances(groups)
+            plan = policy.with_books(prices=groups.prices(balances)).solve(*windows[search])
+            drawn = groups.judged(plan.at(point), balances)
+            books.book(groups, balances, drawn.order)
+            yield span, plan, drawn
 
     def _check_groups(self, table: "pd.DataFrame") -> None:
         """Refuse a table on which the constraint would quietly do nothing."""
@@ -291,7 +321,7 @@ class Reranker:
             if np.isfinite(value):
                 raise EvenrankError(
                     f"{where} has the negative {column} {value:g}, but this constraint "
-                    "takes scores as relevance. Give a model, or use demographic_parity."
+                    "takes scores as relevance. Give a model, or use proportional."
                 )
             raise EvenrankError(f"{where} has no {column}. Fill it in, or remove the row.")
         if column != "rank":
@@ -308,6 +338,10 @@ def _as_stage(transformer: type) -> type[Reranker]:
     """A subclass of both. It has no name to import, so it pickles as a `Reranker`."""
     members = {"__reduce__": lambda stage: (Reranker, (stage.model, stage.policy))}
     return type("Reranker", (Reranker, transformer), members)
+
+
+def _is_proportional(policy: Policy | None) -> TypeGuard[FairExposure]:
+    return isinstance(policy, FairExposure) and policy.constraint == "proportional"
 
 
 def distinct_groups(table: "pd.DataFrame") -> list[str]:

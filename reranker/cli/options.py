@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
@@ -189,15 +189,15 @@ def columns_for_table(path: str | Path, arguments: argparse.Namespace) -> dict[s
 
 
 def add_policy_options(
-    parser: argparse.ArgumentParser, constraint: str | None = "demographic_parity"
+    parser: argparse.ArgumentParser, constraint: str | None = "proportional"
 ) -> None:
     add = parser.add_argument_group("fairness").add_argument
     add(
         "--constraint",
         default=constraint,
         metavar="NAME",
-        help="demographic_parity, disparate_treatment, disparate_impact, individual, fa_ir or none"
-        + (f" (default: {constraint})" if constraint else ""),
+        help="proportional, demographic_parity, disparate_treatment, disparate_impact, "
+        "individual, fa_ir or none" + (f" (default: {constraint})" if constraint else ""),
     )
     add(
         "--scope",
@@ -210,6 +210,12 @@ def add_policy_options(
         type=float,
         metavar="X",
         help="no search gives up more than this share of its best utility, as in 0.05",
+    )
+    add("--max-per-page", type=int, metavar="N", help="the most results of one group on a page")
+    add(
+        "--due",
+        choices=("best_hit", "all_hits"),
+        help="which of a group's results earn it exposure (default: best_hit over 50 groups)",
     )
     add("--depth", type=depth, metavar="N|all", help="ranks that count as seen (default: 10)")
     add("--tolerance", type=float, default=0.0, metavar="T", help="0.2 is the four-fifths rule")
@@ -241,18 +247,12 @@ def policy(arguments: argparse.Namespace) -> "PolicyDescription":
     """The policy that the options of `add_policy_options` describe."""
     from reranker.core.policy import PolicyDescription, read_attention
 
-    return PolicyDescription(
-        constraint=arguments.constraint,
-        scope=arguments.scope,
-        max_cost=arguments.max_cost,
-        depth=arguments.depth,
-        attention=read_attention(arguments.attention),
-        tolerance=arguments.tolerance,
-        protected=arguments.protected,
-        shares=dict(arguments.share) or "window",
-        intersect=arguments.intersect,
-        alpha=arguments.alpha,
-    )
+    given: dict[str, Any] = {
+        key: getattr(arguments, key, None) for key in PolicyDescription.__struct_fields__
+    }
+    given["attention"] = read_attention(arguments.attention)
+    given["shares"] = dict(arguments.share) or "window"
+    return PolicyDescription(**given)
 
 
 def _pair(text: str) -> tuple[str, str]:

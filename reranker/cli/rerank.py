@@ -63,6 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Status: {_counts(draws.statuses)}.")
     if draws.over_max_cost:
         print(f"Queries that --max-cost kept from being fair: {draws.over_max_cost:,}.")
+    if draws.left_to_traffic:
+        print(f"Queries with small groups, evened over the table: {draws.left_to_traffic:,}.")
     if draws.missing_groups:
         print(f"Queries that lack a group with a share: {_counts(draws.missing_groups)}.")
     cost = describe_cost(result.sorted_utility - result.utility, result.sorted_utility, windows)

@@ -40,7 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
     tolerances = set(arguments.tolerances or TOLERANCES)
     if arguments.tolerance:
         tolerances.add(arguments.tolerance)
-    del chosen["tolerance"], chosen["alpha"]
+    for key in ("tolerance", "alpha", "scope", "newcomers"):
+        del chosen[key]
     progress = tqdm(windows, unit=" queries", leave=False, disable=None)
     points = tradeoff_over(progress, tolerances=sorted(tolerances), **chosen)
 

@@ -21,6 +21,7 @@ class Candidates:
     text: str = ""  # the query's words
     pinned: Sequence[int] = ()  # these documents keep their ranks
     tiers: Sequence[int] | None = None  # a document never passes one of a lower tier
+    new: Sequence[int] = ()  # these were listed lately, for a ledger with `newcomers`
 
     def __len__(self) -> int:
         return len(self.scores)

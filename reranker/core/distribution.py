@@ -1,7 +1,7 @@
 """A distribution over rankings."""
 
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,16 @@ Indices = NDArray[np.int64]
 Status = Literal["fair", "already_fair", "closest", "single_group"]
 
 _64_BITS = 2**64 - 1
+
+
+class Drawn(NamedTuple):
+    """One ranking of a plan, and how it stands to the constraint."""
+
+    order: Indices
+    probability: float
+    status: Status
+    reason: str | None
+    shortfall: float
 
 
 class RankingDistribution:
@@ -32,7 +42,8 @@ class RankingDistribution:
     """
 
     missing_groups: tuple[str, ...] = ()  # have a share, but no document
-    reason: str | None = None  # "max_cost" if that keeps the plan from being fair
+    left_to_traffic: tuple[str, ...] = ()  # too small for one search to even; a ledger must
+    reason: str | None = None  # "max_cost" or "max_per_page", if that keeps it from being fair
     optimal = True  # False if a better plan may exist; status and shortfall are still true
     tiers: Indices | None = None  # a document never passes one of a lower tier
 
@@ -60,11 +71,25 @@ class RankingDistribution:
 
     def sample(self, rng: np.random.Generator) -> Indices:
         """One permutation: document indices, best first."""
-        return self._at(rng.random())[0]
+        return self.at(rng.random()).order
 
     def draw(self, seed: int) -> tuple[Indices, float]:
         """The permutation that a 64-bit seed always gives, and its probability."""
-        return self._at(seed_point(int(seed)))
+        return self.at(seed_point(int(seed)))[:2]
+
+    def at(self, point: float) -> Drawn:
+        """The ranking that owns this point of [0, 1)."""
+        order, probability = _ranking_at(self._table, self._weights, point)
+        return Drawn(order, probability, self.status, self.reason, self.shortfall)
+
+    def promise(self, order: Indices) -> Floats:
+        """`exposure` where it is quick to find, and otherwise that of the order that was drawn."""
+        return self.exposure
+
+    def cost_of(self, order: Indices) -> float:
+        """The utility that one ranking gives up against sorting by utility."""
+        lost = self.utilities[sort_order(self.utilities, self.tiers)] - self.utilities[order]
+        return max(0.0, float(lost @ self.attention))
 
     @cached_property
     def rankings(self) -> Indices:
@@ -73,7 +98,7 @@ class RankingDistribution:
             return self._table
         middles = (self._turns[:-1] + self._turns[1:]) / 2
         return np.array(
-            [_rotate(base, self._ties, turn)[0] for base in self._table[:-1] for turn in middles]
+            [take_turns(base, self._ties, turn)[0] for base in self._table[:-1] for turn in middles]
         )
 
     @cached_property
@@ -86,7 +111,7 @@ class RankingDistribution:
     @cached_property
     def exposure(self) -> Floats:
         """(n,) the expected attention of each document."""
-        return _exposure(self._table, self._weights, self.attention.copy())
+        return exposure_of(self._table, self._weights, self.attention.copy())
 
     @property
     def utility(self) -> float:
@@ -95,8 +120,10 @@ class RankingDistribution:
     @property
     def cost_of_fairness(self) -> float:
         """The utility given up against sorting by utility."""
-        if self.status in ("already_fair", "single_group"):
-            return 0.0
+        is_sorted = self.status in ("already_fair", "single_group")
+        return 0.0 if is_sorted else self._cost_against_sorting()
+
+    def _cost_against_sorting(self) -> float:
         order = sort_order(self.utilities, self.tiers)
         falling = self.utilities[order]
         # What the first j documents lose together, times the gap in utility to the next. A huge
@@ -122,10 +149,6 @@ class RankingDistribution:
         if self.shortfall > 0:
             self.reason = "max_cost"
 
-    def _at(self, point: float) -> tuple[Indices, float]:
-        """The ranking that owns this point of [0, 1), and its probability."""
-        return ranking_at(self._table, self._weights, point)
-
     @property
     def _ties(self) -> Indices | None:
         return self._table[-1] if len(self._table) > len(self._weights) else None
@@ -135,59 +158,6 @@ class RankingDistribution:
         """The points of [0, 1] at which some tie moves on by one place."""
         sizes = set(np.bincount(self._table[-1]).tolist()) - {0}
         return np.unique(np.concatenate([np.arange(size + 1) / size for size in sizes]))
-
-
-class PinnedPlan(RankingDistribution):
-    """A plan for the documents that are not pinned, with the pinned ones put back in their places.
-
-    Args:
-        free_plan: ranks the other documents, over the ranks that the pins leave.
-        is_pinned, utilities, attention: one entry each for the whole window.
-    """
-
-    def __init__(
-        self,
-        free_plan: RankingDistribution,
-        is_pinned: NDArray[np.bool_],
-        utilities: Floats,
-        attention: Floats,
-    ) -> None:
-        self._plan, self._free = free_plan, np.flatnonzero(~is_pinned)
-        self.utilities, self.attention = utilities, attention
-        for name in ("status", "shortfall", "missing_groups", "reason", "optimal"):
-            setattr(self, name, getattr(free_plan, name))
-
-    @cached_property
-    def rankings(self) -> Indices:
-        return self._with_pins(self._plan.rankings)
-
-    @cached_property
-    def weights(self) -> Floats:
-        return self._plan.weights
-
-    @cached_property
-    def exposure(self) -> Floats:
-        exposure = self.attention.copy()
-        exposure[self._free] = self._plan.exposure
-        return exposure
-
-    @property
-    def cost_of_fairness(self) -> float:
-        return self._plan.cost_of_fairness
-
-    def without_turns(self) -> tuple[Indices, Floats, Indices | None]:
-        rankings, weights, ties = self._plan.without_turns()
-        return self._with_pins(rankings), weights, None if ties is None else self._with_pins(ties)
-
-    def _at(self, point: float) -> tuple[Indices, float]:
-        ranking, probability = self._plan._at(point)
-        return self._with_pins(ranking), probability
-
-    def _with_pins(self, rows: Indices) -> Indices:
-        whole = np.empty((*rows.shape[:-1], len(self.utilities)), np.int64)
-        whole[...] = np.arange(len(self.utilities))
-        whole[..., self._free] = self._free[rows]
-        return whole
 
 
 def sort_order(utilities: Floats, tiers: Indices | None = None) -> Indices:
@@ -205,8 +175,8 @@ def sorted_plan(
     return RankingDistribution(order[None], np.ones(1), utilities, attention, "already_fair")
 
 
-def seed_point(seed: Any) -> Any:
-    """The point of [0, 1) for a 64-bit seed, or for each in an array of them.
+def seed_point(seed: int) -> float:
+    """The point of [0, 1) for a 64-bit seed.
 
     This is SplitMix64: consecutive seeds spread evenly, and no library's random stream matters.
     """
@@ -217,7 +187,7 @@ def seed_point(seed: Any) -> Any:
 
 
 @kernel(error_model="numpy")
-def ranking_at(table: Indices, weights: Floats, point: float) -> tuple[Indices, float]:
+def _ranking_at(table: Indices, weights: Floats, point: float) -> tuple[Indices, float]:
     """The draw at `point` from a `RankingDistribution`'s arrays, and its probability."""
     chosen = 0
     while chosen + 1 < len(weights) and point >= weights[chosen]:
@@ -225,12 +195,12 @@ def ranking_at(table: Indices, weights: Floats, point: float) -> tuple[Indices, 
         chosen += 1
     if len(table) == len(weights):
         return table[chosen].copy(), weights[chosen]
-    ranking, share = _rotate(table[chosen], table[-1], point / weights[chosen])
+    ranking, share = take_turns(table[chosen], table[-1], point / weights[chosen])
     return ranking, weights[chosen] * share
 
 
 @kernel(error_model="numpy")
-def _rotate(ranking: Indices, ties: Indices, turn: float) -> tuple[Indices, float]:
+def take_turns(ranking: Indices, ties: Indices, turn: float) -> tuple[Indices, float]:
     """Shift each tie by `turn` of a full circle. Also, the share of turns with this result."""
     n = len(ranking)
     size, start = np.zeros(n, np.int64), np.zeros(n, np.int64)
@@ -260,7 +230,8 @@ def _rotate(ranking: Indices, ties: Indices, turn: float) -> tuple[Indices, floa
 
 
 @kernel(error_model="numpy")
-def _exposure(table: Indices, weights: Floats, attention: Floats) -> Floats:
+def exposure_of(table: Indices, weights: Floats, attention: Floats) -> Floats:
+    """Each document's expected attention, from a `RankingDistribution`'s arrays."""
     n = len(attention)
     tied = len(table) > len(weights)
     total, size, exposure = np.zeros(n), np.zeros(n), np.zeros(n)

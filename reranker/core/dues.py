@@ -1,18 +1,43 @@
 """What a group is due from a search. The ledger, the audit and the demo all count it here."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, get_args
 
 import numpy as np
 
+from indexer.errors import EvenrankError
+from reranker.core.groups import JOINER
 from reranker.core.measures import Floats, Ints
 
 Due = Literal["best_hit", "all_hits"]
+Dues = Due | Mapping[str, Due] | None  # for all attributes, for each, or by their number of groups
 
 MANY_GROUPS = 50  # an attribute with more holds sellers or the like, who choose how much to post
 
 
 def default_due(group_count: int) -> Due:
     return "best_hit" if group_count > MANY_GROUPS else "all_hits"
+
+
+def check_due(due: Dues) -> Dues:
+    for value in due.values() if isinstance(due, Mapping) else [due]:
+        if value not in (None, *get_args(Due)):
+            raise EvenrankError(f'due must be "best_hit" or "all_hits"; got {value!r}.')
+    return due
+
+
+def settle_dues(stated: Dues, group_counts: Mapping[str, int]) -> Dues:
+    """What is stated, or else "best_hit" for the attributes that have many groups."""
+    return stated or {
+        attribute: "best_hit" for attribute, count in group_counts.items() if count > MANY_GROUPS
+    }
+
+
+def is_by_best_hit(dues: Dues, attribute: str) -> bool:
+    """An intersection goes by best hits if any of its attributes does."""
+    if dues is None or isinstance(dues, str):
+        return dues == "best_hit"
+    return any(dues.get(name) == "best_hit" for name in [attribute, *attribute.split(JOINER)])
 
 
 def parts_due(claimants: Ints, searches: Ints, claims: Floats, due: Due) -> Floats:

@@ -3,6 +3,7 @@
 Settings, commands, the log, training and audits all take depth and attention from here.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,6 +20,7 @@ from reranker.core.measures import Floats
 Attention = str | ArrayLike | Mapping[str, Sequence[float]] | None
 Depth = int | Literal["auto"] | None  # None counts every rank
 
+DEFAULT_CONSTRAINT = "proportional"
 DEFAULT_DEPTH = 10
 CURVES = {
     "log": lambda ranks: 1 / np.log2(2 + ranks),
@@ -26,10 +28,29 @@ CURVES = {
 }
 
 
-class PolicyDescription(Struct, kw_only=True):
-    """What is to be fair, as settings and commands state it. `FairExposure` explains each key."""
+class NewListings(Struct, forbid_unknown_fields=True):
+    """Which documents are new, and how many first pages each is lifted to."""
 
-    constraint: str = "demographic_parity"
+    field: str
+    within: str = "30d"
+    impressions: Annotated[int, Meta(ge=1, le=10_000)] = 100
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[1-9]\d{0,5}[hdw]", self.within):
+            raise EvenrankError(f'`within` must be like "12h", "30d" or "2w"; got {self.within!r}.')
+
+    @property
+    def seconds(self) -> int:
+        return int(self.within[:-1]) * {"h": 1, "d": 24, "w": 168}[self.within[-1]] * 3600
+
+
+class PolicyDescription(Struct, kw_only=True):
+    """What is to be fair, as settings, commands and the log state it.
+
+    `FairExposure` and `ExposureLedger` explain each key.
+    """
+
+    constraint: str = DEFAULT_CONSTRAINT
     scope: Literal["query", "traffic"] = "query"
     depth: Annotated[int, Meta(ge=1)] | Literal["all"] | None = None
     attention: str | list[float] | None = None
@@ -39,13 +60,21 @@ class PolicyDescription(Struct, kw_only=True):
     intersect: bool = False
     alpha: float = 0.1
     max_cost: float | None = None
-    due: Due | None = None  # None leaves it to `default_due`
+    max_per_page: Annotated[int, Meta(ge=1)] | None = None
+    due: Due | None = None  # None leaves it to the number of groups
+    newcomers: NewListings | None = None
+
+    def __post_init__(self) -> None:
+        if self.scope == "traffic" and self.constraint == DEFAULT_CONSTRAINT:
+            self.constraint = "demographic_parity"  # in proportion too, over all searches
 
     @staticmethod
     def from_log(logged: Mapping[str, Any]) -> "PolicyDescription":
         """The description whose `options` a record holds."""
         unset = {"depth": "all", "shares": "window"}
         stated = {key: unset.get(key) if value is None else value for key, value in logged.items()}
+        if isinstance(stated.get("due"), Mapping):  # as the number of groups settled it
+            del stated["due"]
         return msgspec.convert(stated, PolicyDescription)
 
     @property
@@ -61,19 +90,12 @@ class PolicyDescription(Struct, kw_only=True):
 
     @property
     def options(self) -> dict[str, Any]:
-        """The arguments of `make_policy`, as the impression log holds them."""
-        over_traffic = {"scope": self.scope, "due": self.due} if self.scope == "traffic" else {}
-        return over_traffic | {
-            "constraint": self.constraint,
-            "tolerance": self.tolerance,
-            "protected": self.protected,
-            "attention": self.attention,
-            "intersect": self.intersect,
-            "alpha": self.alpha,
-            "depth": self.seen_ranks,
-            "shares": self.shares if isinstance(self.shares, dict) else None,
-            "max_cost": self.max_cost,
-        }
+        """Every key, as the impression log holds it and `make_policy` takes it."""
+        options = {key: getattr(self, key) for key in PolicyDescription.__struct_fields__}
+        options["depth"] = self.seen_ranks
+        options["shares"] = self.shares if isinstance(self.shares, dict) else None
+        options["newcomers"] = msgspec.to_builtins(self.newcomers)
+        return options | {"shares_are_counts": self.shares == "matches"}
 
 
 def default_depth(attention: Attention) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
+from reranker.core.dues import Due, parts_due
 from reranker.core.measures import discounts
 from reranker.fairness import FairExposure
 from reranker.ledger import ExposureLedger
@@ -62,7 +63,7 @@ def compare_scopes(
 ) -> dict[str, Indices]:
     """The pages of three rankings, where each seller is due 80% of its part of the relevance."""
     each_search = FairExposure("disparate_treatment", tolerance=0.2)
-    ledger = ExposureLedger("disparate_treatment", tolerance=0.2, max_cost=0.05)
+    ledger = ExposureLedger("disparate_treatment", tolerance=0.2, max_cost=0.05, due="best_hit")
     return {
         "sorted": sorted_pages(traffic),
         "fair in each search": pages_fair_in_each_search(market, traffic, each_search, rng),
@@ -92,7 +93,14 @@ def pages_from_ledger(market: Market, traffic: Indices, ledger: ExposureLedger) 
     )
 
 
-def judge(market: Market, traffic: Indices, pages: Indices, *, by_merit: bool = True) -> Outcome:
+def judge(
+    market: Market,
+    traffic: Indices,
+    pages: Indices,
+    *,
+    by_merit: bool = True,
+    due: Due = "best_hit",
+) -> Outcome:
     """Count what the pages gave. Groups are due their part of the utility, or else of the hits."""
     ideal = np.sort(market.gains, axis=1)[:, : -PAGE - 1 : -1] @ ATTENTION
     gained = market.gains[traffic[:, None], pages] @ ATTENTION
@@ -102,8 +110,8 @@ def judge(market: Market, traffic: Indices, pages: Indices, *, by_merit: bool = 
     shown = market.groups[traffic[:, None], pages]
     exposure = (shown >= 0) * ATTENTION
     to_groups = np.bincount(traffic, exposure.sum(axis=1), len(market.groups))
-    due = claim_parts(market, by_merit) * to_groups[:, None]
-    return Outcome(ndcg, _by_group(market, market.groups, due), _by_group(market, shown, exposure))
+    owed = claim_parts(market, by_merit, due) * to_groups[:, None]
+    return Outcome(ndcg, _by_group(market, market.groups, owed), _by_group(market, shown, exposure))
 
 
 def exact_matches_on_top(traffic: Indices, pages: Indices) -> float:
@@ -111,10 +119,15 @@ def exact_matches_on_top(traffic: Indices, pages: Indices) -> float:
     return float(np.mean(pages[traffic % NAMED_EVERY == 0, 0] == 0))
 
 
-def claim_parts(market: Market, by_merit: bool) -> Floats:
-    """Each hit's part of its query's claims."""
-    claims = (market.groups >= 0) * (market.utilities if by_merit else 1.0)
-    return np.asarray(claims / np.maximum(claims.sum(axis=1, keepdims=True), 1e-300))
+def claim_parts(market: Market, by_merit: bool, due: Due) -> Floats:
+    """Each group's part of each query, at the place of its first hit there."""
+    queries, hits = np.nonzero(market.groups >= 0)
+    pairs = queries * (market.groups.max() + 1) + market.groups[queries, hits]
+    _, first, claimants = np.unique(pairs, return_index=True, return_inverse=True)
+    claims = market.utilities[queries, hits] if by_merit else np.ones(len(hits))
+    parts = np.zeros(market.groups.shape)
+    parts[queries[first], hits[first]] = parts_due(claimants, queries, claims, due)
+    return parts
 
 
 def _by_group(market: Market, groups: Indices, amounts: Floats) -> Floats:

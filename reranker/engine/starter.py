@@ -47,8 +47,6 @@ port = 9280  # point your application here
 {group}
 {key}window = 100  # hits considered
 depth = 10  # ranks that count as seen
-# Also: disparate_treatment, disparate_impact, individual, fa_ir, none.
-constraint = "demographic_parity"
 {scope}
 # shadow = true  # compute and log the fair order, but return the engine's
 # model = "model.json"  # from `evenrank train`
@@ -62,14 +60,21 @@ query = {{ multi_match = {{ {query} }} }}
 {features}
 """
 
-EACH_SEARCH = "# tolerance = 0.2  # allow the four-fifths rule's gap"
+EACH_SEARCH = """\
+# Every group gets its share of every rank. Groups too small for one search get it over traffic.
+# Also: demographic_parity, disparate_treatment, disparate_impact, individual, fa_ir, none.
+constraint = "proportional"
+# tolerance = 0.2  # allow the four-fifths rule's gap"""
 ALL_TRAFFIC = """\
 # {why}
 # Where each search has to be fair by itself, as in hiring, use fewer groups and scope = "query".
 scope = "traffic"  # each group gets its share of exposure over all searches
+due = "best_hit"  # only a group's best hit earns it a share, so copies gain nothing
 max_cost = 0.02  # no search gives up more than 2% of its relevance
 tolerance = 0.5  # a group is lifted only while it has under half of its share
-# With a model, prefer disparate_treatment, max_cost = 0.05 and tolerance = 0.2."""
+# With a model, prefer constraint = "disparate_treatment", max_cost = 0.05 and tolerance = 0.2.
+# max_per_page = 3  # no group fills a page
+# newcomers = {{ field = "listed_at", within = "30d", impressions = 100 }}  # a start for each"""
 
 
 def starter_settings(

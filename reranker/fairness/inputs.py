@@ -86,14 +86,14 @@ def _column(values: Any, n: int) -> list[Any]:
     return values  # type: ignore[no-any-return]
 
 
-def read_pins(pinned: Sequence[int], n: int) -> NDArray[np.bool_]:
+def read_pins(pinned: Sequence[int], n: int, name: str = "pinned") -> NDArray[np.bool_]:
     """For each of n documents, whether `pinned` lists its index."""
     is_pinned = np.zeros(n, np.bool_)
     for index in pinned:
         is_whole = isinstance(index, int | np.integer) and not isinstance(index, bool)
         if not (is_whole and 0 <= index < n):
             raise EvenrankError(
-                f"pinned must list document indices, from 0 to {n - 1}; got {index!r}."
+                f"{name} must list document indices, from 0 to {n - 1}; got {index!r}."
             )
         is_pinned[index] = True
     return is_pinned
@@ -107,6 +107,11 @@ def read_tiers(tiers: Sequence[int] | None, n: int) -> Indices:
     if given.shape != (n,) or given.dtype.kind not in "iub":
         raise EvenrankError(f"tiers must be {n} whole numbers, one per document.")
     return np.searchsorted(np.sort(given), given)
+
+
+def tier_of_each(tiers: Indices, n: int) -> Indices:
+    """`read_tiers`' numbers, with one tier for all if there are none."""
+    return tiers if len(tiers) else np.zeros(n, np.int64)
 
 
 def read_protected(protected: Iterable[Any] | None) -> tuple[Any, ...]:

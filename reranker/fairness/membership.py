@@ -1,20 +1,20 @@
 """Group values to the integer codes that the kernels read."""
 
 from collections.abc import Sequence
-from itertools import count, product, zip_longest
+from itertools import count, zip_longest
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from indexer.basics.groups import group_key, group_names
 from indexer.errors import EvenrankError
 from reranker.core.distribution import Indices
-from reranker.core.groups import JOINER
+from reranker.core.groups import JOINER, Group, groups_of
 from reranker.fairness.inputs import Columns
 from reranker.fairness.solver.rates import CAP, FLOOR, HELD, MAX_ATTRIBUTES, group_code
 
-REMEMBERED = 50_000  # values; then a codebook starts again
+# A codebook starts again after this many values, or this much text.
+REMEMBERED, REMEMBERED_CHARACTERS = 50_000, 5_000_000
 _CODE = np.dtype(np.int64)
 
 
@@ -26,13 +26,18 @@ class Codebook:
 
     def __init__(self, attribute: int, protected: frozenset[str], intersect: bool) -> None:
         self.keys: dict[int, str] = {}
-        self.is_full = False
+        self.names: dict[int, str] = {}  # as first written
+        self._characters = 0
         self.unknown = group_code(1, attribute, HELD)
         self._attribute, self._protected, self._intersect = attribute, protected, intersect
         self._numbers = count(2)
         self._by_key: dict[str, int] = {}
         self._by_value: dict[Any, tuple[int, ...]] = {}
         self._as_bytes: dict[Any, bytes] = {}  # the code of each value that has only one
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._by_value) > REMEMBERED or self._characters > REMEMBERED_CHARACTERS
 
     def encode(self, values: Sequence[Any]) -> Indices:
         """Layers of len(values) codes, one after another; a document with fewer groups has 0."""
@@ -49,7 +54,6 @@ class Codebook:
             return self._by_value[value]
         except KeyError:
             codes = self._by_value[value] = self._read(value)
-            self.is_full = len(self._by_value) > REMEMBERED
             if len(codes) == 1:
                 self._as_bytes[value] = np.int64(codes[0]).tobytes()
             return codes
@@ -57,18 +61,22 @@ class Codebook:
             return self._read(value)
 
     def _read(self, value: Any) -> tuple[int, ...]:
-        parts = map(keys_of, value if self._intersect else [value])
-        codes = tuple(self._code(JOINER.join(keys), keys) for keys in product(*parts))
-        return codes or (self.unknown,)
+        self._characters += len(repr(value))
+        groups = groups_of(value if self._intersect else [value])
+        return tuple(map(self._code, groups)) or (self.unknown,)
 
-    def _code(self, key: str, parts: Sequence[str]) -> int:
+    def _code(self, group: Group) -> int:
         bounds = FLOOR | CAP
         if self._protected:
-            bounds = CAP if self._protected.isdisjoint([key, *parts]) else FLOOR
+            bounds = FLOOR if group.is_among(self._protected) else CAP
         fresh = group_code(next(self._numbers), self._attribute, bounds)
-        code = self._by_key.setdefault(key, fresh)  # atomic, so threads agree
-        self.keys[code] = key
+        code = self._by_key.setdefault(group.key, fresh)  # atomic, so threads agree
+        self.keys[code] = group.key
+        self.names.setdefault(code, group.name)
         return code
+
+
+Encoded = dict[str, tuple[Indices, Codebook]]  # by attribute
 
 
 class Membership:
@@ -81,7 +89,7 @@ class Membership:
     def __reduce__(self) -> tuple[Any, ...]:
         return Membership, (self._protected, self._intersect)
 
-    def encode(self, columns: Columns) -> dict[str, tuple[Indices, Codebook]]:
+    def encode(self, columns: Columns) -> Encoded:
         """The codes of each constrained attribute. An intersection counts as one attribute."""
         if len(columns) > MAX_ATTRIBUTES:
             raise EvenrankError(
@@ -89,7 +97,7 @@ class Membership:
             )
         if self._intersect and columns:
             columns = {JOINER.join(columns): list(zip(*columns.values(), strict=True))}
-        encoded: dict[str, tuple[Indices, Codebook]] = {}
+        encoded: Encoded = {}
         for attribute, name in enumerate(columns):
             book = self._books.get(attribute)
             if book is None or book.is_full:
@@ -99,10 +107,9 @@ class Membership:
         return encoded
 
 
-def keys_of(value: Any) -> list[str]:
-    """The key of each group that one document's value names."""
-    if type(value).__name__ == "NAType":  # pandas' missing value refuses every comparison
-        return []
-    plain = value.tolist() if hasattr(value, "tolist") else value
-    names = group_names(list(plain) if isinstance(plain, set | frozenset) else plain)
-    return sorted(set(filter(None, map(group_key, names))))
+def joined(encoded: Encoded) -> Indices:
+    """The codes of all attributes, one layer after another."""
+    if len(encoded) == 1:
+        ((codes, _),) = encoded.values()
+        return codes
+    return np.concatenate([np.zeros(0, np.int64), *(codes for codes, _ in encoded.values())])

@@ -1,16 +1,17 @@
 """What a policy is, and how settings name one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
 
 from indexer.errors import EvenrankError
 from reranker.core.distribution import RankingDistribution
-from reranker.core.policy import Attention, Depth
+from reranker.core.policy import DEFAULT_CONSTRAINT
 from reranker.fairness.inputs import Groups, check_constraint
 from reranker.fairness.policies.exposure import KINDS, FairExposure
 from reranker.fairness.policies.fair_star import FairStar
+from reranker.fairness.policies.proportional import Prices
 from reranker.fairness.shares import GivenShares
 
 CONSTRAINTS = (*KINDS, "fa_ir", "none")
@@ -39,34 +40,34 @@ class Policy(Protocol):
 
 
 def make_policy(
-    constraint: str,
+    constraint: str = DEFAULT_CONSTRAINT,
     *,
-    depth: Depth = "auto",
-    attention: Attention = None,
-    tolerance: float = 0.0,
-    protected: Iterable[Any] | None = None,
-    shares: GivenShares | None = None,
-    intersect: bool = False,
+    scope: str = "query",
     alpha: float = 0.1,
-    max_cost: float | None = None,
+    newcomers: object = None,
+    prices: Prices | None = None,
+    **options: Any,
 ) -> Policy | None:
-    """The policy for a constraint's name, or None for "none".
+    """The policy for each search that settings describe, or None for the constraint "none".
 
-    `alpha` is that of `FairStar`, and the other options are those of `FairExposure`.
+    It takes the `policy` of a record in the impression log, whose `prices` are those that the small
+    groups had. `alpha` is that of `FairStar`, and the other options are those of `FairExposure`.
     """
     check_constraint(constraint, CONSTRAINTS)
     if constraint == "none":
         return None
-    common: dict[str, Any] = {
-        "protected": protected,
-        "depth": depth,
-        "attention": attention,
-        "shares": shares,
-        "intersect": intersect,
-    }
+    if scope != "query":
+        raise EvenrankError(
+            "A policy over traffic is an ExposureLedger. Its log replays with `ledger.replay`."
+        )
+    if newcomers:
+        raise EvenrankError('`newcomers` are counted in a ledger, so they need scope = "traffic".')
     if constraint != "fa_ir":
-        return FairExposure(constraint, tolerance=tolerance, max_cost=max_cost, **common)
+        return FairExposure(constraint, **options).with_books(prices=prices)
+    tolerance, max_cost = options.pop("tolerance", 0), options.pop("max_cost", None)
     if tolerance or max_cost is not None:
         option = "tolerance" if tolerance else "max_cost"
         raise EvenrankError(f"fa_ir has no {option}. Lower alpha, or the protected share.")
-    return FairStar(alpha=alpha, **common)
+    for name in ("due", "shares_are_counts"):  # it has no small groups
+        options.pop(name, None)
+    return FairStar(options.pop("protected", None), alpha=alpha, **options)

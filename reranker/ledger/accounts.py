@@ -1,32 +1,23 @@
 """Give each group an account number, however its documents spell it."""
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import product
-from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from indexer.basics.groups import group_key, group_names
-from indexer.errors import EvenrankError
 from reranker.core.distribution import Indices
-from reranker.core.groups import JOINER
-from reranker.fairness.membership import keys_of
+from reranker.core.groups import JOINER, groups_of
 from reranker.ledger.lookup import ABSENT, NumberTable
 
 UNKNOWN = 0  # the number of a document without a group
-MOST_GROUPS = 64  # of one document, in one attribute
 REMEMBERED_LISTS = 20_000  # values that name several groups; later ones are read each time
 _NO_KEY = ...  # stands for the account without a key, since no document has this value
 
 
-class Account(NamedTuple):
-    attribute: str
-    key: str  # what every spelling of the group shares
-    label: str | int  # its first spelling
-    is_protected: bool
+# An account's attribute, the key that every spelling of its group shares, and its first spelling.
+Name = tuple[str, str, str | int]
 
 
 class Accounts:
@@ -35,8 +26,10 @@ class Accounts:
     There may be millions, so they are kept in columns, and not as an object each.
     """
 
-    def __init__(self, protected: frozenset[str], intersect: bool, are_ids: bool) -> None:
-        self._protected_keys, self._intersect, self._are_ids = protected, intersect, are_ids
+    def __init__(self, protected: frozenset[str], intersect: bool) -> None:
+        self._protected_keys, self._intersect = protected, intersect
+        self.counts: Counter[str] = Counter()  # of the groups in each attribute
+        self.characters = 0  # in all that is remembered
         self.attributes: list[str] = [""]
         self.keys: list[str] = [""]
         self.labels: list[str | int] = [""]
@@ -57,14 +50,15 @@ class Accounts:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def only(self, numbers: Iterable[int]) -> "Accounts":
+    def names(self, numbers: Iterable[int]) -> list[Name]:
+        attributes, keys, labels = self.attributes, self.keys, self.labels
+        return [(attributes[number], keys[number], labels[number]) for number in numbers]
+
+    def only(self, numbers: Sequence[int]) -> "Accounts":
         """These accounts alone, numbered again from 1."""
-        kept = Accounts(self._protected_keys, self._intersect, self._are_ids)
-        for old in numbers:
-            is_protected = bool(self.is_protected[old])
-            kept._open(
-                Account(self.attributes[old], self.keys[old], self.labels[old], is_protected)
-            )
+        kept = Accounts(self._protected_keys, self._intersect)
+        for old, name in zip(numbers, self.names(numbers), strict=True):
+            kept._open(*name, bool(self.is_protected[old]))
         return kept
 
     def number(self, columns: Mapping[str, Sequence[Any]]) -> dict[str, Indices]:
@@ -76,9 +70,16 @@ class Accounts:
             columns = {JOINER.join(columns): list(zip(*columns.values(), strict=True))}
         return {name: self._number_column(name, values) for name, values in columns.items()}
 
+    def number_ids(self, attribute: str, ids: Sequence[Any]) -> Indices:
+        """An account for each id, which is taken exactly as it is written."""
+        numbers = self._tables[attribute].find(ids)
+        for at in (numbers == ABSENT).nonzero()[0].tolist():
+            numbers[at] = self._open(attribute, str(ids[at]), ids[at])
+        return numbers
+
     def unknown_in(self, attribute: str) -> int:
         """The account of documents that have no group in this attribute, but do in another."""
-        return self._open(Account(attribute, "", "", False))
+        return self._open(attribute, "", "")
 
     def _number_column(self, attribute: str, values: Sequence[Any]) -> Indices:
         layers = [self._tables[attribute].find(values)]
@@ -94,47 +95,30 @@ class Accounts:
         several = attribute, repr(value)
         if several in self._several:
             return self._several[several]
-        numbers = [self._open(account) for account in self._read(attribute, value)] or [UNKNOWN]
+        numbers = [
+            self._open(
+                attribute,
+                group.key,
+                value if type(value) is int else group.name,
+                group.is_among(self._protected_keys),
+            )
+            for group in groups_of(value if self._intersect else [value])
+        ] or [UNKNOWN]
         if len(numbers) == 1:
             self._tables[attribute].number_of(value, numbers[0])
         elif len(self._several) < REMEMBERED_LISTS:
             self._several[several] = numbers
+            self.characters += len(several[1])
         return numbers
 
-    def _read(self, attribute: str, value: Any) -> list[Account]:
-        if self._are_ids:
-            return [Account(attribute, str(value), value, False)]
-        spellings = [_spellings(part) for part in (value if self._intersect else [value])]
-        if prod(map(len, spellings)) > MOST_GROUPS:
-            raise EvenrankError(
-                f"A document is in more than {MOST_GROUPS} groups, which is the limit."
-            )
-        accounts = []
-        for parts in product(*spellings):
-            keys, labels = zip(*parts, strict=True)
-            key = JOINER.join(keys)
-            label = labels[0] if len(parts) == 1 else JOINER.join(map(str, labels))
-            is_protected = not self._protected_keys.isdisjoint([key, *keys])
-            accounts.append(Account(attribute, key, label, is_protected))
-        return accounts
-
-    def _open(self, account: Account) -> int:
+    def _open(self, attribute: str, key: str, label: str | int, is_protected: bool = False) -> int:
         """The account's number, which is new unless its key has been seen."""
-        number = self._tables[account.attribute].number_of(account.key or _NO_KEY, len(self.keys))
+        number = self._tables[attribute].number_of(key or _NO_KEY, len(self.keys))
         if number == len(self.keys):
-            self.attributes.append(account.attribute)
-            self.keys.append(account.key)
-            # Where the two are equal, keeping one string saves memory.
-            self.labels.append(account.key if account.key == account.label else account.label)
-            self.is_protected.append(account.is_protected)
+            self.counts[attribute] += bool(key)
+            self.characters += len(key)
+            self.attributes.append(attribute)
+            self.keys.append(key)
+            self.labels.append(key if key == label else label)  # one string, where one will do
+            self.is_protected.append(is_protected)
         return number
-
-
-def _spellings(value: Any) -> list[tuple[str, str | int]]:
-    """The key and the spelling of each group that a value names."""
-    if type(value) is int:
-        return [(str(value), value)]
-    if not isinstance(value, str | tuple | list):
-        return [(key, key) for key in keys_of(value)]
-    names = {group_key(name) or "": name for name in group_names(value)}
-    return [*names.items()]

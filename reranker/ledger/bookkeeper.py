@@ -4,10 +4,11 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from pathlib import Path
 
-from reranker.ledger.stores.contract import DAY, Booking, Lookup, Store
+from reranker.ledger.stores.contract import CONNECTIONS, DAY, Booking, Lookup, Store
 from reranker.ledger.stores.sqlite import SqliteStore
 
 log = logging.getLogger(__name__)
@@ -16,10 +17,11 @@ log = logging.getLogger(__name__)
 FLUSH_SECONDS = 0.05
 MAINTAIN_SECONDS = 1.0  # also the time between tries of a store that has failed
 PATIENT_SECONDS = 1.0  # for work that no search is waiting for
+TICKS = 50  # turns of the event loop that the store is given, at least, before it is too slow
 BATCH_ENTRIES = 500  # accounts booked in one exchange, unless one page has more
-MOST_WAITING_ENTRIES = 500_000  # about 40 MB; past that, new bookings are dropped
+MOST_WAITING_ENTRIES = 200_000  # about 50 MB; past that, new bookings are dropped
 # A write that changes no account. A store that is full, or is a replica, still answers reads.
-_PROBE = Booking("", "probe", 0.0, 0.0, [], [], [])
+_PROBE = Booking("", "probe", 0.0, False, 0.0, [], [], [])
 
 
 def open_store(path: Path | None, url: str | None, half_life_days: float) -> Store:
@@ -45,12 +47,14 @@ class Bookkeeper:
         self._waiting_entries = 0
         self._looked_up_at = 0.0
         self._is_closing = False
+        self._connections = asyncio.Semaphore(CONNECTIONS - 2)  # the rest serve the background
         self._background = asyncio.create_task(self._keep_up())
 
     async def snapshot(self, lookup: Lookup, wait: float) -> bytes | None:
         """A draw's balances, or None if the store does not give them within `wait` seconds."""
         self._looked_up_at = time.monotonic()
-        return None if self.problem else await self._exchange(lookup, wait)
+        async with self._connections:  # waiting for one of ours is not the store's time
+            return None if self.problem else await self._exchange(lookup, wait)
 
     def book(self, booking: Booking) -> None:
         if self._waiting_entries > MOST_WAITING_ENTRIES:
@@ -67,7 +71,7 @@ class Bookkeeper:
     async def probe(self) -> None:
         """Find out whether the store works, and set `problem` to match."""
         try:
-            async with asyncio.timeout(PATIENT_SECONDS):
+            async with _patience(PATIENT_SECONDS):
                 if self.problem:
                     await self.store.close()
                 await self.store.exchange([_PROBE], None, time.time())
@@ -94,7 +98,7 @@ class Bookkeeper:
         # A batch that failed may have been applied all the same, so it is never sent twice.
         result = "dropped"
         try:
-            async with asyncio.timeout(wait):
+            async with _patience(wait):
                 snapshot = await self.store.exchange(batch, lookup, time.time())
             result = "booked"
             return snapshot
@@ -120,7 +124,7 @@ class Bookkeeper:
     async def _maintain(self) -> None:
         """Also while the store has a problem, since dropping what has expired may make room."""
         try:
-            async with asyncio.timeout(PATIENT_SECONDS):
+            async with _patience(PATIENT_SECONDS):
                 await self.store.maintain(time.time())
         except TimeoutError:
             pass  # the rest can be dropped next time
@@ -130,5 +134,29 @@ class Bookkeeper:
     def fail(self, error: Exception) -> None:
         problem = "It is too slow." if isinstance(error, TimeoutError) else str(error)
         if not self.problem:
-            log.error("The ledger's store failed, so searches go by relevance alone: %s", problem)
+            log.error("The ledger's store failed, so searches go without its prices: %s", problem)
         self.problem = problem or type(error).__name__
+
+
+@asynccontextmanager
+async def _patience(seconds: float) -> AsyncIterator[None]:
+    """A timeout that does not count the time for which the event loop was busy with other work.
+
+    It is counted in ticks, and a tick that comes late is still only one.
+    """
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def tick(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(seconds / TICKS, tick, left - 1)
+        else:
+            limit.reschedule(0)
+
+    async with asyncio.timeout(None) as limit:
+        timer = loop.call_later(seconds / TICKS, tick, TICKS - 1)
+        try:
+            yield
+        finally:
+            timer.cancel()

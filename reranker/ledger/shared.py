@@ -1,8 +1,7 @@
-"""A ledger whose books are in a store, so that workers and replicas share them."""
+"""Accounts whose books are in a store, so that workers and replicas share them."""
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2b
 from zlib import crc32
@@ -11,84 +10,84 @@ import numpy as np
 
 from indexer.errors import EvenrankError
 from reranker.core.candidates import Candidates
-from reranker.core.distribution import Floats
+from reranker.core.distribution import Floats, Indices
 from reranker.fairness.shares import GivenShares
-from reranker.ledger.accounts import Accounts
-from reranker.ledger.bookkeeper import Bookkeeper
-from reranker.ledger.pricing import Claims, PricedOrder, Pricing
-from reranker.ledger.stores.contract import Booking, Lookup
+from reranker.ledger.accounts import Name
+from reranker.ledger.claims import Claims, Terms
+from reranker.ledger.learning import COLUMNS
+from reranker.ledger.pricing import Pricing
+from reranker.ledger.small_groups import SmallGroups
+from reranker.ledger.stores.contract import ROUNDING, Booking, Lookup
 
-REMEMBERED = 250_000  # accounts whose numbers a worker keeps; then it starts again
+# A worker keeps the numbers of this many accounts, or of names this long, and then starts again.
+REMEMBERED, REMEMBERED_CHARACTERS = 250_000, 20_000_000
 LONGEST_NAME = 200
 MOST_ACCOUNTS = 2000  # in a window, unless it has more documents than that
 SEPARATOR = "\t"  # between an account's attribute and its group
-ROUNDING = 1e-6  # the parts of a showing may add up to slightly over 1
 
 
-@dataclass(slots=True)
-class Ticket:
-    """An order, and what is needed to book the pages of it that are served."""
+class Sheet:
+    """The accounts that one draw reads from a book, and then adds to."""
 
-    plan: PricedOrder
-    book: str
-    draw: str
-    names: list[str]  # of the window's accounts
-    has_books: bool  # False if the store failed, and the order has no prices
-
-
-class SharedLedger:
-    """One policy's terms, applied to books that a `Bookkeeper` reaches."""
-
-    def __init__(self, pricing: Pricing) -> None:
-        self.pricing = pricing
-        self._accounts = pricing.new_accounts()
-
-    async def order(
-        self,
-        keeper: Bookkeeper,
-        book: str,
-        draw: str,
-        candidates: Candidates,
-        shares: GivenShares | None,
-        wait: float,
-    ) -> Ticket:
-        """Order candidates, whose scores are their utilities, at the prices of this draw."""
-        claims, names = self._claims(candidates, shares)
+    def __init__(self, book: str, draw: str, accounts: Sequence[Name], most_showings: int) -> None:
+        self._accounts, self._most_showings = accounts, most_showings + ROUNDING
+        names = stored_names(accounts)
         fingerprints = struct.pack(f"<{len(names)}I", *(crc32(name.encode()) for name in names))
-        snapshot = await keeper.snapshot(Lookup(book, draw, names, fingerprints), wait)
-        plan = self.pricing.order(claims, _balances(snapshot or b"", fingerprints))
-        return Ticket(plan, book, draw, names, snapshot is not None)
+        self.lookup = Lookup(book, draw, names, fingerprints)
 
-    def booking(self, ticket: Ticket, start: int, end: int, most_showings: int) -> Booking:
-        """The entries for having served the positions from `start` to `end`."""
-        attention = ticket.plan.attention
-        start, end = min(start, len(attention)), min(end, len(attention))
-        seen = attention[start:end].sum()
-        showings, names, due, received = 0.0, [], [], []
-        if seen:
-            showings, names = float(seen / attention.sum()), ticket.names
-            due, received = self.pricing.entries(ticket.plan, start, end).T.tolist()
-        most = most_showings + ROUNDING
-        return Booking(ticket.book, ticket.draw, showings, most, names, due, received)
+    def balances(self, snapshot: bytes | None) -> Floats:
+        """A row for each account. One that the snapshot lacks starts level."""
+        snapshot, wanted = snapshot or b"", self.lookup.header
+        count = len(snapshot) // (4 + 4 * COLUMNS)
+        stored = np.frombuffer(snapshot, "<f4", count * COLUMNS, 4 * count).reshape(-1, COLUMNS)
+        if snapshot[: 4 * count] == wanted:
+            return stored.astype(np.float64)
+        # The window has changed since the draw's first page.
+        marks = np.frombuffer(snapshot, "<u4", count).tolist()
+        rows = {mark: row for row, mark in enumerate(marks)}
+        found = [rows.get(mark, count) for mark in np.frombuffer(wanted, "<u4").tolist()]
+        return np.vstack([stored, np.zeros(COLUMNS)])[found]
 
-    def _claims(
-        self, candidates: Candidates, shares: GivenShares | None
-    ) -> tuple[Claims, list[str]]:
-        if len(self._accounts) > REMEMBERED:
-            self._accounts = self.pricing.new_accounts()
-        claims = self.pricing.claims(
-            self._accounts,
-            candidates.scores,
-            candidates.groups,
-            shares,
-            candidates.pinned,
-            candidates.tiers,
-            candidates.ids,
-        )
-        most = max(MOST_ACCOUNTS, (len(candidates) + 1) * len(candidates.groups))
-        if len(claims.numbers) > most:  # or one search could keep the store from all others
+    def page_booking(self, pricing: Pricing, first: int, end: int) -> Booking:
+        """For having served the positions from `first` to `end`, in traffic scope."""
+        attention = pricing.plan.attention
+        first, end = min(first, len(attention)), min(end, len(attention))
+        showings = float(attention[first:end].sum() / (attention.sum() or 1.0))
+        return self._booking(pricing.entries(first, end) if showings else None, showings, first > 0)
+
+    def order_booking(
+        self, groups: SmallGroups, balances: Floats, order: Indices, first: int, end: int
+    ) -> Booking:
+        """The same for small groups, whose first page books the whole order."""
+        if first == 0 < end:
+            return self._booking(groups.entries(balances, order), 1.0, skips_top=False)
+        return self._booking(None, 0.0, skips_top=True)
+
+    def _booking(self, entries: Floats | None, showings: float, skips_top: bool) -> Booking:
+        """A page with no entries still keeps its draw from expiring."""
+        entries = np.zeros((0, COLUMNS)) if entries is None else entries
+        lookup, rows = self.lookup, np.flatnonzero(entries[:, :COLUMNS].any(axis=1)).tolist()
+        names, accounts = [lookup.names[row] for row in rows], map(self._accounts.__getitem__, rows)
+        labels = ["" if label is key else _plain(str(label)) for _, key, label in accounts]
+        terms = showings, skips_top, self._most_showings
+        return Booking(lookup.book, lookup.draw, *terms, names, labels, entries[rows].tolist())
+
+
+class Numbering:
+    """One worker's numbers for the accounts of one set of books."""
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms, self.accounts = terms, terms.new_accounts()
+
+    def claims(self, window: Candidates, shares: GivenShares | None) -> tuple[Claims, list[Name]]:
+        if len(self.accounts) > REMEMBERED or self.accounts.characters > REMEMBERED_CHARACTERS:
+            counts, self.accounts = self.accounts.counts, self._terms.new_accounts()
+            self.accounts.counts = counts
+        claims = self._terms.claims(self.accounts, window, shares)
+        most = max(MOST_ACCOUNTS, (len(window) + 1) * len(window.groups))
+        if len(claims.parts) > most:  # or one search could keep the store from all others
             raise EvenrankError(f"The documents of one window are in more than {most:,} groups.")
-        return claims, _names(self._accounts, claims.numbers.tolist())
+        return claims, self.accounts.names(claims.numbers.tolist())
 
 
 @lru_cache(maxsize=1024)
@@ -97,9 +96,8 @@ def book_name(*parts: str | bool) -> str:
     return blake2b(repr(parts).encode(), digest_size=6).hexdigest() + ":"
 
 
-def _names(accounts: Accounts, numbers: Sequence[int]) -> list[str]:
-    attributes, keys = accounts.attributes, accounts.keys
-    names = [attributes[number] + SEPARATOR + keys[number] for number in numbers]
+def stored_names(accounts: Sequence[Name]) -> list[str]:
+    names = [attribute + SEPARATOR + key for attribute, key, _ in accounts]
     is_text = "".join(names).replace(SEPARATOR, "").isprintable()
     if is_text and max(map(len, names), default=0) <= LONGEST_NAME:
         return names
@@ -108,20 +106,10 @@ def _names(accounts: Accounts, numbers: Sequence[int]) -> list[str]:
 
 def _storable(name: str) -> str:
     """The name, or its start and a hash if it is too long or is not plain text."""
-    plain = name[:LONGEST_NAME].encode(errors="replace").decode().replace("\0", "?")
-    if plain == name:
+    if (plain := _plain(name)) == name:
         return name
     return f"{plain}~{blake2b(name.encode(errors='surrogatepass'), digest_size=8).hexdigest()}"
 
 
-def _balances(snapshot: bytes, fingerprints: bytes) -> Floats:
-    """The balances of the window's accounts. One that the snapshot lacks starts level."""
-    count = len(snapshot) // 12  # see `Lookup` for the layout
-    stored_prints, sums = snapshot[: 4 * count], snapshot[4 * count : 12 * count]
-    stored = np.frombuffer(sums, "<f4").reshape(count, 2)
-    if stored_prints == fingerprints:
-        return stored.astype(np.float64)
-    # The window has changed since the draw's first page.
-    rows = {mark: row for row, mark in enumerate(np.frombuffer(stored_prints, "<u4").tolist())}
-    wanted = [rows.get(mark, count) for mark in np.frombuffer(fingerprints, "<u4").tolist()]
-    return np.vstack([stored, np.zeros(2)])[wanted]
+def _plain(text: str) -> str:
+    return text[:LONGEST_NAME].encode(errors="replace").decode().replace("\0", "?")

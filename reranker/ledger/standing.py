@@ -1,16 +1,17 @@
 """Who is owed most, and totals whose size does not grow with the number of groups."""
 
 import heapq
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from indexer.basics.groups import group_key
 from reranker.core.groups import JOINER
-from reranker.ledger.arithmetic import BEHIND_PART, BEHIND_PLACES
-from reranker.ledger.pricing import Pricing
-from reranker.ledger.shared import SEPARATOR
-from reranker.ledger.stores.contract import Store
+from reranker.fairness import FairExposure
+from reranker.ledger.learning import BEHIND_PART, BEHIND_PLACES
+from reranker.ledger.newcomers import LATELY, LISTINGS, is_waiting
+from reranker.ledger.shared import SEPARATOR, stored_names
+from reranker.ledger.stores.contract import Balance
 
 LISTED = 100
 
@@ -28,32 +29,50 @@ class Standing(msgspec.Struct):
     behind: int = 0  # accounts that are owed much, both in all and for their size
     due: float = 0.0
     owed: float = 0.0
+    newcomers_waiting: int = 0
     owed_most: list[Debt] = []
 
 
-async def read_standing(
-    store: Store, book: str, pricing: Pricing, groups: Sequence[str]
-) -> Standing:
-    """Read a book's accounts in the attributes `groups`, letting other work run between chunks."""
-    standing, terms = Standing(), pricing.terms
-    in_use = pricing.attributes(groups)  # earlier settings may have left others, which only fade
-    much = BEHIND_PLACES * pricing.first_place
-    async for chunk in store.scan(book, time.time()):
-        debts = []
-        for name, due, received in chunk:
-            attribute, _, group = name.partition(SEPARATOR)
-            if attribute not in in_use or not group:  # documents of unknown group have no name
+class Reading:
+    """How to read one set of books.
+
+    Args:
+        attributes: those in use. Earlier settings may have left others, which only fade.
+        first_place: what the accounts count for a first place.
+        impressions: those of a newcomer's start, if there are any.
+    """
+
+    def __init__(
+        self,
+        policy: FairExposure,
+        attributes: Sequence[str],
+        first_place: float = 1.0,
+        impressions: int | None = None,
+    ) -> None:
+        self._policy, self._attributes, self._impressions = policy, attributes, impressions
+        self._much = BEHIND_PLACES * first_place
+
+    def names_of(self, group: str) -> list[str]:
+        """The accounts that a group may have, however it is spelt."""
+        key = group if not self._policy.needs_groups else str(group_key(group))
+        return stored_names([(attribute, key, group) for attribute in self._attributes])
+
+    def add(self, standing: Standing, balances: Iterable[Balance], lists_all: bool = False) -> None:
+        debts, protected = [], self._policy.protected
+        for name, label, due, received, price in balances:
+            attribute, _, key = name.partition(SEPARATOR)
+            if attribute == LISTINGS and self._impressions:
+                standing.newcomers_waiting += due >= LATELY and is_waiting(price, self._impressions)
+            if attribute not in self._attributes or not key:  # the unknown group has no key
                 continue
+            owed = max(0.0, (1 - self._policy.tolerance) * due - received)
+            if protected and protected.isdisjoint([key, *key.split(JOINER)]):
+                owed = 0.0
             standing.accounts += 1
             standing.due += due
-            owed = (1 - terms.tolerance) * due - received
-            if terms.protected and terms.protected.isdisjoint([group, *group.split(JOINER)]):
-                continue
-            if owed > 0:
-                standing.owed += owed
-                standing.behind += owed > max(much, BEHIND_PART * due)
-                debts.append(Debt(attribute, group, due, received, owed))
-        standing.owed_most = heapq.nlargest(
-            LISTED, [*standing.owed_most, *debts], key=lambda debt: debt.owed
-        )
-    return standing
+            standing.owed += owed
+            standing.behind += owed > max(self._much, BEHIND_PART * due)
+            if owed or lists_all:
+                debts.append(Debt(attribute, label or key, due, received, owed))
+        debts += standing.owed_most
+        standing.owed_most = heapq.nlargest(LISTED, debts, key=lambda debt: debt.owed)

@@ -1,38 +1,49 @@
-"""The proxy's side of `scope = "traffic"`: which books a search uses, and what operators see."""
+"""The proxy's side of the ledger: which books a search uses, and what operators see."""
 
 import asyncio
+import tempfile
 import time
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from reranker.config import LedgerSettings
 from reranker.core.distribution import Floats
+from reranker.fairness import FairExposure
 from reranker.ledger.bookkeeper import Bookkeeper, open_store
-from reranker.ledger.shared import SharedLedger, Ticket, book_name
-from reranker.ledger.standing import Standing, read_standing
+from reranker.ledger.pricing import Pricing
+from reranker.ledger.shared import Sheet, book_name
+from reranker.ledger.small_groups import SmallGroups
+from reranker.ledger.standing import Reading, Standing
 from reranker.ledger.stores.contract import Lookup, Store
+from reranker.ledger.stores.sqlite import writable_in_place_of
 from reranker.proxy.indices.catalog import Catalog
-from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
+from reranker.proxy.indices.ranker import SOURCES, Gathered, Ranked, Ranker
 from reranker.proxy.telemetry.metrics import Metrics
 
-# Callers of the rerank endpoint show no credentials, so they cannot touch the books of searches.
-SOURCES = ("search", "rerank")
 SHARED_SHOWINGS = 1000  # booked for a draw that many visitors may share; a visitor's own has 1
-STORE_PART_OF_DEADLINE = 0.05
+STORE_PART_OF_DEADLINE = 0.25
 REST = 20  # times as long as reading the books took, before they are read again
 GAUGES = {
     "accounts": "Groups in the books",
     "behind": "Groups that are owed much, both in all and for their size",
     "due": "Exposure that groups are due",
     "owed": "Exposure that the constraint still requires",
+    "newcomers_waiting": "New listings that reached a window lately, and lack their start",
 }
-
 LABELS = ("index", "policy", "source")
-UNAVAILABLE = ("degraded", "ledger_unavailable")
+
+Result = TypeVar("Result")
+
+
+class Compute(Protocol):
+    """Does some work, on the event loop or off it."""
+
+    async def __call__(self, work: Callable[..., Result], *arguments: Any) -> Result: ...
 
 
 class Showing(NamedTuple):
@@ -43,97 +54,108 @@ class Showing(NamedTuple):
     is_one_visitors: bool
 
 
-@dataclass(slots=True)
-class Priced(Ranked):
-    """An order from a ledger, which is booked once its page has been served."""
-
-    ledger: SharedLedger
-    ticket: Ticket
-    most_showings: int
-
-
 def check_ledgers(catalog: Catalog) -> None:
-    """Refuse a store that will never work, if any policy needs one."""
-    if _with_ledgers(catalog):
-        _store(catalog.settings.ledger).check()
+    """Refuse a store that will never work, unless only small groups would miss it."""
+    settings = catalog.settings.ledger
+    if settings.url or (settings.path and _has_traffic_scope(catalog)):
+        _store(catalog, settings.path).check()
 
 
 async def store_problem(catalog: Catalog) -> str | None:
     """Why the store does not answer now, if any policy needs one."""
-    if not _with_ledgers(catalog):
+    if not any(_books(catalog)):
         return None
-    keeper = Bookkeeper(_store(catalog.settings.ledger))
+    keeper = Bookkeeper(_store(catalog, catalog.settings.ledger.path))
     await keeper.probe()
     await keeper.close()
     return keeper.problem
 
 
 class Ledgers:
-    """One worker's way to the books of every policy."""
+    """One worker's way to the books of every policy. The store is opened on first use."""
 
     def __init__(self, catalog: Catalog, metrics: Metrics) -> None:
         self._catalog, self._metrics = catalog, metrics
-        self._keeper = self._open(catalog.settings.ledger) if _with_ledgers(catalog) else None
+        self._opened: Bookkeeper | None = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._standings: list[tuple[dict[str, str], Standing]] = []
         self._reading: asyncio.Task[None] | None = None
         self._fresh_until = 0.0
 
     async def adopt(self, catalog: Catalog) -> None:
         before, self._catalog = self._catalog.settings.ledger, catalog
-        old, settings = self._keeper, catalog.settings.ledger
         self._fresh_until = 0.0
-        if old is None and _with_ledgers(catalog):
-            self._keeper = self._open(settings)
-        elif old and settings != before:
-            self._keeper = self._open(settings)
+        if self._opened and catalog.settings.ledger != before:
+            old, self._opened = self._opened, None
             await old.close()
 
     async def close(self) -> None:
         if self._reading:
             self._reading.cancel()
-        if self._keeper:
-            await self._keeper.close()
+        if self._opened:
+            await self._opened.close()
+        if self._scratch:
+            self._scratch.cleanup()
 
-    async def order(
-        self, ranker: Ranker, gathered: Gathered, utilities: Floats, draw: str, showing: Showing
-    ) -> Priced:
-        """Order one search at the prices that its first page fixed."""
-        ledger = ranker.ledger
-        assert ledger and self._keeper, "a catalog with ledgers opens the store"
-        ticket = await ledger.order(
-            self._keeper,
-            _name_of_books(ranker, showing.source),
-            showing.identity,
-            replace(gathered.candidates, scores=utilities),
-            gathered.shares,
-            self._catalog.settings.server.deadline * STORE_PART_OF_DEADLINE,
-        )
-        plan = ticket.plan
+    async def rank(
+        self,
+        ranker: Ranker,
+        gathered: Gathered,
+        utilities: Floats,
+        draw: str,
+        showing: Showing,
+        compute: Compute,
+    ) -> Ranked:
+        """Order one search. Where the books take part, they do as they stood for its first page."""
+        book = _name_of_books(ranker, showing.source)
         most = 1 if showing.is_one_visitors else SHARED_SHOWINGS
-        status, reason = (plan.status, plan.reason) if ticket.has_books else UNAVAILABLE
-        return Priced(gathered, plan, plan.order, 1.0, draw, status, reason, ledger, ticket, most)
+        if terms := ranker.terms:
+            window = ranker.window(gathered, utilities)
+            numbering = ranker.numberings[showing.source]
+            claims, names = numbering.claims(window, gathered.shares)
+            sheet = Sheet(book, showing.identity, names, most)
+            snapshot = await self._snapshot(sheet.lookup)
+            pricing = await compute(Pricing, terms, claims, sheet.balances(snapshot))
+            ranked = Ranked.of(gathered, pricing.plan, draw)
+            ranked.from_books = {"due": terms.dues(numbering.accounts) or "all_hits"}
+            ranked.booking = partial(sheet.page_booking, pricing)
+        else:
+            ranked = await compute(ranker.order, gathered, utilities, draw)
+            if not (ranked.plan.left_to_traffic and isinstance(ranker.policy, FairExposure)):
+                return ranked
+            groups = SmallGroups(ranker.policy, ranked.plan)
+            sheet = Sheet(book, showing.identity, groups.names, most)
+            snapshot = await self._snapshot(sheet.lookup)
+            balances = sheet.balances(snapshot)
+            ranked = await compute(ranker.order, gathered, utilities, draw, groups, balances)
+            ranked.booking = partial(sheet.order_booking, groups, balances, ranked.order)
+        if snapshot is None:
+            ranked.status, ranked.reason = "degraded", "ledger_unavailable"
+        return ranked
 
     async def first_told(self, name: str, data: bytes) -> bytes:
         """What a draw's first page stored under `name`. With no store that answers, `data`."""
-        if self._keeper is None:
-            return data
-        wait = self._catalog.settings.server.deadline * STORE_PART_OF_DEADLINE
-        return await self._keeper.snapshot(Lookup("told:", name, [], data), wait) or data
+        return await self._snapshot(Lookup("told:", name, [], data)) or data
 
     def book(self, ranked: Ranked, offset: int, size: int) -> None:
-        """Book a page that was served, if a ledger ordered it."""
-        if isinstance(ranked, Priced):  # once the response is on its way
-            asyncio.get_running_loop().call_soon(self._book, ranked, offset, offset + size)
+        """Book a page that was served, if the books took part, once the response is on its way."""
+        if booking := ranked.booking:
+            loop = asyncio.get_running_loop()
+            loop.call_soon(lambda: self._keeper.book(booking(offset, offset + size)))
 
-    async def report(self) -> dict[str, Any]:
-        """For an operator: each set of books, with the groups that are owed most."""
-        await self._read_books(patience=60)
-        books = [labels | msgspec.to_builtins(standing) for labels, standing in self._standings]
-        return {"problem": self._keeper.problem if self._keeper else None, "books": books}
+    async def report(self, group: str | None = None) -> dict[str, Any]:
+        """For an operator: each set of books, with the groups that are owed most, or with one."""
+        if not any(_books(self._catalog)):
+            return {"problem": None, "books": []}
+        if group is None:
+            await self._read_books(patience=60)
+        standings = self._standings if group is None else await self._read(group) or []
+        books = [labels | msgspec.to_builtins(standing) for labels, standing in standings]
+        return {"problem": self._keeper.problem, "books": books}
 
     async def gauges(self) -> list[Metric]:
         """Totals, which name no group."""
-        if not self._keeper:
+        if not any(_books(self._catalog)):
             return []
         await self._read_books(patience=1)
         is_up = float(not self._keeper.problem)
@@ -147,56 +169,81 @@ class Ledgers:
             families.append(family)
         return families
 
-    def _book(self, ranked: Priced, start: int, end: int) -> None:
-        if self._keeper:
-            self._keeper.book(
-                ranked.ledger.booking(ranked.ticket, start, end, ranked.most_showings)
+    @property
+    def _keeper(self) -> Bookkeeper:
+        if self._opened is None:
+            settings = self._catalog.settings.ledger
+            path = settings.path
+            if not (path or settings.url):  # settings made in Python, which have no folder
+                self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="evenrank-")
+                path = Path(self._scratch.name)
+            self._opened = Bookkeeper(
+                _store(self._catalog, path),
+                lambda result, pages: self._metrics.ledger_pages(result).inc(pages),
             )
+        return self._opened
 
-    def _open(self, settings: LedgerSettings) -> Bookkeeper:
-        def count(result: str, pages: int) -> None:
-            self._metrics.ledger_pages(result).inc(pages)
-
-        return Bookkeeper(_store(settings), count)
+    async def _snapshot(self, lookup: Lookup) -> bytes | None:
+        wait = self._catalog.settings.server.deadline * STORE_PART_OF_DEADLINE
+        return await self._keeper.snapshot(lookup, wait)
 
     async def _read_books(self, patience: float) -> None:
         """Large books are slow to read, so a caller who cannot wait gets the last reading."""
-        keeper = self._keeper
-        if not keeper or keeper.problem or time.monotonic() < self._fresh_until:
+
+        async def read() -> None:
+            started = time.monotonic()
+            if (standings := await self._read(None)) is not None:
+                self._standings, now = standings, time.monotonic()
+                self._fresh_until = now + REST * (now - started)
+
+        if self._keeper.problem or time.monotonic() < self._fresh_until:
             return
         if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._read_all(keeper))
+            self._reading = asyncio.create_task(read())
         await asyncio.wait([self._reading], timeout=patience)
 
-    async def _read_all(self, keeper: Bookkeeper) -> None:
+    async def _read(self, group: str | None) -> list[tuple[dict[str, str], Standing]] | None:
+        """Every set of books, whole or for one group. None if the store fails."""
+        keeper, standings = self._keeper, []
         await keeper.probe()  # a scan has no time limit, so a frozen store would hold it for ever
         await keeper.flush()
         if keeper.problem:
-            return
-        started, standings = time.monotonic(), []
+            return None
         try:
-            for ranker, ledger in _with_ledgers(self._catalog):
-                for source in SOURCES:
-                    book = _name_of_books(ranker, source)
-                    groups = ranker.settings.groups
-                    standing = await read_standing(keeper.store, book, ledger.pricing, groups)
+            for ranker, reading, source in _books(self._catalog):
+                book, standing = _name_of_books(ranker, source), Standing()
+                if group is None:
+                    async for chunk in keeper.store.scan(book, time.time()):
+                        reading.add(standing, chunk)
+                else:
+                    found = await keeper.store.read(book, reading.names_of(group), time.time())
+                    reading.add(standing, found, lists_all=True)
+                if standing.accounts or (source == "search" and ranker.terms and group is None):
                     labels = dict(zip(LABELS, (ranker.index, ranker.name, source), strict=True))
-                    if standing.accounts or source == "search":
-                        standings.append((labels, standing))
+                    standings.append((labels, standing))
         except Exception as error:
             keeper.fail(error)
-            return
-        self._standings, now = standings, time.monotonic()
-        self._fresh_until = now + REST * (now - started)
+            return None
+        return standings
 
 
-def _store(settings: LedgerSettings) -> Store:
-    return open_store(settings.path, settings.url, settings.half_life_days)
+def _store(catalog: Catalog, path: Path | None) -> Store:
+    """Small groups' books go elsewhere if `path` is read-only, so the default needs no set-up."""
+    settings = catalog.settings.ledger
+    if path and not _has_traffic_scope(catalog):
+        path = writable_in_place_of(path)
+    return open_store(path, settings.url, settings.half_life_days)
 
 
-def _with_ledgers(catalog: Catalog) -> list[tuple[Ranker, SharedLedger]]:
-    rankers = [ranker for index in catalog.indices.values() for ranker in index.rankers.values()]
-    return [(ranker, ranker.ledger) for ranker in rankers if ranker.ledger]
+def _has_traffic_scope(catalog: Catalog) -> bool:
+    return any(ranker.terms for ranker, _, _ in _books(catalog))
+
+
+def _books(catalog: Catalog) -> Iterator[tuple[Ranker, Reading, str]]:
+    for index in catalog.indices.values():
+        for ranker in index.rankers.values():
+            if ranker.reading:
+                yield from ((ranker, ranker.reading, source) for source in SOURCES)
 
 
 def _name_of_books(ranker: Ranker, source: str) -> str:

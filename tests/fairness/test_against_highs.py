@@ -112,7 +112,9 @@ def test_several_attributes_and_values(window, constraint, tolerance, intersect)
 def test_target_shares(window, tolerance):
     utilities, groups, depth, rng = window
     shares = {group: int(rng.integers(1, 5)) for group in groups if group is not None}
-    plan = FairExposure(depth=depth, tolerance=tolerance).solve(utilities, groups, shares)
+    plan = FairExposure("demographic_parity", depth=depth, tolerance=tolerance).solve(
+        utilities, groups, shares
+    )
     vectors = oracle.rate_vectors("demographic_parity", utilities, groups, shares)
     rows = oracle.pair_constraints(vectors, tolerance)
     held = oracle.held_sets(groups, vectors)
@@ -140,7 +142,7 @@ def test_full_size_windows(n, count, depth):
     rng = np.random.default_rng(count)
     groups = np.arange(n) % count
     utilities = rng.random(n) + groups / count
-    plan = FairExposure(depth=depth).solve(utilities, groups)
+    plan = FairExposure("demographic_parity", depth=depth).solve(utilities, groups)
     rows = oracle.pair_constraints(oracle.rate_vectors("demographic_parity", utilities, groups))
     assert_optimal(plan, utilities, oracle.log_attention(n, depth), rows)
     assert len(plan.rankings) <= count
@@ -153,7 +155,9 @@ def test_one_huge_score_leaves_the_others_their_best_plan(window, tolerance, hug
     utilities, groups, depth, _ = window
     n = len(utilities)
     utilities[0] = huge
-    plan = FairExposure(depth=depth, tolerance=tolerance).solve(utilities, groups)
+    plan = FairExposure("demographic_parity", depth=depth, tolerance=tolerance).solve(
+        utilities, groups
+    )
     assert plan.optimal
     assert plan.status != "closest"
 

@@ -46,7 +46,9 @@ def test_samples_and_draws_converge_to_the_plan(constraint, utilities):
 
 def test_a_seed_always_gives_the_same_point():
     # SplitMix64's first output from state 0 is 0xE220A8397B1DCDAF, or 0.8833 of its range.
-    ranking, probability = FairExposure().solve(np.ones(100), ["a"] * 100).draw(0)
+    ranking, probability = (
+        FairExposure("demographic_parity").solve(np.ones(100), ["a"] * 100).draw(0)
+    )
     assert (ranking[0], probability) == (88, pytest.approx(0.01))
 
 
@@ -85,7 +87,9 @@ def test_short_windows_have_valid_plans(constraint, utilities):
 
 def test_negative_scores_are_fine_and_a_constant_changes_nothing():
     scores, groups = np.array([-3.0, -1.0, 0.0, -2.5, -7.0]), list("abbab")
-    plan, shifted = (FairExposure().solve(scores + shift, groups) for shift in (0, 1000))
+    plan, shifted = (
+        FairExposure("demographic_parity").solve(scores + shift, groups) for shift in (0, 1000)
+    )
     assert plan.status == "fair"
     assert_allclose(plan.exposure, shifted.exposure)
     assert all((plan.draw(seed)[0] == shifted.draw(seed)[0]).all() for seed in range(100))
@@ -93,13 +97,13 @@ def test_negative_scores_are_fine_and_a_constant_changes_nothing():
 
 @pytest.mark.parametrize("groups", [list("aaabbb"), list("aaaaaa"), [*"aabb", None, None]])
 def test_equal_scores_rotate_across_draws(groups):
-    plan = FairExposure().solve(np.ones(6), groups)
+    plan = FairExposure("demographic_parity").solve(np.ones(6), groups)
     assert_allclose(plan.matrix(), 1 / 6)
     assert {plan.draw(seed)[0][0] for seed in range(100)} == set(range(6))
 
 
 def test_a_list_within_tolerance_keeps_its_order():
-    plan = FairExposure(tolerance=0.2).solve(UTILITIES, list("abbaba"))
+    plan = FairExposure("demographic_parity", tolerance=0.2).solve(UTILITIES, list("abbaba"))
     assert (plan.status, plan.cost_of_fairness) == ("already_fair", 0)
     assert plan.rankings.tolist() == [[0, 1, 2, 3, 4, 5]]
 
@@ -109,20 +113,25 @@ def test_a_list_within_tolerance_keeps_its_order():
     [("aaaa", None), (["a", None, "a", None], None), ([None] * 4, None), ("aabb", ["c"])],
 )
 def test_nothing_to_compare_is_never_called_fair(groups, protected):
-    plan = FairExposure(protected=protected).solve([1, 4, 3, 2], list(groups))
+    plan = FairExposure("demographic_parity", protected=protected).solve([1, 4, 3, 2], list(groups))
     assert plan.status == "single_group"
     assert plan.rankings.tolist() == [[1, 2, 3, 0]]
 
 
 def test_an_unknown_group_is_ranked_but_not_constrained():
-    plan = FairExposure().solve([9, 3, 2, 1], [None, "M", "M", "F"])
+    plan = FairExposure("demographic_parity").solve([9, 3, 2, 1], [None, "M", "M", "F"])
     assert plan.exposure[0] == pytest.approx(1)
     assert plan.exposure[3] == pytest.approx(plan.exposure[1:3].mean())
 
 
 def test_a_floor_never_caps():
-    assert FairExposure(protected=["M"]).solve(UTILITIES, GROUPS).status == "already_fair"
-    assert FairExposure(protected="f").solve(UTILITIES, GROUPS).status == "fair"
+    assert (
+        FairExposure("demographic_parity", protected=["M"]).solve(UTILITIES, GROUPS).status
+        == "already_fair"
+    )
+    assert (
+        FairExposure("demographic_parity", protected="f").solve(UTILITIES, GROUPS).status == "fair"
+    )
 
 
 @pytest.mark.parametrize("constraint", EVERY)
@@ -148,7 +157,7 @@ def test_ranks_past_the_depth_go_by_utility(constraint):
     ],
 )
 def test_groups_come_in_any_form(groups):
-    policy = FairExposure()
+    policy = FairExposure("demographic_parity")
     expected = policy.solve(UTILITIES, [*"mmmff", None]).exposure
     for _ in range(2):  # the second time, values are remembered
         assert_allclose(policy.solve(UTILITIES.tolist(), groups).exposure, expected)
@@ -156,33 +165,41 @@ def test_groups_come_in_any_form(groups):
 
 @pytest.mark.parametrize("dtype", ["U2", "U9", "int64", "int32", "int8"])
 def test_a_plan_owes_nothing_to_earlier_windows(dtype):
-    rng, used = np.random.default_rng(0), FairExposure(protected=[1])
+    rng, used = np.random.default_rng(0), FairExposure("demographic_parity", protected=[1])
     for count in [2, 2, 3, 3, 30, 30, 2]:
         utilities, groups = rng.random(80), rng.integers(count, size=80).astype(dtype)[::2]
-        fresh = FairExposure(protected=[1]).solve(utilities[::2], groups.tolist())
+        fresh = FairExposure("demographic_parity", protected=[1]).solve(
+            utilities[::2], groups.tolist()
+        )
         assert_array_equal(used.solve(utilities[::2], groups).rankings, fresh.rankings)
         used = copy.deepcopy(used) if count == 30 else used
 
 
 def test_omitted_groups_divide_what_the_shares_leave():
-    plan = FairExposure(depth=2, shares={"F": 0.4}).solve(UTILITIES, list("aabfff"))
+    plan = FairExposure("demographic_parity", depth=2, shares={"F": 0.4}).solve(
+        UTILITIES, list("aabfff")
+    )
     totals = np.add.reduceat(plan.exposure, [0, 2, 3])
     assert_allclose(totals / totals.sum(), [0.4, 0.2, 0.4])
 
 
 def test_shares_by_attribute():
     groups = {"gender": GROUPS, "age": list("oyoyoy")}
-    exposure = FairExposure(depth=2).solve(UTILITIES, groups, {"age": {"y": 3, "o": 1}}).exposure
+    exposure = (
+        FairExposure("demographic_parity", depth=2)
+        .solve(UTILITIES, groups, {"age": {"y": 3, "o": 1}})
+        .exposure
+    )
     assert exposure[1::2].sum() == pytest.approx(3 * exposure[::2].sum())
     assert exposure[:3].sum() == pytest.approx(exposure[3:].sum())
 
 
 def test_a_group_that_misses_the_window_is_reported():
     shares = {"gender": {"m": 50, "f": 30, "X": 20}}
-    plan = FairExposure(depth=2).solve(UTILITIES, GROUPS, shares)
+    plan = FairExposure("demographic_parity", depth=2).solve(UTILITIES, GROUPS, shares)
     assert (plan.status, plan.missing_groups, plan.shortfall) == ("closest", ("X",), 0.2)
     assert plan.exposure[:3].sum() / plan.exposure[3:].sum() == pytest.approx(5 / 3)
-    alone = FairExposure().solve(UTILITIES, ["m"] * 6, shares)
+    alone = FairExposure("demographic_parity").solve(UTILITIES, ["m"] * 6, shares)
     assert (alone.status, alone.missing_groups) == ("closest", ("f", "X"))
 
 
@@ -192,28 +209,30 @@ def test_attention_and_depth():
     assert_allclose(position_weights("geometric", 4, 3), [1, 0.5, 0.25, 0])
     assert_allclose(position_weights(listed, 16), [*listed, 0])
     assert_allclose(position_weights({"attention": listed}, 3, 2), [*listed[:2], 0])
-    plan = FairExposure(attention=listed).solve(np.arange(20), [0, 1] * 10)
+    plan = FairExposure("demographic_parity", attention=listed).solve(np.arange(20), [0, 1] * 10)
     assert np.count_nonzero(plan.attention) == 15
 
 
 @pytest.mark.parametrize("n", [127, 129, 700])
 def test_long_windows(n):
     utilities = np.random.default_rng(n).random(n)
-    alone = FairExposure().solve(utilities, ["a"] * n)
+    alone = FairExposure("demographic_parity").solve(utilities, ["a"] * n)
     assert_array_equal(alone.rankings, [np.argsort(-utilities)])
     low = utilities < 0.3
-    exposure = FairExposure(depth=None).solve(utilities, low).exposure
+    exposure = FairExposure("demographic_parity", depth=None).solve(utilities, low).exposure
     assert exposure[low].mean() == pytest.approx(exposure[~low].mean())
 
 
 def test_a_hundred_groups_in_a_hundred_documents():
-    plan = FairExposure().solve(np.random.default_rng(0).random(100).round(1), range(100))
+    plan = FairExposure("demographic_parity").solve(
+        np.random.default_rng(0).random(100).round(1), range(100)
+    )
     assert plan.optimal
     assert_allclose(plan.exposure, log_attention(100, 10).mean(), atol=1e-10)
 
 
 def test_utility_rises_with_tolerance():
-    points = tradeoff(UTILITIES, GROUPS, attention=PAPER)
+    points = tradeoff(UTILITIES, GROUPS, "demographic_parity", attention=PAPER)
     assert [round(point.utility, 4) for point in (points[0], points[-1])] == [3.8031, 3.8193]
     assert (np.diff([point.cost_of_fairness for point in points]) <= 0).all()
     assert points[-1].statuses == {"already_fair": 1}
@@ -252,13 +271,15 @@ def test_mistakes_name_the_argument(options, utilities, groups, message):
 @pytest.mark.parametrize("utilities", [[1] * 60, [2] * 30 + [1] * 30])
 def test_ties_give_mixed_pages_and_not_one_group_at_a_time(utilities):
     groups = np.array(["m"] * 30 + ["f"] * 30)
-    plan = FairExposure().solve(utilities, groups)
+    plan = FairExposure("demographic_parity").solve(utilities, groups)
     women_on_page = (groups[plan.rankings[:, :10]] == "f").sum(axis=1)
     assert set(women_on_page) <= {4, 5, 6}
 
 
 def test_documents_of_unknown_group_get_what_sorting_gives_them():
-    plan = FairExposure(depth=2).solve([9, 8, 7, 6, 1, 1], ["a", "b", None, None, "c", "d"])
+    plan = FairExposure("demographic_parity", depth=2).solve(
+        [9, 8, 7, 6, 1, 1], ["a", "b", None, None, "c", "d"]
+    )
     assert plan.status == "fair"
     assert_allclose(plan.exposure, np.array([1, 1, 0, 0, 1, 1]) * plan.attention.sum() / 4)
 
@@ -268,7 +289,7 @@ def test_documents_of_unknown_group_get_what_sorting_gives_them():
 def test_huge_scores_give_the_plan_of_large_ones(raised, groups):
     scores = np.arange(60.0, 0, -1) ** 1.01
     large, huge = (
-        FairExposure().solve(np.r_[top, scores[len(top) :]], groups)
+        FairExposure("demographic_parity").solve(np.r_[top, scores[len(top) :]], groups)
         for top in ([1e6, 1e5, 1e4][: len(raised)], raised)
     )
     assert huge.optimal
@@ -285,12 +306,14 @@ def test_a_huge_score_of_unknown_group_releases_nobody(constraint):
 
 
 def test_a_share_for_a_group_that_is_absent_is_never_single_group():
-    plan = FairExposure(shares={"new": 0.1}).solve([3, 2, 1], ["old"] * 3)
+    plan = FairExposure("demographic_parity", shares={"new": 0.1}).solve([3, 2, 1], ["old"] * 3)
     assert (plan.status, plan.missing_groups, plan.shortfall) == ("closest", ("new",), 0.1)
 
 
 def test_a_group_that_the_shares_leave_out_is_not_the_solvers_slack():
     groups = ["a", ("x", "y"), "b", None, "y", ("b", "x")]
-    plan = FairExposure(depth=3, shares={"a": 1, "b": 9}).solve(UTILITIES, groups)
+    plan = FairExposure("demographic_parity", depth=3, shares={"a": 1, "b": 9}).solve(
+        UTILITIES, groups
+    )
     assert plan.exposure[[1, 4]].sum() == pytest.approx(plan.attention[1])
     assert plan.exposure[[2, 5]].sum() == pytest.approx(9 * plan.exposure[0])

@@ -45,7 +45,9 @@ def test_parity_in_general_form_equals_the_built_in(depth):
     plan = solve_general(utilities, [parity], depth=depth)
     assert_consistent(plan, log_attention(20, depth))
     assert_allclose(
-        plan.exposure, FairExposure(depth=depth).solve(utilities, low).exposure, atol=1e-8
+        plan.exposure,
+        FairExposure("demographic_parity", depth=depth).solve(utilities, low).exposure,
+        atol=1e-8,
     )
     assert (np.diff(utilities[plan.rankings[:, depth or 20 :]]) < 0).all()
 

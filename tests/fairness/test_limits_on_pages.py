@@ -101,7 +101,7 @@ def test_a_reranker_keeps_the_pins_and_tiers_of_its_candidates(constraint, pinne
 )
 def test_bad_pins_and_tiers_are_named(arguments, message):
     with pytest.raises(EvenrankError, match=message):
-        FairExposure().solve([3, 2, np.nan], list("abb"), **arguments)
+        FairExposure("demographic_parity").solve([3, 2, np.nan], list("abb"), **arguments)
 
 
 @settings(max_examples=150)
@@ -143,7 +143,7 @@ def test_max_cost_buys_nearly_all_the_fairness_that_it_can():
     gained = possible = 0
     for _ in range(50):
         utilities = np.sort(rng.random(9))[::-1]
-        plan = FairExposure(depth=4, max_cost=0.08).solve(utilities, low)
+        plan = FairExposure("demographic_parity", depth=4, max_cost=0.08).solve(utilities, low)
         cheap = pages[utilities[pages] @ attention[:4] >= 0.92 * utilities @ attention]
         gained += plan.exposure[low].sum()
         possible += min((low[cheap] @ attention[:4]).max(), attention.sum() * low.mean())
@@ -161,11 +161,16 @@ def test_a_dominant_match_stays_on_top_while_the_rest_take_turns(constraint):
 
 def test_negative_utilities_count_from_the_lowest():
     utilities, groups = np.linspace(1, 0, 20), [0] * 10 + [1] * 10
-    plan, shifted = (FairExposure(max_cost=0.05).solve(utilities - by, groups) for by in (0, 8))
+    plan, shifted = (
+        FairExposure("demographic_parity", max_cost=0.05).solve(utilities - by, groups)
+        for by in (0, 8)
+    )
     assert plan.reason == "max_cost"
     assert_allclose(plan.exposure, shifted.exposure)
 
 
 def test_a_tradeoff_stays_within_max_cost():
-    points = tradeoff(np.linspace(1, 0, 20), [0] * 10 + [1] * 10, max_cost=0.02)
+    points = tradeoff(
+        np.linspace(1, 0, 20), [0] * 10 + [1] * 10, "demographic_parity", max_cost=0.02
+    )
     assert 0.015 < points[0].cost_of_fairness / points[-1].utility <= 0.02

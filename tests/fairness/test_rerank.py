@@ -52,7 +52,7 @@ def ratio(table):
 
 
 def test_rerank_evens_exposure_and_keeps_every_cell(evenrank, run):
-    done = evenrank(*RERANK, "--seed", 1)
+    done = evenrank(*RERANK, "--seed", 1, "--constraint", "demographic_parity")
     out = written()
     assert done.code == 0
     assert "Status: fair" in done.out
@@ -78,22 +78,18 @@ def test_a_seed_fixes_the_draw_whatever_the_row_order(evenrank, run, constraint)
     assert (ranks(run, 6) == first) == (constraint == "none")
 
 
-def test_a_whole_table_draws_what_its_plans_draw(run):
-    class OneByOne:
-        needs_relevance, needs_groups = False, True
-        solve = FairExposure(depth=5, max_cost=0.1).solve
-
-    run = run.assign(group=run["group"].mask(run.index % 7 == 0, "female|other"))
-    run = pd.concat([run.assign(qid=run["qid"] + suffix) for suffix in "abcdefg"])  # a large one
-    run = run.sample(frac=0.6, random_state=0)
-    at_once = Reranker(policy=FairExposure(depth=5, max_cost=0.1)).transform(run, 3)
-    assert_frame_equal(at_once, Reranker(policy=OneByOne()).transform(run, 3))
+def test_small_groups_owe_nothing_to_the_order_of_the_rows_or_to_an_earlier_table(run):
+    run = run.assign(group=run["group"].mask(run.index % 24 == 0, "other"))
+    reranker = Reranker(policy=FairExposure())
+    first = reranker.transform(run, 3).set_index(["qid", "docno"]).sort_index()
+    again = reranker.transform(run[::-1], 3).set_index(["qid", "docno"]).sort_index()
+    assert_frame_equal(first, again)
 
 
 def test_plans_point_at_the_callers_rows(run):
     shuffled = run.sample(frac=1, random_state=0)
     before = shuffled.copy()
-    for rows, plan in Reranker(policy=FairExposure()).plans(shuffled):
+    for rows, plan in Reranker(policy=FairExposure("demographic_parity")).plans(shuffled):
         female = shuffled["group"].to_numpy()[rows] == "female"
         assert_allclose(plan.utilities, shuffled["score"].to_numpy()[rows])
         assert plan.exposure[female].sum() == pytest.approx(plan.exposure[~female].sum())
@@ -107,7 +103,7 @@ def test_rank_stands_in_for_score(evenrank, run):
     assert ratio(ranked) < 0.7
     evenrank(*RERANK, "--constraint", "none")
     assert set(map(tuple, written()[ranked.columns].values)) == set(map(tuple, ranked.values))
-    evenrank(*RERANK, "--seed", 0)
+    evenrank(*RERANK, "--seed", 0, "--constraint", "demographic_parity")
     assert ratio(written()) == pytest.approx(1, abs=0.02)
 
 
@@ -255,7 +251,7 @@ def test_a_reranker_is_a_stage_of_a_pyterrier_pipeline(run):
 def test_only_windows_with_few_groups_are_quick():
     def is_quick(groups):
         candidates = Candidates(np.ones(100), {"group": groups})
-        return Reranker(policy=FairExposure()).is_quick(candidates)
+        return Reranker(policy=FairExposure("demographic_parity")).is_quick(candidates)
 
     assert is_quick([str(at % 12) for at in range(100)])
     assert not is_quick([str(at) for at in range(100)])

@@ -180,7 +180,7 @@ def test_debts_fade_and_old_accounts_close(monkeypatch):
         ({"constraint": "disparate_treatment"}, {"utilities": [-1, 1]}, "negative"),
         ({"constraint": "disparate_treatment"}, {"shares": {"a": 0.5}}, "Leave out shares"),
         ({}, {"utilities": [np.nan, 1]}, "finite"),
-        ({}, {"groups": ["a", list(range(65))]}, "more than 64 groups"),
+        ({}, {"groups": ["a", list(range(257))]}, "more than 256 groups"),
         ({}, {"pinned": [2]}, "pinned"),
         ({}, {"groups": ["a"]}, "2 utilities but 1 groups"),
     ],

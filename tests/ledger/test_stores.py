@@ -1,10 +1,12 @@
 """Both stores, against the ledger that keeps its books in memory."""
 
 import asyncio
+import json
 import sqlite3
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,8 +16,10 @@ from indexer.errors import EvenrankError
 from reranker.core.candidates import Candidates
 from reranker.ledger import ExposureLedger, bookkeeper
 from reranker.ledger.bookkeeper import Bookkeeper, open_store
-from reranker.ledger.shared import SharedLedger
-from reranker.ledger.standing import read_standing
+from reranker.ledger.pricing import Pricing
+from reranker.ledger.shared import Numbering, Sheet
+from reranker.ledger.standing import Reading, Standing
+from reranker.ledger.stores import sqlite
 from reranker.ledger.stores.contract import DAY, DRAW_SECONDS, Booking, Lookup
 
 BOOK = "book:"
@@ -32,9 +36,9 @@ def store_at(place):
 
 
 class Worker:
-    def __init__(self, place):
-        self.ledger, self.keeper = SharedLedger(ExposureLedger().pricing), None
-        self._place = place
+    def __init__(self, place, **terms):
+        self.terms = ExposureLedger(**terms).terms
+        self.numbering, self.keeper, self._place = Numbering(self.terms), None, place
 
     async def __aenter__(self):
         self.keeper = Bookkeeper(store_at(self._place))
@@ -44,9 +48,12 @@ class Worker:
         await self.keeper.close()
 
     async def search(self, draw, window=UNEVEN, page=(0, 10), most=1, wait=5):
-        ticket = await self.ledger.order(self.keeper, BOOK, str(draw), window, None, wait)
-        self.keeper.book(self.ledger.booking(ticket, *page, most))
-        return ticket
+        claims, names = self.numbering.claims(window, None)
+        sheet = Sheet(BOOK, str(draw), names, most)
+        snapshot = await self.keeper.snapshot(sheet.lookup, wait)
+        pricing = Pricing(self.terms, claims, sheet.balances(snapshot))
+        self.keeper.book(sheet.page_booking(pricing, *page))
+        return SimpleNamespace(plan=pricing.plan, has_books=snapshot is not None)
 
     async def balances(self):
         await self.keeper.flush()
@@ -59,7 +66,9 @@ class Worker:
 
 
 async def balances(store, now):
-    return {name: sums async for chunk in store.scan(BOOK, now) for name, *sums in chunk}
+    return {
+        row.name: [row.due, row.received] async for chunk in store.scan(BOOK, now) for row in chunk
+    }
 
 
 def in_a_loop(test):
@@ -82,7 +91,7 @@ async def test_a_store_gives_the_orders_and_balances_of_a_ledger_in_memory(place
             assert (ticket.plan.order == in_memory.rank(window.scores, window.groups)).all()
     async with Worker(place) as after_a_restart:
         stored = [*(await after_a_restart.balances()).values()]
-    expected = in_memory._balances[1:9]
+    expected = in_memory._balances[1:9, :2]
     assert np.sort(stored, axis=0) == pytest.approx(np.sort(expected, axis=0), rel=1e-3)
 
 
@@ -124,11 +133,17 @@ async def test_only_the_positions_served_are_booked_and_repeats_have_a_limit(pla
 @in_a_loop
 async def test_balances_fade_and_what_has_faded_is_dropped(place):
     store, now = store_at(place), time.time()
-    await store.exchange([Booking(BOOK, "old", 1, 1, ["a"], [8], [4])], None, now)
-    await store.exchange([Booking(BOOK, "new", 1, 1, ["a"], [1], [0])], None, now + 7 * DAY)
+    await store.exchange(
+        [Booking(BOOK, "old", 1, False, 1, ["a"], [""], [[8, 4, 8, 0.25, 0]])], None, now
+    )
+    await store.exchange(
+        [Booking(BOOK, "new", 1, False, 1, ["a"], [""], [[1, 0, 0, -0.5, 0.1]])],
+        None,
+        now + 7 * DAY,
+    )
     assert await balances(store, now + 14 * DAY) == {"a": pytest.approx([2.5, 1])}
     snapshot = await store.exchange([], Lookup(BOOK, "d", ["b", "a"], b"b...a..."), now + 14 * DAY)
-    assert np.frombuffer(snapshot[8:], "<f4") == pytest.approx([0, 0, 2.5, 1])
+    assert np.frombuffer(snapshot[8:], "<f4") == pytest.approx([0, 0, 0, 0, 2.5, 1, 2, 0.1])
     await store.maintain(now + 100 * DAY)
     if "url" in place:
         with redis.from_url(place["url"]) as client:
@@ -147,16 +162,16 @@ async def test_books_of_a_newer_format_are_left_alone(place):
         await worker.search(0)
     if "url" in place:
         with redis.from_url(place["url"]) as client:
-            assert client.incr("evenrank:format") == 2
+            assert client.incr("evenrank:format") == 3
     else:
         with closing(sqlite3.connect(Path(place["path"], "books.sqlite"))) as database:
-            assert database.execute("PRAGMA user_version").fetchone() == (1,)
-            database.execute("PRAGMA user_version = 2")
+            assert database.execute("PRAGMA user_version").fetchone() == (2,)
+            database.execute("PRAGMA user_version = 3")
         with pytest.raises(EvenrankError, match="Upgrade evenrank"):
             store_at(place).check()
     async with Worker(place) as worker:
         assert not (await worker.search(1)).has_books
-        assert "format 2" in worker.keeper.problem
+        assert "format 3" in worker.keeper.problem
 
 
 def test_a_window_of_too_many_groups_is_refused(tmp_path):
@@ -225,7 +240,7 @@ def test_valkey_may_lose_or_garble_its_keys(valkey):
             with redis.from_url(valkey.url) as client:
                 client.set(f"evenrank:account:{BOOK}seller\ta", b"\xff" * 24)
                 client.rpush(f"evenrank:account:{BOOK}seller\tb", "a list")
-                client.set(f"evenrank:draw:{BOOK}2", "short")
+                client.set(f"evenrank:draw2:{BOOK}2", "short")
                 client.hset("evenrank:format", "a", "hash")
             await worker.recovered()
             assert (await worker.search(2)).has_books
@@ -280,12 +295,107 @@ def test_the_standing_leaves_out_attributes_of_earlier_settings(tmp_path, terms,
     async def run():
         async with Worker({"path": tmp_path}) as worker:
             await worker.search(0)
-            pricing = ExposureLedger(**terms).pricing
-            worker.ledger = SharedLedger(pricing)
+        async with Worker({"path": tmp_path}, **terms) as worker:
             await worker.search(1, Candidates(np.ones(4), groups, ids=list("abcd")))
             await worker.keeper.flush()
-            return await read_standing(worker.keeper.store, BOOK, pricing, list(groups))
+            standing = Standing()
+            async for chunk in worker.keeper.store.scan(BOOK, time.time()):
+                Reading(worker.terms.policy, worker.terms.attributes([*groups])).add(
+                    standing, chunk
+                )
+            return standing
 
     standing = asyncio.run(run())
     assert standing.accounts == accounts
     assert "seller" not in {debt.attribute for debt in standing.owed_most}
+
+
+@in_a_loop
+async def test_a_page_that_skips_the_top_runs_up_no_debt(place):
+    pair = Candidates(np.array([2.0, 1.9]), {"seller": ["first", "second"]})
+    async with Worker(place) as worker:
+        for visitor in range(20):
+            await worker.search(visitor, pair, page=(1, 10))
+        assert await worker.balances() == {}
+        await worker.search("shared", pair, page=(0, 1), most=1000)
+        for _ in range(20):
+            await worker.search("shared", pair, page=(1, 10), most=1000)
+        assert (await worker.balances())["seller\tfirst"] == pytest.approx([0.815, 1], rel=1e-3)
+
+
+@pytest.mark.parametrize("while_shown", [True, False])
+def test_a_scraper_moves_no_price(place, while_shown):
+    sellers = [f"large {at}" for at in range(10)] * 3 + ["small"]
+    window = Candidates(np.linspace(1, 0.9, 31), {"seller": sellers})
+
+    async def run():
+        async with Worker(place, tolerance=0.5, due="best_hit") as worker:
+
+            async def shows(draw, most=1):
+                return 30 in (await worker.search(draw, window, most=most)).plan.order[:10]
+
+            before = [await shows(visitor) for visitor in range(100)]
+            scraper = 100
+            while await shows(scraper, 1000) != while_shown:
+                scraper += 1
+            for _ in range(500):
+                await shows(scraper, 1000)
+            return before, [await shows(f"later {visitor}") for visitor in range(100)]
+
+    before, after = asyncio.run(run())
+    assert any(after[:8])
+    assert 0.7 * sum(before[50:]) * 2 <= sum(after) <= 2.3 * sum(before[50:]) * 2
+
+
+@in_a_loop
+async def test_a_busy_worker_does_not_take_its_store_for_slow(place):
+    async def caller(worker, number):
+        tickets = []
+        for search in range(2):
+            time.sleep(0.002)  # the worker's own work, which holds up the event loop
+            tickets.append(await worker.search((number, search), wait=0.5))
+        return tickets
+
+    async with Worker(place) as worker:
+        await worker.search("connects")
+        found = await asyncio.gather(*(caller(worker, number) for number in range(512)))
+    assert all(ticket.has_books for tickets in found for ticket in tickets)
+
+
+def test_draws_expire_after_a_clock_was_ahead(tmp_path):
+    async def run():
+        store, now = store_at({"path": tmp_path}), time.time()
+        for draw in range(300):
+            moment = now + DAY * (draw < 100)
+            await store.exchange([], Lookup(BOOK, str(draw), [], b"x"), moment)
+        await store.maintain(now + DRAW_SECONDS + 1)
+        await store.close()
+
+    asyncio.run(run())
+    with closing(sqlite3.connect(tmp_path / "books.sqlite")) as database:
+        assert database.execute("SELECT count(*) FROM draws").fetchone() == (0,)
+
+
+def test_an_upsert_names_its_column_as_sqlite_before_3_35_requires():
+    assert "ON CONFLICT (name)" in sqlite._ADD
+
+
+@in_a_loop
+async def test_books_of_format_1_open_whole(place):
+    stored = json.loads((Path(__file__).parents[1] / "stored/format-2/books.json").read_text())
+    if "url" in place:
+        with redis.from_url(place["url"]) as client:
+            client.mset({key: bytes.fromhex(value) for key, value in stored["valkey"].items()})
+    else:
+        Path(place["path"]).mkdir()
+        with closing(sqlite3.connect(Path(place["path"], "books.sqlite"))) as database:
+            database.executescript("\n".join(stored["sqlite"]))
+    store = store_at(place)
+    found = await balances(store, stored["time"])
+    assert found == {name: pytest.approx(sums) for name, sums in stored["balances"].items()}
+    entry = Booking(BOOK, "0", 1, False, 1, ["seller\tb"], ["B"], [[1, 2, 1, 0.5, 0]])
+    await store.exchange([entry], None, stored["time"])
+    [account] = await store.read(BOOK, ["seller\tb", "nobody"], stored["time"])
+    due, received = stored["balances"]["seller\tb"]
+    assert account == ("seller\tb", "B", pytest.approx(due + 1), pytest.approx(received + 2), 0.5)
+    await store.close()

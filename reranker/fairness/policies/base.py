@@ -4,17 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from indexer.basics.groups import group_key
 from reranker.core.candidates import GroupValue
-from reranker.core.distribution import (
-    Floats,
-    Indices,
-    PinnedPlan,
-    RankingDistribution,
-    sorted_plan,
-)
+from reranker.core.distribution import Floats, Indices, RankingDistribution, sorted_plan
 from reranker.core.policy import Attention, Depth
 from reranker.fairness.inputs import (
     AttentionBySize,
@@ -25,7 +19,9 @@ from reranker.fairness.inputs import (
     read_protected,
     read_tiers,
     read_utilities,
+    tier_of_each,
 )
+from reranker.fairness.policies.derived import LimitedPlan, PageLimit, PinnedPlan
 from reranker.fairness.shares import GivenShares
 
 
@@ -40,7 +36,9 @@ class QueryPolicy:
         attention: Attention = None,
         depth: Depth = "auto",
         protected: Iterable[Any] | None = None,
+        max_per_page: int | None = None,
     ) -> None:
+        self.page_limit = PageLimit(max_per_page)
         self.protected_names = read_protected(protected)  # as given, for messages
         self.protected = frozenset(str(group_key(name)) for name in self.protected_names)
         self._attention = AttentionBySize(attention, depth)
@@ -76,19 +74,32 @@ class QueryPolicy:
         if pinned is None or not len(pinned):
             plan = self._plan(values, columns, shares, attention, seen, tier_numbers)
             plan.tiers = tier_numbers
+        else:
+            plan = self._plan_around(read_pins(pinned, n), values, columns, shares, tier_numbers)
+        if not self.page_limit.most:
             return plan
+        is_pinned = read_pins(() if pinned is None else pinned, n)
+        limited, most = self.page_limit.groups(columns), self.page_limit.most
+        return LimitedPlan(plan, limited, is_pinned, tier_of_each(tier_numbers, n), most)
 
-        is_pinned = read_pins(pinned, n)
-        self._check(np.where(is_pinned, 0.0, values))  # while an error can name the right index
+    def _plan_around(
+        self,
+        is_pinned: NDArray[np.bool_],
+        utilities: Floats,
+        columns: Columns,
+        shares: GivenShares | None,
+        tiers: Indices,
+    ) -> PinnedPlan:
+        self._check(np.where(is_pinned, 0.0, utilities))  # while an error can name the right index
         free = np.flatnonzero(~is_pinned)
         indices = free.tolist()
         columns = {name: [column[at] for at in indices] for name, column in columns.items()}
-        if len(tier_numbers):
-            tier_numbers = tier_numbers[free]
+        tiers = tiers[free] if len(tiers) else tiers
+        attention, _ = self._attention[len(utilities)]
         left = attention[free]
-        plan = self._plan(values[free], columns, shares, left, left[left > 0], tier_numbers)
-        plan.tiers = tier_numbers
-        return PinnedPlan(plan, is_pinned, values, attention)
+        plan = self._plan(utilities[free], columns, shares, left, left[left > 0], tiers)
+        plan.tiers = tiers
+        return PinnedPlan(plan, is_pinned, utilities, attention)
 
     def is_quick(self, groups: Mapping[str, Sequence[GroupValue]], n: int) -> bool:
         """Whether `solve` should take a few milliseconds at most. Asking takes microseconds."""

@@ -1,38 +1,46 @@
 """Fairness of exposure (Singh and Joachims, KDD 2018), as a policy."""
 
+import copy
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from indexer.basics.groups import group_names
 from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
-from reranker.core.distribution import Floats, Indices, RankingDistribution, Status, seed_point
-from reranker.core.policy import Attention, Depth
+from reranker.core.distribution import Floats, Indices, RankingDistribution, Status
+from reranker.core.dues import Dues, check_due, is_by_best_hit
+from reranker.core.policy import DEFAULT_CONSTRAINT, Attention, Depth
 from reranker.fairness.inputs import (
     Columns,
-    Groups,
     check_constraint,
     check_utilities,
     read_fraction,
-    read_groups,
 )
-from reranker.fairness.membership import Codebook, Membership
+from reranker.fairness.membership import Encoded, Membership, joined
 from reranker.fairness.policies.base import QueryPolicy
+from reranker.fairness.policies.division import LARGE, Entrant, divide
+from reranker.fairness.policies.proportional import Prices, ProportionalPlan
 from reranker.fairness.shares import GivenShares, Shares, check_fixed, match_shares, read_shares
-from reranker.fairness.solver import window
+from reranker.fairness.solver import dealing, window
 from reranker.fairness.solver.individual import solve_individual
 from reranker.fairness.solver.mixing import GAVE_UP, OVER_BUDGET, step_work
-from reranker.fairness.solver.rates import IMPACT, MAX_GROUPS, PARITY, TREATMENT
+from reranker.fairness.solver.rates import (
+    IMPACT,
+    MAX_GROUPS_IN_A_SEARCH,
+    PARITY,
+    TREATMENT,
+    attribute_of,
+)
 
 log = logging.getLogger(__name__)
 
 INDIVIDUAL = -1
 KINDS = {
+    "proportional": PARITY,
     "demographic_parity": PARITY,
     "disparate_treatment": TREATMENT,
     "disparate_impact": IMPACT,
@@ -40,7 +48,6 @@ KINDS = {
 }
 STATUSES: tuple[Status, ...] = ("fair", "already_fair", "closest", "single_group")
 _NO_SHARES = np.zeros(0)
-MANY_WINDOWS = 2000  # from which drawing them in one call is worth compiling
 QUICK_WORK = 10**7  # arithmetic operations: a few milliseconds' worth
 
 
@@ -50,7 +57,10 @@ class FairExposure(QueryPolicy):
     Documents of unknown group get, together, the exposure that sorting gives them.
 
     Args:
-        constraint: what is equal. "demographic_parity": exposure per document.
+        constraint: what is equal. "proportional": each document's chance of each rank, among
+            the groups with a fifth of the window or a stated share. Smaller groups keep their
+            sorted ranks, and a ledger evens them over traffic, as in `Reranker`. A clear best
+            match stays first. "demographic_parity": exposure per document.
             "disparate_treatment": exposure per unit of utility. "disparate_impact": expected
             clicks per unit of utility. "individual": each document's exposure per unit of utility.
         depth: the ranks that count as seen; None for all. By default 10, or all of a list
@@ -58,15 +68,19 @@ class FairExposure(QueryPolicy):
         attention: "log" (the default), "geometric", or one weight per rank.
         tolerance: every rate must be at least 1 - tolerance times every other.
         protected: only these groups are bounded, from below, by each of the other groups.
-        shares: for parity, target shares in place of the window's: {group: weight}, or
-            {attribute: {group: weight}}.
+        shares: for the first two constraints, target shares in place of the window's:
+            {group: weight}, or {attribute: {group: weight}}.
         intersect: constrain the attributes' intersections, not each attribute on its own.
         max_cost: no ranking in a plan gives up more than this share of the sort's utility.
+        max_per_page: the most documents of a group in each run of `depth` ranks, while the window
+            has others. It counts the first attribute, and outranks the constraint.
+        due: for "proportional", as in `ExposureLedger`.
+        shares_are_counts: the shares count each group's matches, so they make no group large.
     """
 
     def __init__(
         self,
-        constraint: str = "demographic_parity",
+        constraint: str = DEFAULT_CONSTRAINT,
         *,
         depth: Depth = "auto",
         attention: Attention = None,
@@ -75,10 +89,15 @@ class FairExposure(QueryPolicy):
         shares: GivenShares | None = None,
         intersect: bool = False,
         max_cost: float | None = None,
+        max_per_page: int | None = None,
+        due: Dues = None,
+        shares_are_counts: bool = False,
     ) -> None:
         check_constraint(constraint, KINDS)
-        super().__init__(attention, depth, protected)
-        self.constraint = constraint
+        super().__init__(attention, depth, protected, max_per_page)
+        self.constraint, self.due = constraint, check_due(due)
+        self.shares_are_counts = shares_are_counts
+        self._prices: Prices | None = None
         self.tolerance = read_fraction("tolerance", tolerance, "0.2 is the four-fifths rule")
         self.intersect = intersect
         self.max_cost = np.inf
@@ -88,8 +107,9 @@ class FairExposure(QueryPolicy):
         self.needs_relevance = self._kind != PARITY
         self.needs_groups = self._kind != INDIVIDUAL
         self._membership = Membership(self.protected, intersect)
-        self._shares = self.read_shares(shares)
-        check_fixed(self._shares)
+        self._shares = self._read_shares(shares)
+        if not shares_are_counts:
+            check_fixed(self._shares)
         if self._kind == INDIVIDUAL and self.protected:
             raise EvenrankError("The individual constraint reads no groups; leave out protected.")
 
@@ -100,6 +120,8 @@ class FairExposure(QueryPolicy):
         has_budget = self.max_cost < np.inf
         if self._kind == INDIVIDUAL:
             return n <= (200 if has_budget else 2000)
+        if self.constraint == "proportional" and not (self._shares or self.shares_are_counts):
+            return n * len(groups) <= 1000
         counts = [_count_groups(values) for values in groups.values()]
         rows = math.prod(counts) if self.intersect else sum(counts)
         rows *= 2 if self.tolerance else 1
@@ -107,34 +129,23 @@ class FairExposure(QueryPolicy):
         depth = len(self._attention[n][1])
         return steps * step_work(n, depth, rows, n * len(groups), has_budget) <= QUICK_WORK
 
-    def draw_all(
-        self, utilities: Floats, groups: Groups, offsets: Indices, seeds: NDArray[np.uint64]
-    ) -> tuple[Indices, Floats, list[Status], int] | None:
-        """`solve` and `draw` for the windows `offsets[i]:offsets[i + 1]`, without Python's cost.
+    def with_books(self, *, due: Dues = None, prices: Prices | None = None) -> "FairExposure":
+        """A copy that knows what traffic has taught: each attribute's `due`, or small groups'
+        `prices`. Only `proportional` reads them."""
+        policy = copy.copy(self)
+        policy.due, policy._prices = due or self.due, prices
+        return policy
 
-        Returns the permutations one after another, the attention by rank, the statuses, and in
-        how many `max_cost` is the reason; or None where the caller must go window by window.
-        """
-        if self._shares or self._kind == INDIVIDUAL or len(seeds) < MANY_WINDOWS:
-            return None
-        attention, seen = self._attention[int(np.diff(offsets).max())]
-        codes = _joined(self._membership.encode(read_groups(groups, len(utilities))))
-        terms = self._kind, 1 - self.tolerance, self.max_cost
-        drawn, outcomes, endings = window.draw_windows(
-            utilities, offsets, seed_point(seeds), seen, codes, *terms
-        )
-        if len(outcomes) < len(seeds):
-            return None
-        capped = np.count_nonzero((outcomes == window.CLOSEST) & (endings == OVER_BUDGET))
-        return drawn, attention, [STATUSES[outcome] for outcome in outcomes.tolist()], int(capped)
+    def shares_for(self, given: GivenShares | None) -> dict[str | None, Shares]:
+        """The target shares by attribute: those given with a window, or else the policy's own."""
+        return self._shares if given is None else self._read_shares(given)
 
-    def read_shares(self, shares: GivenShares | None) -> dict[str | None, Shares]:
-        """Check target shares against this constraint, and return them by attribute."""
+    def _read_shares(self, shares: GivenShares | None) -> dict[str | None, Shares]:
         targets = read_shares(shares)
         if targets and self._kind != PARITY:
             raise EvenrankError(
                 f"{self.constraint} takes its targets from utility. "
-                "Leave out shares, or use demographic_parity."
+                "Leave out shares, or use proportional."
             )
         return targets
 
@@ -147,24 +158,32 @@ class FairExposure(QueryPolicy):
         seen: Floats,
         tiers: Indices,
     ) -> RankingDistribution:
-        targets = self._shares if shares is None else self.read_shares(shares)
+        targets = self.shares_for(shares)
         ratio = 1 - self.tolerance
         if self._kind == INDIVIDUAL:
             self._check(utilities)
             return solve_individual(utilities, attention, seen, tiers, ratio, self.max_cost)
 
         encoded = self._membership.encode(columns)
-        claims, missing = self._claims(encoded, targets) if targets else (_NO_SHARES, None)
+        claims, missing = self._claims(encoded, targets) if targets else (_NO_SHARES, {})
+        if self.constraint == "proportional":
+            surveyed, entrants = self._survey(utilities, encoded, tiers, claims, targets)
+            by_best_hit = tuple(is_by_best_hit(self.due, attribute) for attribute in encoded)
+            division = divide(entrants, ratio, by_best_hit)
+            least = LARGE if self.shares_are_counts else 0.0
+            missing = {
+                name: share for name, share in missing.items() if share >= least and len(seen)
+            }
+            terms = encoded, self._prices, self.max_cost, missing
+            return ProportionalPlan(utilities, attention, seen, surveyed, division, *terms)
+
         outcome, ending, shortfall, table, weights = window.solve_window(
-            utilities, seen, _joined(encoded), claims, tiers, self._kind, ratio, self.max_cost
+            utilities, seen, joined(encoded), claims, tiers, self._kind, ratio, self.max_cost
         )
         if outcome == window.BAD_UTILITY:
             self._check(utilities)
         elif outcome == window.TOO_MANY_GROUPS:
-            raise EvenrankError(
-                f"These {len(utilities)} documents have more than {MAX_GROUPS} groups, which is "
-                "the limit in one search. Use the traffic scope, which has none, or merge groups."
-            )
+            raise _too_many_groups(len(utilities))
 
         status = STATUSES[outcome]
         plan = RankingDistribution(table, weights, utilities, attention, status, shortfall)
@@ -183,11 +202,42 @@ class FairExposure(QueryPolicy):
             plan.shortfall = max(shortfall, min(1.0, sum(missing.values())))
         return plan
 
+    def _survey(
+        self,
+        utilities: Floats,
+        encoded: Encoded,
+        tiers: Indices,
+        claims: Floats,
+        targets: dict[str | None, Shares],
+    ) -> tuple[tuple[int, bool, Indices], tuple[Entrant, ...]]:
+        """`dealing.survey`, with each group's weight: its size, unless there are shares."""
+        kind, has_lead, table, groups = dealing.survey(
+            utilities, joined(encoded), tiers, len(encoded)
+        )
+        if kind == dealing.BAD_UTILITY:
+            self._check(utilities)
+        elif kind == dealing.TOO_MANY_GROUPS:
+            raise _too_many_groups(len(utilities))
+        if not targets:
+            entrants = [Entrant(code, size, size, False) for code, size, _ in groups.tolist()]
+            return (kind, has_lead, table), tuple(entrants)
+
+        entrants, attributes = [], list(encoded.items())
+        matched = match_shares(targets, encoded, self.intersect)
+        for code, size, entry in groups.tolist():
+            attribute, (_, book) = attributes[attribute_of(code)]
+            is_named = attribute in matched and book.keys.get(code) in matched[attribute].weights
+            weight = float(claims[entry]) if size else 0.0
+            if self.shares_are_counts and is_by_best_hit(self.due, attribute):
+                weight = size  # copies raise a count of matches too
+            entrants.append(Entrant(code, size, weight, is_named and not self.shares_are_counts))
+        return (kind, has_lead, table), tuple(entrants)
+
     def _check(self, utilities: Floats) -> None:
         check_utilities(utilities, self.constraint if self.needs_relevance else None)
 
     def _claims(
-        self, encoded: Mapping[str, tuple[Indices, Codebook]], targets: dict[str | None, Shares]
+        self, encoded: Encoded, targets: dict[str | None, Shares]
     ) -> tuple[Floats, dict[str, float]]:
         """The share of each code's group, and the groups with a share but no document."""
         matched = match_shares(targets, encoded, self.intersect)
@@ -207,8 +257,8 @@ def _count_groups(values: Sequence[GroupValue]) -> int:
     return len(distinct)
 
 
-def _joined(encoded: Mapping[str, tuple[Indices, Codebook]]) -> Indices:
-    if len(encoded) == 1:
-        ((codes, _),) = encoded.values()
-        return codes
-    return np.concatenate([np.zeros(0, np.int64), *(codes for codes, _ in encoded.values())])
+def _too_many_groups(documents: int) -> EvenrankError:
+    return EvenrankError(
+        f"These {documents} documents have more than {MAX_GROUPS_IN_A_SEARCH} groups, which is "
+        "the limit in one search. Use the traffic scope, which has none, or merge groups."
+    )

@@ -30,7 +30,7 @@ class FairStar(QueryPolicy):
         adjust: correct alpha for testing every prefix. Without it, each prefix is tested at alpha.
         depth: the prefixes tested; None for all.
         attention: used only to report exposure and utility.
-        shares, intersect: as in `FairExposure`.
+        shares, intersect, max_per_page: as in `FairExposure`.
     """
 
     needs_groups = True
@@ -46,8 +46,9 @@ class FairStar(QueryPolicy):
         attention: Attention = None,
         shares: GivenShares | None = None,
         intersect: bool = False,
+        max_per_page: int | None = None,
     ) -> None:
-        super().__init__(attention, depth, protected)
+        super().__init__(attention, depth, protected, max_per_page)
         if not self.protected:
             raise EvenrankError(
                 "fa_ir needs a protected group. Name one, as in protected=['female']."

@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from reranker.core.policy import DEFAULT_CONSTRAINT
 from reranker.fairness.inputs import Groups
 from reranker.fairness.policies.exposure import FairExposure
 
@@ -26,7 +27,7 @@ class TradeoffPoint:
 def tradeoff(
     utilities: ArrayLike,
     groups: Groups = None,
-    constraint: str = "demographic_parity",
+    constraint: str = DEFAULT_CONSTRAINT,
     *,
     tolerances: Sequence[float] = TOLERANCES,
     **options: Any,
@@ -46,7 +47,7 @@ def tradeoff(
 
 def tradeoff_over(
     windows: Iterable[tuple[ArrayLike, Groups]],
-    constraint: str = "demographic_parity",
+    constraint: str = DEFAULT_CONSTRAINT,
     *,
     tolerances: Sequence[float] = TOLERANCES,
     **options: Any,

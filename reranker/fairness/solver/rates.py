@@ -17,7 +17,7 @@ from reranker.core.distribution import Floats, Indices
 from reranker.core.kernels import step
 
 PARITY, TREATMENT, IMPACT = range(3)
-MAX_GROUPS = 256
+MAX_GROUPS_IN_A_SEARCH = 256
 MAX_ATTRIBUTES = 16
 
 # How a group is bounded. The last two are bits, so a group can have both.
@@ -47,12 +47,12 @@ def group_code(number: int, attribute: int, bounds: int) -> int:
 
 
 @step(allocates=False)
-def _attribute_of(code: int) -> int:
+def attribute_of(code: int) -> int:
     return code // 4 % MAX_ATTRIBUTES
 
 
 @step(allocates=False)
-def _bounds_of(code: int) -> int:
+def bounds_of(code: int) -> int:
     return code % 4
 
 
@@ -61,12 +61,12 @@ def number_groups(codes: Indices, order: Indices) -> tuple[Indices, Indices]:
     """Each document's groups as (layers, n) numbers, and the code of each number.
 
     `codes` holds one layer after another. Documents are renumbered in `order`, and groups by
-    first appearance, so that the plan does not depend on the codes. With more than MAX_GROUPS
-    known groups, the second array is empty.
+    first appearance, so that the plan does not depend on the codes. With too many known groups,
+    the second array is empty.
     """
     n = len(order)
     layers = len(codes) // max(n, 1)
-    most = min(len(codes), MAX_GROUPS + MAX_ATTRIBUTES)
+    most = min(len(codes), MAX_GROUPS_IN_A_SEARCH + MAX_ATTRIBUTES)
     group = np.zeros((layers, n), np.int64)
     code_of = np.zeros(most + 1, np.int64)
     hash_table = np.zeros(2 * most, np.int64)  # holds numbers; 0 is an empty slot
@@ -81,8 +81,8 @@ def number_groups(codes: Indices, order: Indices) -> tuple[Indices, Indices]:
             while hash_table[slot] != 0 and code_of[hash_table[slot]] != code:
                 slot = slot + 1 if slot + 1 < len(hash_table) else 0
             if hash_table[slot] == 0:
-                known += _bounds_of(code) != HELD
-                if known > MAX_GROUPS:
+                known += bounds_of(code) != HELD
+                if known > MAX_GROUPS_IN_A_SEARCH:
                     return group, code_of[:0]
                 count += 1
                 hash_table[slot], code_of[count] = count, code
@@ -116,7 +116,7 @@ def build_rates(
             coefficient[layer, place] = scale[number]
             if scale[number] == 0:
                 group[layer, place] = 0
-            elif _bounds_of(code_of[number]) == HELD:
+            elif bounds_of(code_of[number]) == HELD:
                 held_at[number] += sorted_exposure[place] if place < len(sorted_exposure) else 0.0
             elif kind == IMPACT:
                 coefficient[layer, place] *= utilities[place]
@@ -126,7 +126,7 @@ def build_rates(
     for number in range(1, len(code_of)):
         if scale[number] == 0:
             continue
-        attribute, bounds = _attribute_of(code_of[number]), _bounds_of(code_of[number])
+        attribute, bounds = attribute_of(code_of[number]), bounds_of(code_of[number])
         if bounds == FLOOR | CAP and ratio < 1:  # the floor lies below the cap: a row for each
             rows[0, count], rows[1, count], rows[2, count] = number, attribute, FLOOR
             count, bounds = count + 1, CAP
@@ -153,7 +153,7 @@ def _scale_rates(
         for place in range(n):
             number = group[layer, place]
             size[number] += 1
-            if kind != PARITY and _bounds_of(code_of[number]) != HELD:
+            if kind != PARITY and bounds_of(code_of[number]) != HELD:
                 utility[number] += utilities[place]
                 best = max(best, utilities[place])
     claim = share_of if len(share_of) else size if kind == PARITY else utility
@@ -162,23 +162,23 @@ def _scale_rates(
 
     scale, attributes = np.zeros(groups), 0
     for code in code_of:
-        attributes = max(attributes, _attribute_of(code) + 1)
+        attributes = max(attributes, attribute_of(code) + 1)
     for attribute in range(attributes):
         rated, all_bounds, total_claim, total_mass = 0, 0, 0.0, 0.0
         for number in range(1, groups):
             code = code_of[number]
-            has_rate = _bounds_of(code) != HELD and claim[number] > least_claim
-            if _attribute_of(code) == attribute and has_rate:
+            has_rate = bounds_of(code) != HELD and claim[number] > least_claim
+            if attribute_of(code) == attribute and has_rate:
                 rated += 1
-                all_bounds |= _bounds_of(code)
+                all_bounds |= bounds_of(code)
                 total_claim += claim[number]
                 total_mass += mass[number]
         if rated < 2 or all_bounds != FLOOR | CAP:
             continue
         for number in range(1, groups):
-            if _attribute_of(code_of[number]) != attribute:
+            if attribute_of(code_of[number]) != attribute:
                 continue
-            if _bounds_of(code_of[number]) == HELD:
+            if bounds_of(code_of[number]) == HELD:
                 scale[number] = 1.0
             elif claim[number] > least_claim:
                 scale[number] = n * (total_claim / total_mass) / claim[number]
@@ -197,22 +197,22 @@ def _hold_groups_without_rates(group: Indices, code_of: Indices, scale: Floats) 
     for merged in range(1, len(scale)):
         if scale[merged] >= 0:
             continue
-        attribute = _attribute_of(code_of[merged])
+        attribute = attribute_of(code_of[merged])
         for place in range(n):
             last_layer, has_rate = -1, False
             for layer in range(layers):
                 number = group[layer, place]
-                if number and _attribute_of(code_of[number]) == attribute:
+                if number and attribute_of(code_of[number]) == attribute:
                     has_rate |= scale[number] > 0
                     if scale[number] < 0:
                         group[layer, place], last_layer = 0, layer
             if last_layer >= 0 and not has_rate:
                 group[last_layer, place] = merged
         for number in range(merged, len(scale)):
-            if scale[number] < 0 and _attribute_of(code_of[number]) == attribute:
+            if scale[number] < 0 and attribute_of(code_of[number]) == attribute:
                 scale[number] = 0.0
         scale[merged] = 1.0
-        code_of[merged] -= _bounds_of(code_of[merged])
+        code_of[merged] -= bounds_of(code_of[merged])
 
 
 @step()

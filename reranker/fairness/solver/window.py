@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reranker.core.distribution import Floats, Indices, ranking_at
+from reranker.core.distribution import Floats, Indices
 from reranker.core.kernels import kernel, step
 from reranker.fairness.solver.mixing import GAVE_UP, SOLVED, best_mix
 from reranker.fairness.solver.rates import (
@@ -81,43 +81,6 @@ def solve_window(
         heads, weights, ending, shortfall = np.zeros((1, 0), np.int64), np.zeros(1), SOLVED, 0.0
         weights[0] = 1.0
     return outcome, ending, shortfall, _table(heads, order, ties, any_tied), weights
-
-
-@kernel(error_model="numpy")
-def draw_windows(
-    utilities: Floats,
-    offsets: Indices,
-    points: Floats,
-    seen: Floats,
-    codes: Indices,
-    kind: int,
-    ratio: float,
-    max_cost: float,
-) -> tuple[Indices, Indices, Indices]:
-    """Solve and draw many windows; return the draws, the outcomes and the endings.
-
-    Stops at the first window that needs an error or a warning, with fewer outcomes than points.
-    """
-    total = len(utilities)
-    layers = len(codes) // total
-    drawn = np.zeros(total, np.int64)
-    outcomes, endings = np.zeros(len(points), np.int64), np.zeros(len(points), np.int64)
-    no_shares, no_tiers = np.zeros(0), np.zeros(0, np.int64)
-    for query in range(len(points)):
-        start, n = offsets[query], offsets[query + 1] - offsets[query]
-        own = np.zeros(layers * n, np.int64)
-        for layer in range(layers):
-            for place in range(n):
-                own[layer * n + place] = codes[layer * total + start + place]
-        outcomes[query], endings[query], _, table, weights = solve_window(
-            utilities[start : start + n], seen, own, no_shares, no_tiers, kind, ratio, max_cost
-        )
-        if endings[query] == GAVE_UP:
-            return drawn, outcomes[:query], endings[:query]
-        ranking = ranking_at(table, weights, points[query])[0]
-        for place in range(n):
-            drawn[start + place] = ranking[place]
-    return drawn, outcomes, endings
 
 
 @step()

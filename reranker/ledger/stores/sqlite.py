@@ -10,20 +10,24 @@ import logging
 import math
 import os
 import sqlite3
-import struct
+import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import closing, suppress
+from hashlib import blake2b
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 
 from indexer.errors import EvenrankError
+from reranker.ledger.learning import COLUMNS, HIGHEST_PRICE, PRICE
 from reranker.ledger.stores.contract import (
     CHUNK,
     DRAW_SECONDS,
     FORGOTTEN,
     FORMAT_VERSION,
+    ROUNDING,
     Balance,
     Booking,
     Lookup,
@@ -37,31 +41,66 @@ FILE = "books.sqlite"
 QUICK_RETRIES = 20  # a lock is usually held for less time than the loop's shortest sleep
 SWEPT_ACCOUNTS = 2000  # looked at in each `maintain`
 
-_SET_UP = f"""
+_SETTINGS = f"""
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = OFF;
 PRAGMA journal_size_limit = {64 << 20};
-CREATE TABLE IF NOT EXISTS accounts (
-    name TEXT PRIMARY KEY, due REAL NOT NULL, received REAL NOT NULL, updated REAL NOT NULL
-) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS draws (
-    name TEXT UNIQUE NOT NULL, expires REAL NOT NULL, showings REAL NOT NULL, snapshot BLOB NOT NULL
-);
 """
+# The statements that take the file to each format, from the one before.
+_MIGRATIONS = {
+    1: [
+        """CREATE TABLE IF NOT EXISTS accounts (
+            name TEXT PRIMARY KEY, due REAL NOT NULL, received REAL NOT NULL, updated REAL NOT NULL
+        ) WITHOUT ROWID"""
+    ],
+    2: [
+        "ALTER TABLE accounts ADD taught REAL NOT NULL DEFAULT 0",
+        "ALTER TABLE accounts ADD price REAL NOT NULL DEFAULT 0",
+        "ALTER TABLE accounts ADD label TEXT NOT NULL DEFAULT ''",
+        "DROP TABLE IF EXISTS draws",
+        "CREATE TABLE draws (name TEXT UNIQUE NOT NULL, expires, showings, unread, snapshot)",
+    ],
+}
 _FADE = "pow(0.5, max(?1 - updated, 0) / ?2)"  # ?1 is always the time, and ?2 the half-life
+# ?3 is 1 if the page moves prices; ?4 to ?6 are the book, name and label; the rest is an entry.
 _ADD = f"""
-INSERT INTO accounts VALUES (?3, ?4, ?5, ?1) ON CONFLICT DO UPDATE
-SET due = due * {_FADE} + ?4, received = received * {_FADE} + ?5, updated = max(updated, ?1)
+INSERT INTO accounts
+VALUES (?4 || ?5, ?7, ?8, ?1, ?3 * ?9, max(?11, min(?3 * ?10, {HIGHEST_PRICE})), ?6)
+ON CONFLICT (name) DO UPDATE SET
+    due = due * {_FADE} + ?7,
+    received = received * {_FADE} + ?8,
+    taught = taught * {_FADE} + ?3 * ?9,
+    price = max(?11, min(price + ?3 * ?10, {HIGHEST_PRICE})),
+    label = CASE label WHEN '' THEN ?6 ELSE label END,
+    updated = ?1
 """
-_READ = f"""
-SELECT coalesce(due * {_FADE}, 0), coalesce(received * {_FADE}, 0)
+_SNAPSHOT = f"""
+SELECT coalesce({_FADE}, 0), due, received, taught, price
 FROM json_each(?4) LEFT JOIN accounts ON name = ?3 || value
 """
-_READ_DRAW = "SELECT showings, snapshot FROM draws WHERE name = ?"
-_WRITE_DRAW = "REPLACE INTO draws VALUES (?, ?, ?, ?)"  # at the end, so the first expire first
-_SCAN = f"""
-SELECT name, due * {_FADE}, received * {_FADE} FROM accounts WHERE name > ?3 ORDER BY name LIMIT ?4
-"""
+_EMPTY = (0.0,) * (1 + COLUMNS)
+_READ_DRAW = "SELECT showings, unread, snapshot FROM draws WHERE name = ?"
+_WRITE_DRAW = "REPLACE INTO draws VALUES (?, ?, ?, ?, ?)"  # at the end, so the first expire first
+_BALANCE = f"SELECT name, label, due * {_FADE}, received * {_FADE}, price FROM accounts"
+_SCAN = f"{_BALANCE} WHERE name > ?3 ORDER BY name LIMIT ?4"
+
+
+def writable_in_place_of(folder: Path) -> Path:
+    """`folder`, or if it is read-only, a private one among the temporary files.
+
+    Its name comes from `folder`, so that every worker finds the same.
+    """
+    nearest = next(path for path in (folder / FILE, *(folder / FILE).parents) if path.exists())
+    if os.access(nearest, os.W_OK) and (nearest.is_dir() or nearest == folder / FILE):
+        return folder
+    name = blake2b(os.fsencode(folder.absolute()), digest_size=6).hexdigest()
+    with suppress(OSError):
+        spare = Path(tempfile.gettempdir(), f"evenrank-ledger-{os.getuid()}-{name}")
+        spare.mkdir(mode=0o700, exist_ok=True)
+        if spare.lstat().st_uid == os.getuid() and not spare.is_symlink():
+            log.info("%s is read-only, so small groups' books are kept in %s.", folder, spare)
+            return spare
+    return folder
 
 
 class SqliteStore:
@@ -93,14 +132,19 @@ class SqliteStore:
 
         return await self._run(transaction)
 
+    async def read(self, book: str, names: Sequence[str], now: float) -> list[Balance]:
+        one = f"{_BALANCE} WHERE name = ?3"
+        found = [await self._select(one, now, book + name) for name in names]
+        return [row._replace(name=row.name[len(book) :]) for rows in found for row in rows]
+
     async def scan(self, book: str, now: float) -> AsyncIterator[list[Balance]]:
         after = book
-        while rows := await self._accounts_after(after, CHUNK, now):
-            ours = [row for row in rows if row[0].startswith(book)]
-            yield [(name[len(book) :], due, received) for name, due, received in ours]
+        while rows := await self._select(_SCAN, now, after, CHUNK):
+            ours = [row for row in rows if row.name.startswith(book)]
+            yield [row._replace(name=row.name[len(book) :]) for row in ours]
             if len(ours) < CHUNK:
                 return
-            after = rows[-1][0]
+            after = rows[-1].name
             await asyncio.sleep(0)
 
     async def maintain(self, now: float) -> None:
@@ -108,12 +152,12 @@ class SqliteStore:
             await self.close()
         while await self._run(lambda database: self._drop_draws(database, now)):
             await asyncio.sleep(0)
-        rows = await self._accounts_after(self._swept_name, SWEPT_ACCOUNTS, now)
+        rows = await self._select(_SCAN, now, self._swept_name, SWEPT_ACCOUNTS)
         self._swept_name = rows[-1][0] if len(rows) == SWEPT_ACCOUNTS else ""
-        faded = [(now, name) for name, due, received in rows if due + received < FORGOTTEN]
+        faded = [(now, row.name) for row in rows if row.due + row.received < FORGOTTEN]
         if faded:
             # A new account may be small too, so it is given time to grow.
-            drop = f"DELETE FROM accounts WHERE updated < ? - {DRAW_SECONDS} AND name = ?"
+            drop = f"DELETE FROM accounts WHERE abs(? - updated) > {DRAW_SECONDS} AND name = ?"
             await self._run(lambda database: database.executemany(drop, faded))
 
     async def close(self) -> None:
@@ -122,38 +166,47 @@ class SqliteStore:
             self._connection = None
 
     def _book(self, database: sqlite3.Connection, booking: Booking, now: float) -> None:
-        draw = booking.book + booking.draw
-        showings, snapshot = database.execute(_READ_DRAW, (draw,)).fetchone() or (0.0, b"")
-        if showings + booking.showings <= booking.most_showings:
-            showings += booking.showings
-            rows = zip(booking.names, booking.due, booking.received, strict=True)
-            database.executemany(
-                _ADD, [(now, self._half_life, booking.book + name, *sums) for name, *sums in rows]
-            )
-        database.execute(_WRITE_DRAW, (draw, now + DRAW_SECONDS, showings, snapshot))
+        draw, part = booking.book + booking.draw, booking.showings
+        showings, unread, snapshot = database.execute(_READ_DRAW, (draw,)).fetchone() or (
+            0,
+            0,
+            None,
+        )
+        is_in_turn = not booking.skips_top or part <= unread + ROUNDING
+        if is_in_turn and showings + part <= booking.most_showings:
+            shared = now, self._half_life, showings < 1 - ROUNDING, booking.book
+            rows = zip(booking.names, booking.labels, booking.entries, strict=True)
+            database.executemany(_ADD, [(*shared, name, label, *row) for name, label, row in rows])
+            showings, unread = showings + part, unread - part + (not booking.skips_top)
+        database.execute(_WRITE_DRAW, (draw, now + DRAW_SECONDS, showings, unread, snapshot))
 
     def _snapshot(self, database: sqlite3.Connection, lookup: Lookup, now: float) -> bytes:
         draw = lookup.book + lookup.draw
-        found = database.execute(_READ_DRAW, (draw,)).fetchone()
-        if found:
-            return bytes(found[1])
-        names = msgspec.json.encode(lookup.names).decode()
-        rows = database.execute(_READ, (now, self._half_life, lookup.book, names))
-        sums = [value for row in rows for value in row]
-        snapshot = lookup.fingerprints + struct.pack(f"<{len(sums)}f", *sums)
-        database.execute(_WRITE_DRAW, (draw, now + DRAW_SECONDS, 0.0, snapshot))
-        return snapshot
+        showings, unread, snapshot = database.execute(_READ_DRAW, (draw,)).fetchone() or (
+            0,
+            0,
+            None,
+        )
+        if snapshot is None:
+            names = msgspec.json.encode(lookup.names).decode()
+            rows = database.execute(_SNAPSHOT, (now, self._half_life, lookup.book, names))
+            table = np.array([row if row[0] else _EMPTY for row in rows]).reshape(-1, 1 + COLUMNS)
+            table[:, 1 : 1 + PRICE] *= table[:, :1]
+            snapshot = lookup.header + table[:, 1:].astype("<f4").tobytes()
+            database.execute(_WRITE_DRAW, (draw, now + DRAW_SECONDS, showings, unread, snapshot))
+        return bytes(snapshot)
 
     def _drop_draws(self, database: sqlite3.Connection, now: float) -> bool:
-        """Drop some expired draws. True if there may be more."""
+        """Drop some draws that expired, or whose clock was ahead. True if there may be more."""
         oldest = database.execute("SELECT rowid, expires FROM draws ORDER BY rowid LIMIT 100")
-        expired = [(row, now) for row, expires in oldest if expires < now]
-        database.executemany("DELETE FROM draws WHERE rowid = ? AND expires < ?", expired)
+        expired = [row for row in oldest if not now <= row[1] <= now + 2 * DRAW_SECONDS]
+        database.executemany("DELETE FROM draws WHERE rowid = ? AND expires = ?", expired)
         return bool(expired)
 
-    async def _accounts_after(self, name: str, most: int, now: float) -> list[Balance]:
-        values = (now, self._half_life, name, most)
-        return await self._run(lambda database: database.execute(_SCAN, values).fetchall())
+    async def _select(self, query: str, now: float, *values: object) -> list[Balance]:
+        values = (now, self._half_life, *values)
+        rows = await self._run(lambda database: database.execute(query, values).fetchall())
+        return [*map(Balance._make, rows)]
 
     async def _run(self, work: Callable[[sqlite3.Connection], Result]) -> Result:
         """Do `work` and commit it, trying again for as long as the caller waits for a lock."""
@@ -183,10 +236,10 @@ class SqliteStore:
         database = sqlite3.connect(self._path, timeout=0, isolation_level="IMMEDIATE")
         self._inode = self._inode_at_path()
         try:
-            version = self._version(database)
-            database.executescript(_SET_UP)
-            if version < FORMAT_VERSION:
-                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            is_current = self._version(database) == FORMAT_VERSION
+            database.executescript(_SETTINGS)
+            if not is_current:
+                self._migrate(database)
             options = database.execute("PRAGMA compile_options").fetchall()
             if ("ENABLE_MATH_FUNCTIONS",) not in options:
                 database.create_function("pow", 2, math.pow)
@@ -195,6 +248,15 @@ class SqliteStore:
             raise
         self._connection = database
         return database
+
+    def _migrate(self, database: sqlite3.Connection) -> None:
+        """In one transaction, so that one worker does it, and a crash leaves the old format."""
+        with database:
+            database.execute("BEGIN IMMEDIATE")
+            for version in range(self._version(database) + 1, FORMAT_VERSION + 1):
+                for statement in _MIGRATIONS[version]:
+                    database.execute(statement)
+            database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def _version(self, database: sqlite3.Connection) -> int:
         version: int = database.execute("PRAGMA user_version").fetchone()[0]

@@ -23,10 +23,10 @@ from reranker.engine.groups import GroupCounts, names_in
 from reranker.engine.hits import Hit, WindowReader, shard_failure
 from reranker.engine.schema import Schema, engine_version, read_schema
 from reranker.fairness import FairExposure
-from reranker.fairness.solver.rates import MAX_GROUPS
+from reranker.fairness.solver.rates import MAX_GROUPS_IN_A_SEARCH
 from reranker.proxy.indices.concrete import Concrete
 from reranker.proxy.indices.fair_index import FairIndex
-from reranker.proxy.indices.ranker import RELEVANCE, Ranker
+from reranker.proxy.indices.ranker import LISTED, RELEVANCE, Ranker
 
 SEQ_NO = "_seq_no"
 MOST_TAGGED_SHARDS = 32  # finding a routing for each takes a few searches
@@ -126,6 +126,8 @@ def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) 
         _check_model(ranker, engine)
         if RELEVANCE in ranker.features:
             schema.locate_number(ranker.features[RELEVANCE]["field"], "the relevance")
+        if LISTED in ranker.features:
+            _check_listed(schema, ranker.features[LISTED]["field"])
         doing = f"fetch a window of {ranker.settings.window} hits with its groups and features"
         with explained(client, doing):
             search = {"size": ranker.settings.window, "track_total_hits": False}
@@ -136,6 +138,7 @@ def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) 
         with explained(client, "search by the groups"):
             masked = {a for a in counts if _is_masked(ask, reader, a, counts[a], _hits(response))}
         _check_groups(ranker, reader, counts, _hits(response), bool(masked))
+        ranker.note_groups({name: len(count.documents) for name, count in counts.items()})
         layout.blank_attributes |= {name for name, c in counts.items() if not c.documents}
         for attribute in counts.keys() - masked:
             layout.real_groups[attribute].update(counts[attribute].documents)
@@ -162,6 +165,11 @@ def _readers(index: FairIndex, schema: Schema) -> dict[str, WindowReader]:
 
 def _hits(response: dict[str, Any]) -> list[Hit]:
     return msgspec.convert(response["hits"]["hits"], list[Hit])
+
+
+def _check_listed(schema: Schema, name: str) -> None:
+    if not schema.locate_number(name, "the newcomers' field").is_date:
+        raise EvenrankError(f"`newcomers` needs the date of each listing, and {name!r} is no date.")
 
 
 def _check_model(ranker: Ranker, engine: str | None) -> None:
@@ -215,11 +223,11 @@ def _check_groups(
         seen = sum(
             len({name for value in column for name in names_in(value)}) for column in columns
         )
-        if max(possible, seen) > MAX_GROUPS:
+        if max(possible, seen) > MAX_GROUPS_IN_A_SEARCH:
             raise EvenrankError(
                 f"A window of {settings.window} hits can hold {max(possible, seen)} groups, and "
-                f'one search can be fair to at most {MAX_GROUPS}. Set scope = "traffic", which '
-                "has no such limit, or use a smaller `window`."
+                f"one search can be fair to at most {MAX_GROUPS_IN_A_SEARCH}. Set scope = "
+                '"traffic", which has no such limit, or use a smaller `window`.'
             )
 
 

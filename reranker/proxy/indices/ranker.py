@@ -1,7 +1,8 @@
 """One policy of an index, ready to rank: its model, its constraint, and the features they need."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,28 @@ from numpy.typing import NDArray
 from indexer.errors import EvenrankError
 from reranker.config import IndexSettings
 from reranker.core.candidates import Candidates
-from reranker.core.distribution import Floats, RankingDistribution
+from reranker.core.distribution import Floats, RankingDistribution, seed_point
+from reranker.core.dues import settle_dues
+from reranker.core.groups import JOINER
+from reranker.fairness import FairExposure
 from reranker.features import ENGINE_SCORE, Definition
 from reranker.ledger import ExposureLedger
-from reranker.ledger.shared import SharedLedger
+from reranker.ledger.learning import COLUMNS
+from reranker.ledger.memory import warm_up_ledger
+from reranker.ledger.shared import Numbering
+from reranker.ledger.small_groups import SmallGroups, band_attributes
+from reranker.ledger.standing import Reading
+from reranker.ledger.stores.contract import Booking
 from reranker.models import load_model
 from reranker.pipeline import Reranker, build_policy
 from reranker.proxy.protocol.outcomes import status_header
 from reranker.proxy.protocol.visit import Visit
 
-RELEVANCE = "label"  # no feature can have this name
+# Fields that are read as features are, under names that no feature can have.
+RELEVANCE, LISTED = "label", "rank"
+# Callers of the rerank endpoint show no credentials, so they cannot touch the books of searches.
+SOURCES = ("search", "rerank")
+CLOCKS_DIFFER = 86_400  # seconds by which a listing's date may lie ahead, and it is still new
 ENGINE_RELEVANCE = ("score", "_score")
 TRACE = 1e-8  # of the largest utility: more than the solver's rounding, and less than a score's
 
@@ -46,9 +59,16 @@ class Ranked:
     plan: RankingDistribution
     order: NDArray[np.int64]
     probability: float
-    draw: str
     status: str
     reason: str | None
+    shortfall: float
+    draw: str
+    from_books: dict[str, Any] = field(default_factory=dict)  # what the log adds to the policy
+    booking: Callable[[int, int], Booking] | None = None  # for the positions that are served
+
+    @classmethod
+    def of(cls, gathered: Gathered, plan: RankingDistribution, draw: str) -> "Ranked":
+        return cls(gathered, plan, *plan.at(seed_point(int(draw, 16))), draw)
 
     @property
     def candidates(self) -> Candidates:
@@ -63,9 +83,9 @@ class Ranker:
     def __init__(self, index: str, name: str, settings: IndexSettings, logged: bool) -> None:
         self.index, self.name, self.settings = index, name, settings
         self.policy = build_policy(settings)
-        self.ledger: SharedLedger | None = None
-        if isinstance(self.policy, ExposureLedger):  # whose own books serve only to warm up
-            self.ledger = SharedLedger(self.policy.pricing)
+        self.terms = self.policy.terms if isinstance(self.policy, ExposureLedger) else None
+        self.numberings = {source: Numbering(self.terms) for source in SOURCES if self.terms}
+        self.reading = self._reading()
         self.model = load_model(settings.model) if settings.model else None
         self._reranker = Reranker(self.model, self.policy)
         self.model_features = self._model_features()
@@ -73,10 +93,19 @@ class Ranker:
         self.features = {**(settings.features if logged else {}), **self.model_features}
         self._check_relevance()
         self.names_groups = bool(settings.protected or isinstance(settings.shares, dict))
-        self.needs_ids = bool(self.ledger and self.ledger.pricing.needs_ids)
+        self.needs_ids = isinstance(self.policy, ExposureLedger) and self.policy.needs_ids
         if settings.relevance not in (None, *ENGINE_RELEVANCE):
             self.features[RELEVANCE] = {"field": settings.relevance}
+        if settings.newcomers and self.terms:
+            self.features[LISTED] = {"field": settings.newcomers.field}
         self._warm_up()
+
+    def note_groups(self, counts: Mapping[str, int]) -> None:
+        """How many groups each attribute has in the whole index, which settles `due`."""
+        if self.terms:
+            self.terms.group_counts = counts
+        elif isinstance(self.policy, FairExposure):
+            self.policy.due = settle_dues(self.settings.due, counts)
 
     @property
     def reorders(self) -> bool:
@@ -102,11 +131,39 @@ class Ranker:
     def is_quick(self, gathered: Gathered) -> bool:
         return not gathered.is_large and self._reranker.is_quick(gathered.candidates)
 
-    def order(self, gathered: Gathered, utilities: Floats, draw: str) -> Ranked:
-        plan = self._reranker.plan(gathered.candidates, gathered.shares, utilities)
-        order, probability = plan.draw(int(draw, 16))
-        status, reason = (plan.status, plan.reason) if self.policy else ("skipped", "no_constraint")
-        return Ranked(gathered, plan, order, probability, draw, status, reason)
+    def order(
+        self,
+        gathered: Gathered,
+        utilities: Floats,
+        draw: str,
+        small: SmallGroups | None = None,
+        balances: Floats | None = None,
+    ) -> Ranked:
+        """By the policy for each search, with the balances of the groups left to traffic."""
+        reranker = self._reranker
+        from_books: dict[str, Any] = {}
+        if isinstance(self.policy, FairExposure):
+            from_books["due"] = self.policy.due or None
+            if small and balances is not None:
+                prices = from_books["prices"] = small.prices(balances)
+                reranker = Reranker(policy=self.policy.with_books(prices=prices))
+        plan = reranker.plan(gathered.candidates, gathered.shares, utilities)
+        drawn = plan.at(seed_point(int(draw, 16)))
+        if small and balances is not None:
+            drawn = small.judged(drawn, balances)
+        ranked = Ranked(gathered, plan, *drawn, draw, from_books)
+        if self.settings.constraint == "none":
+            ranked.status, ranked.reason = "skipped", "no_constraint"
+        return ranked
+
+    def window(self, gathered: Gathered, utilities: Floats) -> Candidates:
+        """The candidates as a ledger takes them."""
+        candidates, new = gathered.candidates, []
+        if self.settings.newcomers and LISTED in candidates.features:
+            age = time.time() - candidates.features[LISTED] / 1000
+            is_new = (age > -CLOCKS_DIFFER) & (age < self.settings.newcomers.seconds)
+            new = is_new.nonzero()[0].tolist()
+        return replace(candidates, scores=utilities, new=new)
 
     def explains(self, visit: Visit) -> bool:
         return self.settings.explain and visit.options.explain is True
@@ -145,7 +202,19 @@ class Ranker:
             "cost_of_fairness": float(plan.cost_of_fairness),
             "shortfall": float(plan.shortfall),
             "missing_groups": list(plan.missing_groups),
+            "left_to_traffic": list(plan.left_to_traffic),
         }
+
+    def _reading(self) -> Reading | None:
+        """How to read this policy's books, if it keeps any."""
+        groups, terms = self.settings.groups, self.terms
+        if terms:
+            attributes = terms.attributes(groups)
+            return Reading(terms.policy, attributes, terms.first_place, terms.impressions)
+        if isinstance(self.policy, FairExposure) and self.policy.constraint == "proportional":
+            attributes = [JOINER.join(groups)] if self.policy.intersect else groups
+            return Reading(self.policy, band_attributes(attributes))
+        return None
 
     def _model_features(self) -> dict[str, Definition]:
         if self.model is None:
@@ -187,16 +256,29 @@ class Ranker:
         scores = np.linspace(2.0, 1.0, 12)
         features = dict.fromkeys([ENGINE_SCORE, *self.features], scores)
         shares = self.settings.options["shares"] or {}
-        named = [*map(str, self.settings.protected or ()), *shares, "a", "b", "c"]
-        for count in (1, 2, 3):
+        named = [*map(str, self.settings.protected or ()), *shares, *"abcdef"]
+        if self.terms:
+            warm_up_ledger()
+        for count in (1, 2, 3, 6):  # with six, the groups are small
             labels = [named[at * count // len(scores)] for at in range(len(scores))]
             groups = dict.fromkeys(self.settings.groups, labels)
             gathered = Gathered(Candidates(scores, groups, features, ids=list(map(str, scores))))
             self.is_quick(gathered)
             for utilities in (self.score(gathered), scores, scores.round()):  # the last has ties
-                self.order(gathered, utilities, "0").plan.exposure.sum()
+                ranked = self.order(gathered, utilities, "0")
+                ranked.plan.cost_of(ranked.order), ranked.plan.promise(ranked.order)
+                if ranked.plan.left_to_traffic and isinstance(self.policy, FairExposure):
+                    small = SmallGroups(self.policy, ranked.plan)
+                    balances = np.ones((len(small.names), COLUMNS))
+                    small.entries(
+                        balances, self.order(gathered, utilities, "0", small, balances).order
+                    )
 
 
 def own_features(candidates: Candidates) -> dict[str, Any]:
     """The features that the settings or the model name."""
-    return {name: values for name, values in candidates.features.items() if name != RELEVANCE}
+    return {
+        name: values
+        for name, values in candidates.features.items()
+        if name not in (RELEVANCE, LISTED)
+    }

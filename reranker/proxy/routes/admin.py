@@ -58,7 +58,7 @@ def admin_app(service: Service, reload: Reload) -> web.Application:
 
     async def ledger(request: web.Request) -> web.Response:
         _require_operator(request)
-        return web.json_response(await service.ledgers.report())
+        return web.json_response(await service.ledgers.report(request.query.get("group")))
 
     async def reloaded(request: web.Request) -> web.Response:
         _require_operator(request)

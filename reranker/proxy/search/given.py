@@ -17,7 +17,7 @@ from reranker.core.order import check_order
 from reranker.engine.hits import transformed
 from reranker.features import ENGINE_SCORE
 from reranker.impressions import Matches
-from reranker.proxy.indices.ranker import RELEVANCE, Gathered, Ranker
+from reranker.proxy.indices.ranker import LISTED, RELEVANCE, Gathered, Ranker
 from reranker.proxy.protocol.outcomes import Degraded, Refused
 from reranker.proxy.protocol.visit import Pins, Ubi
 from reranker.proxy.search.run import Page, Run, off_the_loop
@@ -146,9 +146,10 @@ def _candidates(call: Call, run: Run) -> Candidates:
 def _features(window: list[Candidate], ranker: Ranker) -> dict[str, Any]:
     features = {}
     for name, definition in ranker.features.items():
-        sent_as = definition["field"] if name == RELEVANCE else name
+        sent_as = definition["field"] if name in (RELEVANCE, LISTED) else name
+        is_needed = name in (RELEVANCE, LISTED) or name in ranker.model_features
         if not all(sent_as in candidate.features for candidate in window):
-            if name == RELEVANCE or name in ranker.model_features:
+            if is_needed:
                 raise EvenrankError(
                     "A candidate lacks one of the configured `features`. Send null for no value."
                 )
@@ -156,7 +157,7 @@ def _features(window: list[Candidate], ranker: Ranker) -> dict[str, Any]:
         values = [candidate.features[sent_as] for candidate in window]
         is_category = ranker.model is not None and name in ranker.model.categorical_features
         has_text = any(isinstance(value, str) for value in values)
-        if has_text and not is_category and (name == RELEVANCE or name in ranker.model_features):
+        if has_text and not is_category and is_needed:
             raise EvenrankError("A candidate has text for a feature that must be a number.")
         if is_category or has_text:
             features[name] = np.array([v if v is None else group_name(v) for v in values], object)

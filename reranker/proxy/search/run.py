@@ -80,15 +80,12 @@ class Run:
             utilities = ranker.score(gathered)
         else:
             utilities = await off_the_loop(ranker.score, gathered)
-        ranked: Ranked
-        if ranker.ledger:
-            source = "rerank" if gathered.is_from_caller else "search"
-            showing = Showing(source, name_in_books, self.identity.is_one_visitors)
-            ranked = await self.service.ledgers.order(ranker, gathered, utilities, draw, showing)
-        elif ranker.is_quick(gathered):
-            ranked = ranker.order(gathered, utilities, draw)
-        else:
-            ranked = await off_the_loop(ranker.order, gathered, utilities, draw)
+        source = "rerank" if gathered.is_from_caller else "search"
+        showing = Showing(source, name_in_books, self.identity.is_one_visitors)
+        compute = _on_the_loop if ranker.is_quick(gathered) else off_the_loop
+        ranked = await self.service.ledgers.rank(
+            ranker, gathered, utilities, draw, showing, compute
+        )
         if ranked.status == Degraded.status and self.server.on_error == "fail":
             raise Degraded(ranked.reason or "")
         self.watch.finish("rank")
@@ -109,6 +106,10 @@ class Run:
 async def off_the_loop(work: Callable[..., Result], *arguments: Any) -> Result:
     """For large windows, so that other searches go on meanwhile. The kernels release the GIL."""
     return await asyncio.get_running_loop().run_in_executor(_SOLVER, work, *arguments)
+
+
+async def _on_the_loop(work: Callable[..., Result], *arguments: Any) -> Result:
+    return work(*arguments)
 
 
 def _choose_policy(

@@ -63,11 +63,13 @@ def impression(record: Record) -> Impression:
         candidates, plan, shares = outcome.candidates, outcome.plan, outcome.gathered.shares
         served.draw, served.probability = outcome.draw, float(outcome.probability)
         served.model = ranker.model.version if ranker.model else None
-        served.policy = ranker.settings.options | ({"shares": shares} if shares else {})
+        served.policy = ranker.settings.options | outcome.from_books
+        served.policy |= {"shares": shares} if shares else {}
         served.ranking = outcome.order.tolist()
         window = served.window = _window(candidates)
         window.engine_scores = np.nan_to_num(candidates.scores).tolist()  # a sort may give none
-        window.utilities, window.exposure = plan.utilities.tolist(), plan.exposure.tolist()
+        window.utilities = plan.utilities.tolist()
+        window.exposure = plan.promise(outcome.order).tolist()
         features = own_features(candidates)
         window.features = {n: v.tolist() for n, v in features.items() if n != ENGINE_SCORE}
         window.pinned, window.tiers = list(candidates.pinned), list(candidates.tiers or ())

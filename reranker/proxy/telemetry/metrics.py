@@ -8,6 +8,7 @@ from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any, cast
 
+import numpy as np
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
@@ -24,7 +25,7 @@ _BY_GROUP = (*_BY_POLICY, "attribute", "group")
 COUNTERS = {
     "searches": ("Searches", (*_BY_POLICY, "status", "reason")),
     "shortfall": ("How far rankings fell short of the constraint, each from 0 to 1", _BY_POLICY),
-    "exposure": ("Expected exposure", _BY_GROUP),
+    "exposure": ("Exposure in the rankings that were drawn", _BY_GROUP),
     "window_documents": ("Documents in windows", _BY_GROUP),
     "missing_groups": ("Windows with no document of a group with a share", (*_BY_POLICY, "group")),
     "impressions": ("Log records", ("result",)),
@@ -83,15 +84,16 @@ class Metrics:
         for stage, elapsed in seconds.items():
             self._sample("stage_seconds", (index, stage), elapsed)
         plan = ranked.plan
-        cost = plan.cost_of_fairness
-        share_given_up = cost / (abs(plan.utility) + cost) if cost else 0.0
+        exposure = np.empty(len(ranked.order))
+        exposure[ranked.order] = plan.attention
+        cost = plan.cost_of(ranked.order)
+        share_given_up = cost / (abs(float(plan.utilities @ exposure)) + cost) if cost else 0.0
         self._sample("cost_of_fairness", (index, policy), share_given_up)
-        self._series("shortfall", index, policy).inc(plan.shortfall)
+        self._series("shortfall", index, policy).inc(ranked.shortfall)
         for group in plan.missing_groups:
             self._series("missing_groups", index, policy, self._labels[index, ""][group]).inc()
-        exposure = plan.exposure.tolist()
         for attribute, values in ranked.candidates.groups.items():
-            self._count_groups((index, policy, attribute), values, exposure)
+            self._count_groups((index, policy, attribute), values, exposure.tolist())
 
     def reloads_so_far(self) -> float:
         """Over all workers, whether they worked or failed."""

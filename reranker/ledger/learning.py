@@ -20,8 +20,9 @@ HIGHEST_PRICE = 1.0
 # A group in debt aims higher, by this many times the part of its due that it lacks. The limit
 # bounds what anyone can gain by running up a debt.
 CATCH_UP, MOST_AIM = 20.0, 2.0
-# Where prices can be negative, the groups that are ahead give way too, so less is needed.
-TWO_SIDED_CATCH_UP, LEAST_AIM = 5.0, 0.5
+# Where prices can be negative, the groups that are ahead give way too, so less is needed. A head
+# start keeps the first few pages from swinging from one group to the other.
+TWO_SIDED_CATCH_UP, LEAST_AIM, HEAD_START = 5.0, 0.5, 30.0
 # A group is behind when its debt is over this many first places, and over this part of its due.
 BEHIND_PLACES, BEHIND_PART = 10.0, 0.1
 
@@ -36,8 +37,11 @@ def learn(entries: Floats, balances: Floats, targets: Floats, steps: Floats, uni
         if entry[TAUGHT] > 0 or entry[DUE] == 0:
             due, target = balances[account, DUE] / unit, targets[account]
             debt = target * due - balances[account, RECEIVED] / unit
-            haste, least = (TWO_SIDED_CATCH_UP, LEAST_AIM) if entry[LOWEST] < 0 else (CATCH_UP, 1.0)
-            aim = max(least, min(1 + haste * debt / (1 + due), MOST_AIM))
+            if entry[LOWEST] < 0:
+                aim = max(LEAST_AIM, 1 + TWO_SIDED_CATCH_UP * debt / (HEAD_START + due))
+            else:
+                aim = max(1.0, 1 + CATCH_UP * debt / (1 + due))
+            aim = min(aim, MOST_AIM)
             entry[PRICE] = steps[account] * (aim * target * entry[DUE] - entry[RECEIVED]) / unit
 
 

@@ -25,7 +25,6 @@ from reranker.ledger.learning import LOWEST, PRICE, TAUGHT, furthest_behind, lea
 # A price moves by STEP / sqrt(1 + due) for each first place that a page left owing. The root lets
 # one constant serve a group seen in every search, and a seller seen ten times.
 STEP = 0.025
-TRACE = 1e-12
 _ONE_RANKING = np.ones(1)
 
 
@@ -58,11 +57,10 @@ class Pricing:
         self._attention, self._seen = terms.attention[len(claims.utilities)]
         groups = len(claims.parts)
         self._balances, self._newcomers_balances = balances[:groups], balances[groups:]
-        self._steps = STEP / np.sqrt(1 + self._balances[:, TAUGHT] / terms.first_place)
         self._prices, self._budget = np.zeros(0), np.inf
         if len(self._seen):
-            # A new account owes nothing yet, so it only mixes hits that tie.
-            mixing = np.where(self._balances[:, TAUGHT] > 0, self._steps, TRACE)
+            taught = self._balances[:, TAUGHT]
+            mixing = _steps(taught, self._seen[0]) * (taught > 0)  # a new account moves nothing
             self._prices, best = arithmetic.price_documents(
                 claims.utilities,
                 claims.pinned,
@@ -99,7 +97,8 @@ class Pricing:
             claims.lowest,
             self._kind,
         )
-        learn(entries, self._balances, claims.targets, self._steps, self._seen[0])
+        steps = _steps(self._balances[:, TAUGHT] + entries[:, TAUGHT], self._seen[0])
+        learn(entries, self._balances, claims.targets, steps, self._seen[0])
         if not claims.newcomers:
             return entries
         page = plan.order[first : len(shown)]
@@ -172,6 +171,10 @@ class Pricing:
             )
             order = refill(claims.by_utility, claims.utilities + prices, claims.tiers, 0, depth)
         return spread(order, claims.limited, claims.pinned, claims.tiers, depth, self._most), prices
+
+
+def _steps(taught: Floats, first_place: float) -> Floats:
+    return STEP / np.sqrt(1 + taught / first_place)
 
 
 def replay(

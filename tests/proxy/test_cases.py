@@ -78,7 +78,7 @@ def test_statuses_are_honest(engine_url, listed):
     late, even, counted = listed("aaaab"), listed("abba"), listed("aaaab")
     indices = {
         late: {"group": "g", "window": 4},
-        even: {"group": "g", "tolerance": 0.25},
+        even: {"group": "g", "tolerance": 0.25, "constraint": "demographic_parity"},
         counted: {"group": "g", "window": 4, "shares": {"b": 0.2, "c": 0.1}, "explain": True},
     }
     with proxy_for(engine_url, indices) as url:
@@ -138,6 +138,7 @@ def test_a_group_that_cannot_be_read_is_reported(engine_url, listed):
 @pytest.mark.parametrize("shares", ["window", "matches"])
 def test_several_attributes_get_their_shares(intersect, shares, engine_url, client, jobs):
     settings = {"group": ["city", "age"], "intersect": intersect, "shares": shares, "explain": True}
+    settings["constraint"] = "demographic_parity"
     with proxy_for(engine_url, {jobs: settings}) as url:
         body = {"query": {"match": {"title": "java lead"}}}
         answer = send(url, f"/{jobs}/_search", {**body, "ext": {"evenrank": {"explain": True}}})

@@ -76,10 +76,10 @@ def test_shares_of_the_matches_need_the_callers_counts(engine_url, jobs):
         engine_url, {jobs: {"group": "gender", "shares": "matches", "explain": True}}
     ) as url:
         refused = send(url, path, call)
-        answer = send(url, path, {**call, "matches": {"a": 900, "b": 100}, "explain": True})
+        answer = send(url, path, {**call, "matches": {"a": 700, "b": 300}, "explain": True})
     assert (refused.code, '"matches"' in refused.json["error"]["reason"]) == (400, True)
     exposure = [document["exposure"] for document in answer.json["explain"]["window"]]
-    assert sum(exposure[10:]) / sum(exposure) == pytest.approx(0.1)
+    assert sum(exposure[10:]) / sum(exposure) == pytest.approx(0.3)
 
 
 @pytest.mark.parametrize(

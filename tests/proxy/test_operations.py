@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -117,12 +118,10 @@ def test_reloads_metrics_and_shutdown(tmp_path, shim, dead_url, jobs, model_file
         eventually(lambda: total(proxy.admin, "searches_total", status="fair") == len(answers))
         assert total(proxy.admin, "stage_seconds_count", stage="rank") == len(answers)
         assert total(proxy.admin, "cost_of_fairness_sum") > 0
-        rates = [
-            total(proxy.admin, "exposure_total", group=g)
-            / total(proxy.admin, "window_documents_total", group=g)
-            for g in ("group-f", "group-m")
-        ]
-        assert rates[0] == pytest.approx(rates[1])
+        exposure = total(proxy.admin, "exposure_total", group="group-f")
+        shown = [hit["_source"]["gender"] == "group-f" for hit in answers[0].hits]
+        each = sum(1 / math.log2(rank + 2) for rank, is_hers in enumerate(shown) if is_hers)
+        assert exposure == pytest.approx(each * len(answers))
 
         def reload_in_mid_request():
             yield b" "

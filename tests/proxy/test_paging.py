@@ -84,7 +84,7 @@ def test_served_scores_and_plans_match_offline_ones(engine_url, client, jobs, mo
     assert report["model"] == model.version
 
 
-def test_exposure_across_visitors_is_equal(engine_url, proxy, jobs):
+def test_exposure_across_visitors_is_equal(engine_url, jobs):
     window = search(engine_url, jobs, "python", size=40).hits
     members = Counter(hit["_source"]["gender"] for hit in window)
 
@@ -98,5 +98,7 @@ def test_exposure_across_visitors_is_equal(engine_url, proxy, jobs):
     assert ratio([window[:10]]) < 0.5
     # Evenly spaced draws, since 60 random ones would miss by 0.05 on many a window.
     seeds = sorted(range(60_000), key=seed_point)[500::1000]
-    served = [search(proxy, jobs, "python", f"{seed:016x}").hits for seed in seeds]
+    parity = {"group": "gender", "window": 40, "constraint": "demographic_parity"}
+    with proxy_for(engine_url, {jobs: parity}) as proxy:
+        served = [search(proxy, jobs, "python", f"{seed:016x}").hits for seed in seeds]
     assert ratio(served) == pytest.approx(1, abs=0.05)

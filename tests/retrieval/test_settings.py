@@ -17,7 +17,7 @@ def test_the_group_is_the_only_required_key(tmp_path):
     options = settings.index(None).options
     assert (settings.server.host, settings.server.port) == ("127.0.0.1", 9280)
     assert (settings.index("jobs").window, options["depth"]) == (100, 10)
-    assert options["constraint"] == "demographic_parity"
+    assert options["constraint"] == "proportional"
 
 
 def test_files_are_found_beside_the_settings(tmp_path):

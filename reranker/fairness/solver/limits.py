@@ -20,7 +20,7 @@ CLEAR_LEAD = 1.5  # a match with this many times the next one's utility keeps fi
 def is_clear_lead(best: float, second: float, lowest: float) -> bool:
     """Negative utilities are counted from the lowest, since a ratio needs a zero."""
     zero = min(lowest, 0.0) / 2  # halves cannot overflow
-    return best > second and (best / 2 - zero) / CLEAR_LEAD >= second / 2 - zero
+    return best > max(second, 0.0) and (best / 2 - zero) / CLEAR_LEAD >= second / 2 - zero
 
 
 @kernel()

@@ -17,7 +17,7 @@ from reranker.impressions import Impression, Served, Window
 from reranker.tables import write_table
 
 QUERIES, WINDOW, SHOWN, FEATURES = 500, 100, 10, 8
-MOST_MB = 500
+MAX_MB = 500
 LOG_FORMAT = 2  # which 0.2.0 reads too
 RELEASE = os.environ.get("EVENRANK_RELEASE")  # a checkout of 0.2.0, to compare with
 
@@ -97,7 +97,7 @@ def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
             shutil.rmtree(path.parent)
         (short, _), (long, long_mb) = measured
         yield Row(what, "command", long, "a tenth of the log", short, at_most=11, peak_mb=long_mb)
-        yield Row(f"{what}, memory", "command", long_mb, "the limit", MOST_MB, 1, unit="MB")
+        yield Row(f"{what}, memory", "command", long_mb, "the limit", MAX_MB, 1, unit="MB")
 
     for rows in (10_000, 1_000_000):
         part = log[:rows]

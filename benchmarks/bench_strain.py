@@ -20,10 +20,10 @@ from reranker.config import MAX_WINDOW
 from reranker.launcher import temporary_engine
 from reranker.proxy.protocol import wire
 from reranker.proxy.routes.batch import MAX_ITEMS
-from reranker.proxy.routes.endpoint import MOST_VALUES
+from reranker.proxy.routes.endpoint import MAX_VALUES
 
 LONGEST_DELAY = 0.05
-MOST_ADDED_MB = 200
+MAX_ADDED_MB = 200
 TRIES = 3
 
 
@@ -55,7 +55,7 @@ def measure(rng: np.random.Generator, name: str, port: int, proxy: psutil.Proces
     batch = b'{}\n{"size":100,"query":{"match":{"title":"word"}}}\n' * 2000
     peak = max(meanwhile(lambda: worker.memory_info().rss, port, f"/{name}/_msearch", batch))
     what = "Memory added by an `_msearch` of 2,000 searches of size 100"
-    yield Row(what, "HTTP", (peak - before) / 2**20, "limit", MOST_ADDED_MB, at_most=1, unit="MB")
+    yield Row(what, "HTTP", (peak - before) / 2**20, "limit", MAX_ADDED_MB, at_most=1, unit="MB")
 
     def cheap() -> float:
         start = time.perf_counter()
@@ -93,15 +93,15 @@ def costly_requests(rng: np.random.Generator, name: str) -> Iterator[tuple[str, 
     rerank, find = f"/_evenrank/rerank/{name}", f"/{name}/_search"
     yield "100 candidates, each in 5 of 250 groups", rerank, candidates(100, 5)
     yield "100 candidates, each in 200 groups", rerank, candidates(100, 200)
-    features = MOST_VALUES // MAX_WINDOW - 4
+    features = MAX_VALUES // MAX_WINDOW - 4
     yield f"10,000 candidates of {features} features", rerank, candidates(MAX_WINDOW, 1, features)
     yield "15 MB of `{}` in gzip", find, b'{"wrong":[%s{}]}' % (b"{}," * 5_000_000)
     terms = [rng.bytes(28).hex() for _ in range(65_536)]
     yield "65,536 terms, 4 MB in all", find, search({"terms": {"id": terms}})
-    points = rng.random((wire.MOST_CONTAINERS - 20, 9)).round(4).tolist()
+    points = rng.random((wire.MAX_CONTAINERS - 20, 9)).round(4).tolist()
     script = {"script": {"source": "true", "params": {"points": points}}}
     yield "10,000 arrays of 90,000 decimals", find, search({"script": script})
-    words = "a " * (wire.MOST_PARSED_BYTES // 2 - 100)
+    words = "a " * (wire.MAX_PARSED_BYTES // 2 - 100)
     yield "4 MB of words", find, search({"match": {"id": words}})
     syntax = {"simple_query_string": {"query": "a " + "()" * 4999, "fields": ["id"]}}
     yield (

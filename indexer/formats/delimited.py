@@ -30,7 +30,7 @@ _NO_DOCUMENT = re.compile(
 _FIGURE = re.compile(r"[-+(]?[$€£¥]?[\d\s.,']+[$€£¥%)]?")
 
 
-class Sheet(Source):
+class DelimitedFile(Source):
     def __init__(self, path: Path, expected: Collection[str] = ()) -> None:
         super().__init__(path, expected)
         with files.open_text(path, newline="") as text:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from indexer.basics.files import named_format, open_text
-from indexer.formats.delimited import Sheet
+from indexer.formats.delimited import DelimitedFile
 from indexer.formats.json_files import JsonFile
 from indexer.formats.source import Source
 
@@ -24,4 +24,4 @@ def open_file(path: str | Path, expected: Collection[str] = ()) -> Source:
         return JsonFile(path)
     with open_text(path) as text:
         is_json = re.match(r'[\s\[]*\{\s*"', text.read(1000))
-    return JsonFile(path) if is_json else Sheet(path, expected)
+    return JsonFile(path) if is_json else DelimitedFile(path, expected)

@@ -1,4 +1,4 @@
-"""Arrow's reading of a CSV file's regular lines. It gives the rows that `Sheet` would, faster."""
+"""A CSV file's regular lines, read by Arrow: the rows that the csv module would give, faster."""
 
 import numpy as np
 import pyarrow as pa

@@ -19,7 +19,7 @@ from indexer.errors import EvenrankError
 from indexer.formats.numbers import cleaned
 from reranker.core.candidates import GroupValue
 
-MOST_RANGES = 100
+MAX_RANGES = 100
 
 _DATE_MATH = re.compile(r"now((?:[+-]\d{1,6}[yMwdhHms])*)(?:/([yMwdhHms]))?")
 _SECONDS = {"w": 604_800, "d": 86_400, "h": 3600, "H": 3600, "m": 60, "s": 1}
@@ -45,7 +45,7 @@ class Derived(Struct, forbid_unknown_fields=True):
     """An attribute whose groups are ranges of one field. A value in no range has no group."""
 
     field: str
-    ranges: Annotated[dict[str, Range], Meta(min_length=1, max_length=MOST_RANGES)]
+    ranges: Annotated[dict[str, Range], Meta(min_length=1, max_length=MAX_RANGES)]
 
     def __post_init__(self) -> None:
         for name, span in self.ranges.items():

@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 
 KEY_TYPES = frozenset({"keyword", "long", "integer"})
 IDENTIFIER = re.compile(r"(^|[._])(id|uuid|key|url|docno)$|[a-z]Id$")
-MOST_FIELDS = 80  # a search may ask for 100 doc values
-MOST_TRIED = 8
+MAX_FIELDS = 80  # a search may ask for 100 doc values
+MAX_TRIED = 8
 SAMPLE_SIZE = 500
 ENOUGH_DOCUMENTS = 1000  # among fewer, any count or price may be unique by chance
 KEYS_AT_ONCE = 100_000
-MOST_CHECKED = 2_000_000  # in a larger index, only the sample is checked for repeats
+MAX_CHECKED = 2_000_000  # in a larger index, only the sample is checked for repeats
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,9 @@ def _find_key(client: OpenSearch, reader: WindowReader) -> FoundKey | None:
     others = {
         field: values for field, values in others.items() if _hides_groups(values, attributes)
     }
-    for field, values in [*copies.items(), *others.items()][:MOST_TRIED]:
+    for field, values in [*copies.items(), *others.items()][:MAX_TRIED]:
         if _is_unique(client, schema, field, values, total):
-            return FoundKey(field, total <= MOST_CHECKED)
+            return FoundKey(field, total <= MAX_CHECKED)
     return None
 
 
@@ -93,7 +93,7 @@ def _possible_fields(schema: Schema, attributes: Sequence[str]) -> list[str]:
         and schema.has_doc_values(name)
         and not any(f"{name}.".startswith(f"{group}.") for group in groups)
     ]
-    return sorted(fields, key=lambda name: not _is_named_as_id(name))[:MOST_FIELDS]
+    return sorted(fields, key=lambda name: not _is_named_as_id(name))[:MAX_FIELDS]
 
 
 def _is_named_as_id(field: str) -> bool:
@@ -144,7 +144,7 @@ def _is_unique(
         return False
     # The engine looks for a repeat itself, in one share of the values at a time. Each shard has to
     # give all of its values, since the two documents may be on different shards.
-    shares = math.ceil(total / KEYS_AT_ONCE) if total <= MOST_CHECKED else 0
+    shares = math.ceil(total / KEYS_AT_ONCE) if total <= MAX_CHECKED else 0
     for share in range(shares):
         repeats = {"field": field, "min_doc_count": 2, "size": 1, "shard_size": 2 * KEYS_AT_ONCE}
         repeats["include"] = {"partition": share, "num_partitions": shares}

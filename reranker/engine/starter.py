@@ -21,8 +21,8 @@ from reranker.features import PLACEHOLDER
 
 log = logging.getLogger(__name__)
 
-MANY_GROUPS = 10  # with more, a page of ten cannot even hold one of each
-MOST_FEATURES = 12  # of each kind; every one adds to a search's time
+MAX_GROUPS_ON_A_PAGE = 10  # with more, a page of ten cannot even hold one of each
+MAX_FEATURES = 12  # of each kind; every one adds to a search's time
 SKEWED = 5  # the largest value, as a multiple of the mean
 # A sum over fields cannot tell a whole match from scattered words; these can.
 ACROSS_FIELDS = {
@@ -111,12 +111,12 @@ def starter_settings(
         texts = [name for name in usable if schema.types(name) <= {"text", "match_only_text"}]
         kinds = [*_text_features(texts, usable), _number_features(client, schema, usable)]
     lines = [
-        f"{'# ' if position >= MOST_FEATURES else ''}{_feature_line(name, definition)}"
+        f"{'# ' if position >= MAX_FEATURES else ''}{_feature_line(name, definition)}"
         for kind in kinds
         for position, (name, definition) in enumerate(kind.items())
     ]
     # A keyword, such as a postcode, is the likeliest stand-in for the group: the user decides.
-    keywords = [name for name in usable if schema.types(name) == {"keyword"}][:MOST_FEATURES]
+    keywords = [name for name in usable if schema.types(name) == {"keyword"}][:MAX_FEATURES]
     lines += [f"# {_feature_line(name, f'{{ field = {_quoted(name)} }}')}" for name in keywords]
     fields = f"fields = {_quoted(texts)}" if texts else "lenient = true"
     return TEMPLATE.format(
@@ -142,7 +142,7 @@ def _key_line(key: FoundKey | None) -> str:
 def _scope_lines(counts: Mapping[str, GroupCounts]) -> str:
     attribute = max(counts, key=lambda name: len(counts[name].documents))
     groups = len(counts[attribute].documents)
-    if groups <= MANY_GROUPS:
+    if groups <= MAX_GROUPS_ON_A_PAGE:
         return EACH_SEARCH
     how_many = f"{groups:,}" if counts[attribute].is_complete else f"at least {groups:,}"
     why = (
@@ -164,7 +164,7 @@ def _usable_fields(schema: Schema, groups: Sequence[str]) -> list[str]:
 
 def _text_features(texts: list[str], taken: list[str]) -> tuple[dict[str, str], dict[str, str]]:
     """A match on each field, and matches across them under names that are not `taken`."""
-    searched = f"fields = {_quoted(texts[:MOST_FEATURES])}"
+    searched = f"fields = {_quoted(texts[:MAX_FEATURES])}"
     each = {name: f'{{ match = {{ {_toml_key(name)} = "{PLACEHOLDER}" }} }}' for name in texts}
     across = {
         name: f'{{ multi_match = {{ query = "{PLACEHOLDER}", {options}, {searched} }} }}'

@@ -27,7 +27,7 @@ from reranker.training.datasets.parts import LocalParts, Parts
 from reranker.training.datasets.prepare import TrainingData, as_list, describe, labelled
 from reranker.training.learner import Learner, Scorer
 from reranker.training.report import Report, make_report
-from reranker.training.search import Search
+from reranker.training.search import PenaltySearch
 from reranker.training.trees.settings import checked_settings
 from reranker.training.trials import Trial, Trials, mean_ndcg
 from reranker.training.verdict import judge
@@ -184,7 +184,7 @@ class Estimator(ABC):
         attention = self._attention(data.summary.longest_list, data.summary.has_few_long_lists)
         trials = Trials(self._learner(data, stated or 0.0), data.encoding.groups, attention)
         if stated is None:
-            search = Search(trials, self.target, self.colorblind, provenance.shown_only)
+            search = PenaltySearch(trials, self.target, self.colorblind, provenance.shown_only)
             chosen = search.run()
             obstacles, how_to_guard = search.obstacles(chosen), ""
         else:

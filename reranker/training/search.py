@@ -30,7 +30,7 @@ MAX_SLACK = 0.03  # under a group's old ratio, where the guard has to cost relev
 MAX_GAMMA, MAX_STEPS, PATIENCE = 16.0, 30, 6
 
 
-class Search:
+class PenaltySearch:
     """A group's goal is its level in the table's own order, or the target if that is higher."""
 
     def __init__(self, trials: Trials, target: float, colorblind: bool, shown_only: bool) -> None:

@@ -113,7 +113,7 @@ def judge(
     obstacles: dict[str, list[str]],
     how_to_guard: str,
 ) -> Verdict:
-    """`obstacles` are from `Search.obstacles`. `how_to_guard` is said if a group falls."""
+    """`obstacles` are from `PenaltySearch.obstacles`. `how_to_guard` is said if a group falls."""
     groups, rows, new = trials.groups, chosen.held_out, chosen.exposure
     after, old = Figures.of(chosen.scores, rows, new, groups), trials.old_exposure(chosen)
     advice = [] if after.ratios else [NO_GROUPS]

@@ -74,10 +74,10 @@ class PinnedPlan(DerivedPlan):
 
     @cached_property
     def exposure(self) -> Floats:
-        return self._beside_pins(self.inner.exposure)
+        return self._exposure_with_pins(self.inner.exposure)
 
     def promise(self, order: Indices) -> Floats:
-        return self._beside_pins(self.inner.promise(self.without_pins(order)))
+        return self._exposure_with_pins(self.inner.promise(self.without_pins(order)))
 
     @property
     def cost_of_fairness(self) -> float:
@@ -90,7 +90,7 @@ class PinnedPlan(DerivedPlan):
         rankings, weights, ties = self.inner.without_turns()
         return self._with_pins(rankings), weights, None if ties is None else self._with_pins(ties)
 
-    def _beside_pins(self, free_exposure: Floats) -> Floats:
+    def _exposure_with_pins(self, free_exposure: Floats) -> Floats:
         exposure = self.attention.copy()
         exposure[self._free] = free_exposure
         return exposure

@@ -22,7 +22,7 @@ from reranker.proxy.protocol.outcomes import Skipped
 
 log = logging.getLogger(__name__)
 
-MOST_TARGETS = 4096
+MAX_TARGETS = 4096
 LOOKUP_SECONDS = 0.25
 
 
@@ -103,7 +103,7 @@ class Catalog:
         if reached is None:
             if not self._reached(target) and self.is_ready:  # it may be a new alias
                 await asyncio.wait([self.refresh_soon()], timeout=LOOKUP_SECONDS)
-            if len(self._targets) >= MOST_TARGETS:
+            if len(self._targets) >= MAX_TARGETS:
                 self._targets = {}
             reached = self._targets[target] = self._reached(target)
         if len(reached) != 1:

@@ -29,7 +29,7 @@ from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.indices.ranker import LISTED, RELEVANCE, Ranker
 
 SEQ_NO = "_seq_no"
-MOST_TAGGED_SHARDS = 32  # finding a routing for each takes a few searches
+MAX_TAGGED_SHARDS = 32  # finding a routing for each takes a few searches
 
 # A hit without stored fields does not say which shard it is from. A random score is seeded by the
 # shard and a field's value, so over a field that is the same in every document it tags the shard.
@@ -257,7 +257,7 @@ def _find_shards(client: OpenSearch, layout: Layout, no_pipeline: dict[str, str]
     params, body = tagged(no_pipeline, {"size": 1, "_source": False, "track_total_hits": False})
     shards = client.search(index=index, body=body, params={**params})["_shards"]["total"]
     layout.is_one_shard = shards == 1
-    if not 1 < shards <= MOST_TAGGED_SHARDS:
+    if not 1 < shards <= MAX_TAGGED_SHARDS:
         return
     for routing in map(str, range(8 * shards)):
         response = client.search(index=index, body=body, params={**params, "routing": routing})

@@ -12,9 +12,9 @@ from reranker.proxy.protocol.outcomes import Refused, Skipped
 
 MAX_NESTING = 256
 # A search past these would stop the worker for too long, so it passes through unparsed.
-MOST_PARSED_BYTES = 4 << 20
-MOST_CONTAINERS = 10_000  # objects and arrays
-MOST_VALUES = 100_000  # the engines allow 65,536 terms in a list
+MAX_PARSED_BYTES = 4 << 20
+MAX_CONTAINERS = 10_000  # objects and arrays
+MAX_VALUES = 100_000  # the engines allow 65,536 terms in a list
 JSON_TYPE = re.compile(r"\s*application/(vnd\.\w+\+)?(json|x-ndjson)\s*(;|$)", re.IGNORECASE)
 OTHER_FORMAT = re.compile(r"yaml|cbor|smile", re.IGNORECASE)
 ENDPOINTS = ("_search", "_search/template", "_search/scroll", "_msearch", "_msearch/template")
@@ -46,12 +46,12 @@ def is_on(flag: object) -> bool:
 
 def parse_object(text: bytes) -> dict[str, Any]:
     """Parse so that writing it again changes nothing: decimals stay as they were spelled."""
-    if len(text) > MOST_PARSED_BYTES:
+    if len(text) > MAX_PARSED_BYTES:
         raise Skipped("too_complex")
     containers = text.count(b"{") + text.count(b"[")
-    is_complex = containers > MOST_CONTAINERS or text.count(b",") > MOST_VALUES
+    is_complex = containers > MAX_CONTAINERS or text.count(b",") > MAX_VALUES
     if is_complex:  # its start is enough to tell one that nests too deeply, which is refused
-        text = text[:MOST_CONTAINERS]
+        text = text[:MAX_CONTAINERS]
     try:
         value = _DECODER.decode(text.decode("utf-8-sig")) if text else {}
         too_deep = containers > MAX_NESTING and _is_too_deep(value)

@@ -20,7 +20,7 @@ from reranker.proxy.search.run import Page, Run
 from reranker.proxy.service import Service
 
 PREFIX = "/_evenrank/rerank/"
-MOST_VALUES = 250_000  # parsing more would stop the worker for too long
+MAX_VALUES = 250_000  # parsing more would stop the worker for too long
 
 
 async def rerank(service: Service, request: web.BaseRequest) -> web.Response:
@@ -66,8 +66,8 @@ async def rerank(service: Service, request: web.BaseRequest) -> web.Response:
 
 
 def _parse(text: bytes) -> Call:
-    if text.count(b",") > MOST_VALUES:
-        message = f"A call may hold {MOST_VALUES:,} values. Send fewer candidates or features."
+    if text.count(b",") > MAX_VALUES:
+        message = f"A call may hold {MAX_VALUES:,} values. Send fewer candidates or features."
         raise Refused(413, "too_large", message)
     return CALL.decode(text)
 

@@ -20,7 +20,7 @@ from reranker.proxy.search.path import OwnPage, fall_back
 from reranker.proxy.search.run import Page, Run
 from reranker.proxy.service import Service
 
-MOST_POINTS_IN_TIME = 1024
+MAX_POINTS_IN_TIME = 1024
 _WHICH_INDICES = {
     "size": 0,
     "terminate_after": 1,
@@ -43,7 +43,7 @@ async def index_of(service: Service, catalog: Catalog, visit: Visit) -> FairInde
             buckets = msgspec.json.decode(reply.body)["aggregations"]["indices"]["buckets"]
         except (KeyError, TypeError, *UNREADABLE):
             raise Skipped("pit") from None
-        if len(known) >= MOST_POINTS_IN_TIME:
+        if len(known) >= MAX_POINTS_IN_TIME:
             known.clear()
         target = known[pit_hash] = ",".join(bucket["key"] for bucket in buckets)
     if not target:

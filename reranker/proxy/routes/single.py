@@ -137,7 +137,7 @@ async def _concerns_us(request: web.BaseRequest, sent: bytes, limit: int) -> boo
 
 
 async def is_of_concern(text: bytes) -> bool:
-    if len(text) > wire.MOST_PARSED_BYTES:
+    if len(text) > wire.MAX_PARSED_BYTES:
         return False
     return bool(await off_loop(len(text), _OF_CONCERN.search, text))
 

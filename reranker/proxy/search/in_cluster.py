@@ -32,7 +32,7 @@ from reranker.proxy.search.run import Run
 
 # Elasticsearch scores pinned hits at about 1.7e38. A boost around them may scale that down.
 PINNED_SCORE = 1e30
-MOST_REAL_GROUPS = 20_000  # remembered for each attribute
+MAX_REAL_GROUPS = 20_000  # remembered for each attribute
 
 
 class InCluster:
@@ -165,7 +165,7 @@ class InCluster:
         body = self.own_body({"query": query, "size": 1, "_source": False})
         if not (await self.ask(self.own_params(), body, LISTED_HITS)).hits:
             return True
-        if len(real) < MOST_REAL_GROUPS:
+        if len(real) < MAX_REAL_GROUPS:
             real.add(first)
         return False
 

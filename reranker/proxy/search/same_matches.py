@@ -11,8 +11,8 @@ from reranker.proxy.protocol.clauses import clauses_in, semantic_fields_in
 from reranker.proxy.protocol.search import Search, listed
 from reranker.proxy.protocol.wire import whole_number
 
-FEWEST_SEMANTIC_NEIGHBOURS = 10
-MOST_CANDIDATES = 10_000
+MIN_SEMANTIC_NEIGHBOURS = 10
+MAX_CANDIDATES = 10_000
 # A compound retriever is not among these: it gives its parts a size of its own.
 _SIZED_BY_THE_SEARCH = ("query", "post_filter", "sub_searches", "rescore")
 
@@ -40,7 +40,7 @@ def widest_unchanged(search: Search, layout: Layout) -> int | None:
     if not _knn_defaults(search.size, layout) and any(map(_lacks_k, clauses_in(parts))):
         return search.size
     if any(semantic_fields_in(parts, layout.semantic_fields).values()):
-        return max(search.size, FEWEST_SEMANTIC_NEIGHBOURS)
+        return max(search.size, MIN_SEMANTIC_NEIGHBOURS)
     return None
 
 
@@ -51,7 +51,7 @@ def _knn_defaults(size: int, layout: Layout) -> dict[str, int]:
     if version >= (8, 18):
         return {"k": size}
     if version >= (8, 12):  # the serverless service calls itself 8.11
-        return {"num_candidates": min((3 * size + 1) // 2, MOST_CANDIDATES)}
+        return {"num_candidates": min((3 * size + 1) // 2, MAX_CANDIDATES)}
     return {}
 
 

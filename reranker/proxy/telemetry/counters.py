@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-MOST_SERIES = 1 << 18  # for each worker; memory is taken only as it is used
-_VALUE_BYTES = 8 * MOST_SERIES
-_NAME_BYTES = 128 * MOST_SERIES
+MAX_SERIES = 1 << 18  # for each worker; memory is taken only as it is used
+_VALUE_BYTES = 8 * MAX_SERIES
+_NAME_BYTES = 128 * MAX_SERIES
 
 SeriesName = tuple[str, ...]
 _NAMES = msgspec.json.Decoder(SeriesName)
@@ -70,7 +70,7 @@ class Counters:
         line = msgspec.json.encode(name) + b"\n"
         with self._lock:
             end = self._end + len(line)
-            if len(self._series) == MOST_SERIES or end >= len(self._block):
+            if len(self._series) == MAX_SERIES or end >= len(self._block):
                 return self._discarded
             if name not in self._series:
                 self._block[self._end : end], self._end = line, end

@@ -18,7 +18,7 @@ from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.telemetry.counters import Counters, SeriesName
 
 MAX_GROUP_LABELS = 200  # for each attribute of an index; further groups are summed as "(other)"
-MOST_REMEMBERED = 50_000
+MAX_REMEMBERED = 50_000
 LONGEST_LABEL = 100
 _BY_POLICY = ("index", "policy")
 _BY_GROUP = (*_BY_POLICY, "attribute", "group")
@@ -55,7 +55,7 @@ class _Labels(dict[str | None, str]):
             self.taken.add(label)
         elif label not in self.taken:
             label = "(other)"
-        if len(self) < MOST_REMEMBERED and len(group or "") <= LONGEST_LABEL:
+        if len(self) < MAX_REMEMBERED and len(group or "") <= LONGEST_LABEL:
             self[group] = label
         return label
 

@@ -4,7 +4,7 @@ groups:
     rules:
       # Searches that ask for no hits, or that are meant to keep the engine's order, are left out.
       - record: index:evenrank_searches:rate10m
-        expr: sum by (index, status) (rate(evenrank_searches_total{reason!~"shadow|control|opted_out|size_zero"}[10m]))
+        expr: sum by (index, status) (rate(evenrank_searches_total{reason!~"shadow|control|opted_out|no_constraint|size_zero"}[10m]))
       - record: index:evenrank_coverage:ratio
         expr: |
           1 - (
@@ -30,14 +30,14 @@ groups:
           summary: "Over 5% of searches on {{ $labels.index }} are degraded."
           description: "Callers get the engine's own order. The proxy's log has the cause."
 
-      # The first half is for fairness in each search, and the second for fairness over traffic.
+      # The first half is for scope = "query", whose shortfall includes that of its small groups.
       - alert: EvenrankGroupBehind
         expr: |
           (
             sum by (index, policy) (rate(evenrank_shortfall_total[1h]))
               / sum by (index, policy) (rate(evenrank_cost_of_fairness_count[1h])) > 0.1
-            unless on (index, policy) evenrank_ledger_due
-          ) or max by (index, policy) (evenrank_ledger_owed / evenrank_ledger_due) > 0.05
+            unless on (index, policy) evenrank_ledger_due{scope="traffic"}
+          ) or max by (index, policy) (evenrank_ledger_owed{scope="traffic"} / evenrank_ledger_due) > 0.05
         for: 1h
         labels: { severity: warning }
         annotations:
@@ -69,4 +69,4 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The ledger's store does not answer."
-          description: "Searches go on. The proxy's log has the cause."
+          description: "Searches that need it go on, as degraded. The proxy's log has the cause."

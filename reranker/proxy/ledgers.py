@@ -35,7 +35,7 @@ GAUGES = {
     "owed": "Exposure that the constraint still requires",
     "newcomers_waiting": "New listings that reached a window lately, and lack their start",
 }
-LABELS = ("index", "policy", "source")
+LABELS = ("index", "policy", "scope", "source")
 
 Result = TypeVar("Result")
 
@@ -219,8 +219,8 @@ class Ledgers:
                     found = await keeper.store.read(book, reading.names_of(group), time.time())
                     reading.add(standing, found, lists_all=True)
                 if standing.accounts or (source == "search" and ranker.terms and group is None):
-                    labels = dict(zip(LABELS, (ranker.index, ranker.name, source), strict=True))
-                    standings.append((labels, standing))
+                    values = (ranker.index, ranker.name, ranker.settings.scope, source)
+                    standings.append((dict(zip(LABELS, values, strict=True)), standing))
         except Exception as error:
             keeper.fail(error)
             return None

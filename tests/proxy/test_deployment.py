@@ -49,6 +49,16 @@ HEALTHY = [
     series("searches_total", STEADY, status="fair"),
     series("cost_of_fairness_count", STEADY, policy="default"),
 ]
+
+
+def books(scope, owed):
+    return [
+        series(f"ledger_{name}", f"{value}x240", policy="default", scope=scope)
+        for name, value in (("due", 100), ("owed", owed))
+    ]
+
+
+SHORTFALL = series("shortfall_total", "0+30x240", policy="default")
 TROUBLES = {
     "nothing": (
         [series("index_ready", "1x240"), series("shortfall_total", "0+1x240", policy="default")],
@@ -60,19 +70,11 @@ TROUBLES = {
         ["CoverageFalls"],
     ),
     "faults": ([series("searches_total", "0+9x240", status="degraded")], ["DegradedSearches"]),
-    "shortfall": ([series("shortfall_total", "0+30x240", policy="default")], ["GroupBehind"]),
-    "max_cost under a ledger": (
-        [
-            series("shortfall_total", "0+30x240", policy="default"),
-            series("ledger_due", "100x240", policy="default"),
-            series("ledger_owed", "1x240", policy="default"),
-        ],
-        [],
-    ),
-    "debts": (
-        [series("ledger_due", "100x240", policy="p"), series("ledger_owed", "9x240", policy="p")],
-        ["GroupBehind"],
-    ),
+    "shortfall": ([SHORTFALL], ["GroupBehind"]),
+    "shortfall beside small groups' books": ([SHORTFALL, *books("query", 1)], ["GroupBehind"]),
+    "small groups that wait their turn": (books("query", 9), []),
+    "max_cost under a ledger": ([SHORTFALL, *books("traffic", 1)], []),
+    "debts": (books("traffic", 9), ["GroupBehind"]),
     "no group": ([series("missing_groups_total", RISING, policy="default")], ["GroupMissing"]),
     "no index": ([series("index_ready", "1x120 0x119")], ["IndexNotReady"]),
     "no store": ([series("ledger_up", "1x120 0x119")], ["LedgerDown"]),

@@ -16,7 +16,8 @@ data:
     admin_host = "0.0.0.0"  # probes and scrapes come from outside the pod
     admin_port = 9281
 
-    # With scope = "traffic", replicas share their books in Valkey or Redis.
+    # Each pod keeps small groups' books until it ends. With scope = "traffic", or to keep
+    # them longer, share them in Valkey or Redis.
     # [ledger]
     # url = "redis://valkey:6379"
 

@@ -12,9 +12,10 @@ from reranker.training import DELTR, LambdaMART
 policies = [{"constraint": name} for name in CONSTRAINTS if name != "fa_ir"]
 policies += [
     {"constraint": "fa_ir", "protected": ["female"]},
-    {"max_cost": 0.05},
+    {"max_cost": 0.05, "max_per_page": 3},
+    {"constraint": "demographic_parity", "max_cost": 0.05},
     {"scope": "traffic"},
-    {"scope": "traffic", "max_cost": 0.05},
+    {"scope": "traffic", "max_cost": 0.05, "max_per_page": 3},
 ]
 with tempfile.TemporaryDirectory() as folder:
     model, features = Path(folder, "model.json"), {"feature": {"field": "feature"}}

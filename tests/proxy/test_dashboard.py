@@ -113,7 +113,7 @@ def test_each_panel_shows_what_the_callers_saw(engine_url, load, tmp_path):
             assert ask('evenrank_ledger_due{scope="traffic"}')
 
     policy, near_cost = (index, "default"), pytest.approx(cost, rel=0.1)
-    # Of eight searches, four cannot pay the share, two find only that seller, and one is for facets.
+    # Of eight searches, four cannot pay the share, two find one seller, and one is for facets.
     assert shown.pop("fair") == {(): pytest.approx(2 / 7, abs=0.02)}
     assert shown.pop("as near as possible") == {(): pytest.approx(4 / 7, abs=0.02)}
     assert cost > 0.005

@@ -10,7 +10,7 @@ _HOMES = {
     "FairExposure": "reranker.fairness",
     "FairStar": "reranker.fairness",
     "RankingDistribution": "reranker.core.distribution",
-    "Reranker": "reranker.pipeline",
+    "Reranker": "reranker.stage",
     "Retriever": "reranker.engine.retrieval",
     "load_model": "reranker.models",
     "read_table": "reranker.tables",

@@ -1,10 +1,8 @@
 """An optional model followed by an optional policy, on one window or on a whole table."""
 
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
@@ -111,8 +109,7 @@ class Reranker:
     """Score documents, then order them fairly: one window at a time, or a whole table.
 
     A table has one row per search and document, as a pandas or polars frame. A search is the rows
-    with one `qid` and, if there is that column, one `search_id`. Once PyTerrier is imported, a new
-    `Reranker` is also a stage for its `>>`.
+    with one `qid` and, if there is that column, one `search_id`.
 
     Args:
         model: scores documents from their features. Without one, their own scores stand.
@@ -120,12 +117,6 @@ class Reranker:
             sorted. A ledger books every search that it orders, in the table's order. Under
             `proportional`, each table gets a ledger of its own for the small groups.
     """
-
-    def __new__(cls, model: Any = None, policy: Any = None, **_: Any) -> "Reranker":
-        # PyTerrier's `>>` takes only its own Transformers, so be one in a program that uses it.
-        transformer = getattr(sys.modules.get("pyterrier"), "Transformer", None)
-        is_stage = cls is Reranker and transformer is not None
-        return super().__new__(_as_stage(transformer) if is_stage else cls)
 
     def __init__(self, model: Model | None = None, policy: Policy | None = None) -> None:
         if not isinstance(model, Model | None):
@@ -331,13 +322,6 @@ class Reranker:
         last = np.empty(len(values))
         last[rows] = np.repeat(np.maximum.reduceat(values[rows], offsets[:-1]), np.diff(offsets))
         return last - values + 1
-
-
-@cache
-def _as_stage(transformer: type) -> type[Reranker]:
-    """A subclass of both. It has no name to import, so it pickles as a `Reranker`."""
-    members = {"__reduce__": lambda stage: (Reranker, (stage.model, stage.policy))}
-    return type("Reranker", (Reranker, transformer), members)
 
 
 def _is_proportional(policy: Policy | None) -> TypeGuard[FairExposure]:

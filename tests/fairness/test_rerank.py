@@ -1,6 +1,6 @@
 """Tables through `Reranker` and the commands."""
 
-import copy
+import pickle
 import subprocess
 import sys
 
@@ -244,7 +244,10 @@ def test_a_reranker_is_a_stage_of_a_pyterrier_pipeline(run):
     assert set(out.columns) == {*run.columns, "engine_score"}
     assert sum(out["features"]).tolist() == [1, 1]
     assert len((pipeline % 3).compile()(topics)) == 900
-    assert len(list(copy.deepcopy(stage).transform_iter(run[:12].to_dict("records")))) == 12
+    assert (
+        len(list(pickle.loads(pickle.dumps(stage)).transform_iter(run[:12].to_dict("records"))))
+        == 12
+    )
     assert "rank" in pt.inspect.transformer_outputs(stage, list(run.columns))
 
 

@@ -18,7 +18,6 @@ def connect(
     ca_file: str | Path | None = None,
     aws_region: str | None = None,
     aws_service: str = "es",
-    connections: int = 8,
 ) -> OpenSearch:
     """Make a client that verifies certificates. It sends nothing until it is used.
 
@@ -28,7 +27,6 @@ def connect(
         aws_region: If given, requests are signed for AWS. Otherwise they carry EVENRANK_USER
             and EVENRANK_PASSWORD, or EVENRANK_API_KEY.
         aws_service: "es" for a managed domain, or "aoss" for a serverless collection.
-        connections: How many connections to keep open to each node.
     """
     ca_file = ca_file or os.environ.get("EVENRANK_CA_FILE")
     return OpenSearch(
@@ -37,7 +35,7 @@ def connect(
         headers={} if aws_region else authorization(),
         ca_certs=str(ca_file) if ca_file else None,
         serializers={"application/vnd.elasticsearch+json": JSONSerializer()},
-        pool_maxsize=connections,
+        pool_maxsize=8,
         timeout=60,
     )
 

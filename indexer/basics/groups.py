@@ -11,6 +11,7 @@ from indexer.errors import EvenrankError
 SEVERAL = "|"  # between the groups of one document
 MAX_REMEMBERED = 50_000  # groups, in a process that runs for long
 MAX_MERGES_SHOWN = 10
+SAMPLED_GROUPS = 100  # enough values to tell measurements from categories
 # Digits among letters of both cases, as in aB3, make an id, in which case matters. Capitalised
 # words with numbers do not: Tier1, iPhone15, Deals4U.
 _WORDS = r"[0-9]*[a-z]?(?:[A-Z][a-z]{2,}[0-9]*)+[A-Z]?"
@@ -80,11 +81,6 @@ def groups_in(value: object) -> dict[str, str]:
     for name in group_names(value):
         groups.setdefault(str(group_key(name)), name)
     return groups
-
-
-def group_cell(value: object) -> str:
-    """The text that `group_names` reads back: what a table's cell holds. Unknown is empty."""
-    return SEVERAL.join(group_names(value))
 
 
 class Spellings:

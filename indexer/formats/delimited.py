@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from indexer.basics import files
-from indexer.basics.fields import ID_NAMES, is_row_number, name_key
+from indexer.basics.fields import id_column, is_row_number, name_key
 from indexer.basics.files import MAX_RECORD_CHARACTERS, Reject, named_format
 from indexer.errors import EvenrankError
 from indexer.formats import source
@@ -32,10 +32,11 @@ _FIGURE = re.compile(r"[-+(]?[$€£¥]?[\d\s.,']+[$€£¥%)]?")
 
 class DelimitedFile(Source):
     def __init__(self, path: Path, expected: Collection[str] = ()) -> None:
-        super().__init__(path, expected)
+        super().__init__(path)
+        self._expected = expected
         with files.open_text(path, newline="") as text:
             sample = list(islice(files.read_lines(text, path), SAMPLE_LINES))
-        self._separator, self._header_end, cells = _header(sample, path, [*expected, *ID_NAMES])
+        self._separator, self._header_end, cells = _header(sample, path, expected)
         self._is_spaced = f"{self._separator} " in sample[self._header_end - 1]  # as in "a, b, c"
         self._header_bytes = len("".join(sample[: self._header_end]).encode())
         self._header = [_unescaped(cell).strip() for cell in cells]
@@ -60,9 +61,9 @@ class DelimitedFile(Source):
     def records(self, reject: Reject | None = None) -> Iterator[FileRecord]:
         """The fields take the spelling of the `expected` names."""
         reject = reject or self.refuse
-        asked = {name_key(name): name for name in self.expected if name not in self._named}
+        asked = {name_key(name): name for name in self._expected if name not in self._named}
         fields = [
-            (name if name in self.expected else asked.pop(name_key(name), name), at)
+            (name if name in self._expected else asked.pop(name_key(name), name), at)
             for name, at in self._named.items()
         ]
         for line, cells in self._rows(self._header_end, reject):
@@ -118,7 +119,7 @@ class DelimitedFile(Source):
                     yield after + start, cells
 
 
-def _header(sample: list[str], path: Path, expected: list[str]) -> tuple[str, int, list[str]]:
+def _header(sample: list[str], path: Path, expected: Collection[str]) -> tuple[str, int, list[str]]:
     """The separator, and the header's last line and cells.
 
     The header is the row with most `expected` names, or else the first one as wide as the table.
@@ -130,11 +131,13 @@ def _header(sample: list[str], path: Path, expected: list[str]) -> tuple[str, in
         rows = [row for row in _split(sample, separator, spaced=True) if _filled(row[2])]
         widths = Counter(len(cells) for _, _, cells in rows)
         fullest = max((_filled(cells) for _, _, cells in rows), default=0)
+        first_full = next((start for start, _, cells in rows if _filled(cells) == fullest), 0)
         for start, end, cells in rows:
             known = len(keys.intersection(map(name_key, cells)))
+            names_ids = start <= first_full and bool(id_column(cells))  # lower down, ID is Idaho
             wide = _filled(cells) > max(1, fullest // 2)
             rows_as_wide = widths[len(cells)] if wide else 0
-            merit = (known, wide, rows_as_wide, -start, separator == usual)
+            merit = (known, names_ids, wide, rows_as_wide, -start, separator == usual)
             candidates.append((merit, separator, end, cells))
     if not candidates:
         raise EvenrankError(f"{path} is empty. It needs a header line and rows under it.")

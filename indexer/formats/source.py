@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -43,8 +43,8 @@ class Source(ABC):
     is_json_lines = False
     unit = "line"  # what `lines` count
 
-    def __init__(self, path: Path, expected: Collection[str] = ()) -> None:
-        self.path, self.expected = path, expected
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     @property
     @abstractmethod

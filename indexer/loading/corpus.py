@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from indexer.basics.fields import id_column, id_text, value_at
-from indexer.basics.groups import check_categories, group_names, holds_id
+from indexer.basics.groups import SAMPLED_GROUPS, check_categories, group_names, holds_id
 from indexer.errors import EvenrankError, did_you_mean
 from indexer.formats.json_files import to_json
 from indexer.formats.reader import open_file
@@ -21,7 +21,6 @@ from indexer.loading.mapping import TYPED, Json
 from indexer.loading.survey import Survey
 
 SURVEY_DOCUMENTS = 1000
-SAMPLED_GROUPS = 100  # enough values to tell measurements from categories
 MAX_ID_BYTES = 512  # a longer one makes the engine refuse the whole batch
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from indexer.basics.groups import Spellings, group_cell, group_names
+from indexer.basics.groups import Spellings, group_names
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class DocumentCounts:
         self._spellings = Spellings()
 
     def add(self, values: Iterable[Any]) -> None:
-        cells = Counter(v if type(v) is str else group_cell(v) for v in values)
+        cells = Counter(v if type(v) is str else tuple(group_names(v)) for v in values)
         for cell, count in cells.items():
             names: Sequence[str | None] = group_names(self._spellings[cell])
             for name in names or [None]:

@@ -15,10 +15,6 @@ Dues = Due | Mapping[str, Due] | None  # for all attributes, for each, or by the
 MANY_GROUPS = 50  # an attribute with more holds sellers or the like, who choose how much to post
 
 
-def default_due(group_count: int) -> Due:
-    return "best_hit" if group_count > MANY_GROUPS else "all_hits"
-
-
 def check_due(due: Dues) -> Dues:
     for value in due.values() if isinstance(due, Mapping) else [due]:
         if value not in (None, *get_args(Due)):

@@ -66,29 +66,13 @@ def read_numbers(
     return pd.Series(values, index=column.index, copy=False)
 
 
-def as_numbers(
-    column: pd.Series, decimal_mark: DecimalMark = None, words: Mapping[str, bool] = ANSWERS
-) -> pd.Series | None:
-    """`read_numbers`, or None if some cell is no number."""
-    try:
-        return read_numbers(column, decimal_mark, words)
-    except NotNumbers:
-        return None
-
-
-def first_non_number(column: pd.Series, decimal_mark: DecimalMark = None) -> tuple[int, str]:
-    """The position of the cell that made `as_numbers` fail, and what is wrong with it."""
-    try:
-        read_numbers(column, decimal_mark)
-    except NotNumbers as error:
-        return error.position, str(error)
-    raise ValueError("Every cell is a number.")
-
-
 def inferred(column: pd.Series, decimal_mark: DecimalMark = None) -> pd.Series:
     """A column of no known part: numbers if that loses nothing, else as it is."""
-    numbers = as_numbers(column, decimal_mark, BOOLEANS) if column.dtype.kind in "iufbO" else None
-    if numbers is None:
+    if column.dtype.kind not in "iufbO":
+        return column
+    try:
+        numbers = read_numbers(column, decimal_mark, BOOLEANS)
+    except NotNumbers:
         return column
     # With no number beside it, NA is as likely to be Namibia.
     is_words = column.dtype.kind == "O" and np.isnan(numbers.to_numpy()).all()
@@ -147,14 +131,20 @@ def holds_codes(column: pd.Series) -> bool:
     return bool(columns.matches(text.filter(suspects), CODE).true_count)
 
 
-def is_spoilt_numbers(column: pd.Series) -> bool:
-    """Whether a text column is numbers but for a few cells, or for signs such as % and $."""
+def stray_cell(column: pd.Series) -> NotNumbers | None:
+    """What spoils a text column that is numbers but for a few cells, or signs such as % and $."""
+    if not is_text(column):
+        return None
     for rows in (column.iloc[:PROBE_ROWS], column):
         bare = pc.utf8_trim(columns.cleaned(to_arrow(rows)), "%$€£¥ \u00a0").drop_null()
         fits = columns.is_number(bare).fill_null(False)
         if len(bare) > 10 and fits.true_count < len(bare) / 2:
-            return False
+            return None
     words = bare.filter(pc.invert(fits))
     are_few = len(words) <= len(bare) / 10 or len(words.unique()) <= 2
-    mostly = fits.true_count > len(words) and are_few
-    return mostly and as_numbers(column) is None and not holds_codes(column)
+    if fits.true_count > len(words) and are_few and not holds_codes(column):
+        try:
+            read_numbers(column)
+        except NotNumbers as error:
+            return error
+    return None

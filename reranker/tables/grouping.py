@@ -12,14 +12,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from indexer.basics.groups import SEVERAL, Spellings, check_categories
+from indexer.basics.groups import SAMPLED_GROUPS, SEVERAL, Spellings, check_categories
 from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
 from reranker.core.groups import JOINER
 from reranker.core.ranges import Derived
 from reranker.tables.names import ATTRIBUTE
-
-SAMPLED_GROUPS = 100  # enough to tell measurements from categories
 
 
 def group_cells(column: pd.Series, spellings: Spellings, where: str | None = None) -> Any:

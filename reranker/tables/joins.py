@@ -13,7 +13,7 @@ from indexer.errors import EvenrankError
 from reranker.core.ranges import Derived
 from reranker.tables.names import Naming, is_group
 from reranker.tables.reading import standard_batches
-from reranker.tables.standard import AnyFrame, Standardizer, as_pandas, standardize
+from reranker.tables.standard import AnyFrame, as_pandas, standard_frame, standardize
 
 log = logging.getLogger(__name__)
 
@@ -79,26 +79,25 @@ def join_groups(
     """
     frame = as_pandas(frame)
     if isinstance(source, str | Path):
+        name = name or str(source)
         known = read_groups(Path(source), groups, columns)
     else:
+        name = name or "the table of groups"
         naming = Naming(columns or {}, _GROUPED, groups, of_documents=True)
-        standardizer = Standardizer(naming, name or "the table of groups")
-        known = standardizer.convert(as_pandas(source))
-        standardizer.report()
-    source = name or (source if isinstance(source, str | Path) else "the table of groups")
+        known = standard_frame(source, naming, name)
     used = known[known["docno"].isin(frame["docno"].unique())].dropna(thresh=2).drop_duplicates()
     if used.empty and len(frame):
         raise EvenrankError(
-            f"None of the table's documents has a group in {source}. Ids there look like "
+            f"None of the table's documents has a group in {name}. Ids there look like "
             f"{known['docno'].head(3).tolist()}, and the table's like "
             f"{frame['docno'].head(3).tolist()}."
         )
     repeated = used["docno"].duplicated()
     if repeated.any():
-        raise listed_twice(used["docno"][repeated].iloc[0], source)
+        raise listed_twice(used["docno"][repeated].iloc[0], name)
     unlisted = frame["docno"][~frame["docno"].isin(used["docno"])].unique()
     if len(unlisted):
-        log.warning("%s", share_matched(source, len(used), unlisted))
+        log.warning("%s", share_matched(name, len(used), unlisted))
     kept = [column for column in frame.columns if not is_group(str(column))]
     return frame[kept].join(used.set_index("docno"), on="docno")
 

@@ -65,6 +65,11 @@ class Naming:
         return [*usual, *asked, *self.range_fields]
 
     @property
+    def rank(self) -> str:
+        """The column that holds ranks. Unless it is required, a `position` may be a job's."""
+        return "position" if "position" in self.require else "rank"
+
+    @property
     def range_fields(self) -> list[str]:
         return [attribute.field for attribute in self.derived.values()]
 

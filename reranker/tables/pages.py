@@ -22,11 +22,11 @@ class Paging:
         self._first_page = math.inf
         self._size = self._first_rank = 0  # known once the ranks have restarted
 
-    def true_ranks(self, table: pd.DataFrame) -> pd.Series:
-        ranks, page = table[self._name], find_name(PAGE_NAMES, table.columns)
-        if page is None or "qid" not in table or table[page].dtype.kind not in "iuf":
-            return ranks
-        pages = table[page]
+    def counted_on(self, table: pd.DataFrame) -> pd.DataFrame:
+        page = find_name(PAGE_NAMES, table.columns) if {"qid", self._name} <= set(table) else None
+        if page is None or table[page].dtype.kind not in "iuf":
+            return table
+        ranks, pages = table[self._name], table[page]
         spans = ranks.groupby([table["qid"].array, pages.to_numpy()]).agg(["min", "max"]).dropna()
         numbers = pd.Series(spans.index.get_level_values(1), spans.index)
         of_query = numbers.groupby(level=0)
@@ -37,7 +37,7 @@ class Paging:
             starts_at_top = spans["min"] == min(1, ranks.min())
             shares = starts_at_top[is_later].mean(), starts_at_top.mean()
             if not all(share > NEARLY_ALL for share in shares):
-                return ranks
+                return table
             self._first_rank = int(ranks.min())
             self._size = int(ranks.max()) - self._first_rank + 1
             log.info("%s is counted on through pages of %d.", self._where(page), self._size)
@@ -48,7 +48,7 @@ class Paging:
                 f"{self._where(page)} cannot be counted on, since the pages differ in length or "
                 f"lack a number. Give each row its {self._name} in the whole list."
             )
-        return ranks + (pages - int(self._first_page)) * self._size
+        return table.assign(**{self._name: ranks + (pages - int(self._first_page)) * self._size})
 
     def _where(self, page: str) -> str:
         return f"In {self._source}, {self._name!r} starts again on each {page!r}, and"

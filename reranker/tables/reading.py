@@ -14,6 +14,7 @@ from reranker.core.ranges import Derived
 from reranker.tables import cells
 from reranker.tables.headerless import read_headerless
 from reranker.tables.names import Naming, may_be_feature
+from reranker.tables.pages import Paging
 from reranker.tables.standard import LARGE_ROWS, Standardizer
 
 
@@ -51,7 +52,8 @@ def read_table(
     # A column at a time, so that a table never takes twice its size.
     whole = {name: _joined(name, pieces.pop(name), sizes) for name in list(pieces)}
     pa.default_memory_pool().release_unused()
-    return pd.DataFrame(whole, index=pd.RangeIndex(sum(sizes)), copy=False)
+    table = pd.DataFrame(whole, index=pd.RangeIndex(sum(sizes)), copy=False)
+    return Paging(naming.rank, str(path)).counted_on(table)
 
 
 def read_batches(
@@ -65,7 +67,8 @@ def read_batches(
 ) -> Iterator[pd.DataFrame]:
     """`read_table` in pieces, at least one. TREC and SVMlight files come as a single piece."""
     naming = Naming(columns or {}, require, groups, features, derived or {})
-    return (batch.copy() for batch in standard_batches(Path(path), naming))
+    paging = Paging(naming.rank, str(path))
+    return (paging.counted_on(batch.copy()) for batch in standard_batches(Path(path), naming))
 
 
 def column_names(path: str | Path, expected: Iterable[str] = ()) -> list[str]:

@@ -71,11 +71,16 @@ def standardize(
     a new pandas DataFrame, with the same rows and index.
     """
     naming = Naming(columns or {}, require, groups, features, derived or {})
+    table = Paging(naming.rank, source).counted_on(standard_frame(frame, naming, source))
+    if len(table) > LARGE_ROWS:
+        pa.default_memory_pool().release_unused()
+    return table
+
+
+def standard_frame(frame: AnyFrame, naming: Naming, source: str) -> pd.DataFrame:
     standardizer = Standardizer(naming, source)
     table = standardizer.convert(as_pandas(frame, source))
     standardizer.report()
-    if len(table) > LARGE_ROWS:
-        pa.default_memory_pool().release_unused()
     return table
 
 
@@ -87,14 +92,12 @@ def feature_names(frame: AnyFrame) -> list[str]:
         column = frame[name]
         if column.dtype.kind in "iufb":
             features.append(name)
-        elif cells.is_text(column) and cells.is_spoilt_numbers(column):
-            position, problem = cells.first_non_number(column)
-            ids = [
-                f"{id_} {frame[id_].iloc[position]!r}" for id_ in ("qid", "docno") if id_ in frame
-            ]
+        elif stray := cells.stray_cell(column):
+            row = frame.iloc[stray.position]
+            ids = [f"{id_} {row[id_]!r}" for id_ in ("qid", "docno") if id_ in frame]
             raise EvenrankError(
                 f"Column {name!r} looks like a feature, but in the row with {' and '.join(ids)}, "
-                f"{problem} If it is no feature, remove the column."
+                f"{stray} If it is no feature, remove the column."
             )
     return features
 
@@ -109,7 +112,6 @@ class Standardizer:
         self._decimal_mark = decimal_mark
         self._spellings: defaultdict[str, Spellings] = defaultdict(lambda: Spellings(limit=None))
         self._is_numeric: dict[str, bool] = {}  # for named features, once a batch has shown it
-        self._pagings = {name: Paging(name, source) for name in ("rank", "position")}
         self._choice_of_ids = ""
 
     def report(self) -> None:
@@ -148,9 +150,6 @@ class Standardizer:
             if name in self._naming.require and result[name].hasnans:
                 row = result.index[result[name].isna()][0]
                 self._refuse(row, kept[name], "the cell is blank. Fill it in, or remove the row.")
-        for name, paging in self._pagings.items():
-            if name in result and self._holds_numbers(name):
-                result[name] = paging.true_ranks(result)
         return result
 
     def _raw_columns(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
@@ -203,15 +202,11 @@ class Standardizer:
             )
         return {name: raw[name] for name in raw if name != PACKED_FEATURES} | unpacked
 
-    def _holds_numbers(self, name: str) -> bool:
-        """Unless it is required, a `position` may be a job's."""
-        return name in names.NUMBER_COLUMNS or (name == "position" and name in self._naming.require)
-
     def _typed(self, name: str, column: pd.Series, theirs: str) -> pd.Series:
         if names.is_group(name):
             where = f"{self._source}, column {theirs!r}"
             return pd.Series(group_cells(column, self._spellings[theirs], where), column.index)
-        if self._holds_numbers(name):
+        if name in names.NUMBER_COLUMNS or name == self._naming.rank:
             return self._numbers(name, column, theirs)
         if names.is_id_or_query(name) and name not in self._naming.features:
             return cells.as_text(column)
@@ -235,8 +230,7 @@ class Standardizer:
             typed = self._inferred(name, column, theirs)
             if cells.is_blank(typed):
                 return self._numbers(name, column, theirs)
-            is_spoilt = cells.is_text(typed) and cells.is_spoilt_numbers(typed)
-            self._is_numeric[name] = typed.dtype.kind in "iufb" or is_spoilt
+            self._is_numeric[name] = typed.dtype.kind in "iufb" or bool(cells.stray_cell(typed))
             column = typed
         return self._numbers(name, column, theirs) if self._is_numeric[name] else column
 

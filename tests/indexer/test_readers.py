@@ -136,6 +136,18 @@ def test_an_array_gives_line_numbers_across_buffer_ends(tmp_path, monkeypatch):
     assert list(read_records(path)) == [(2 + 3 * n, {"id": n}) for n in range(50)]
 
 
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        ("name,state\nAnn,CA\nBo,ID\n", ["name", "state"]),
+        ("Exported,May,\nid,name,state\n1,Bo,ID\n", ["id", "name", "state"]),
+    ],
+)
+def test_only_a_header_is_known_by_its_id(tmp_path, content, names):
+    (tmp_path / "a.csv").write_text(content)
+    assert open_file(tmp_path / "a.csv").names == names
+
+
 def test_a_stray_quote_does_not_swallow_the_rows_after_it(tmp_path):
     path = tmp_path / "a.tsv"
     path.write_text('id\tname\n1\t"Weird Al" Yankovic\n2\t"open\n3\t12" single\n4\t"a\nb"\n5\n')

@@ -205,6 +205,13 @@ def test_ranks_that_restart_on_each_page_are_counted_on(read, name, first_page, 
     assert_frame_equal(tables.standardize(table, require=[name]), table)
 
 
+def test_pages_are_counted_on_in_a_long_file_in_any_order(read, small_batches):
+    places = np.random.default_rng(0).permutation(120)
+    rows = [f"{at // 12},d{at},{at % 12 // 4 + 1},{at % 4 + 1}" for at in places]
+    table = read("\n".join(["qid,docno,page,rank", *rows]))
+    assert table["rank"].tolist() == (places % 12 + 1).tolist()
+
+
 def test_pages_of_unlike_lengths_are_refused_and_a_books_pages_are_left_alone(read):
     with pytest.raises(EvenrankError, match="'rank' starts again on each 'page'"):
         read("qid,docno,page,rank\n1,a,1,1\n1,b,1,2\n1,c,2,1\n2,a,1,1\n2,b,2,1\n")

@@ -1,12 +1,15 @@
 """Read a table whole or in batches."""
 
+import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 from pandas.api.types import union_categoricals
 
 from indexer.formats.reader import open_file
@@ -15,7 +18,7 @@ from reranker.tables import cells
 from reranker.tables.headerless import read_headerless
 from reranker.tables.names import Naming, may_be_feature
 from reranker.tables.pages import Paging
-from reranker.tables.standard import LARGE_ROWS, Standardizer
+from reranker.tables.standard import Standardizer
 
 
 def read_table(
@@ -43,16 +46,15 @@ def read_table(
         One row per query and document. Ids and groups are text, and `label` and `score` floats.
     """
     naming = Naming(columns or {}, require, groups, features, derived or {})
-    pieces: dict[str, dict[int, pd.Series]] = defaultdict(dict)  # by column and batch
-    sizes = []
-    for number, batch in enumerate(standard_batches(Path(path), naming)):
-        sizes.append(len(batch))
+    gathered: dict[str, _Column] = defaultdict(_Column)
+    rows = 0
+    for batch in standard_batches(Path(path), naming):
         for name, piece in batch.items():
-            pieces[str(name)][number] = piece.copy()  # a view would keep its whole batch alive
-    # A column at a time, so that a table never takes twice its size.
-    whole = {name: _joined(name, pieces.pop(name), sizes) for name in list(pieces)}
+            gathered[str(name)].add(piece, start=rows)
+        rows += len(batch)
+    whole = {name: gathered.pop(name).whole(name, rows) for name in list(gathered)}
     pa.default_memory_pool().release_unused()
-    table = pd.DataFrame(whole, index=pd.RangeIndex(sum(sizes)), copy=False)
+    table = pd.DataFrame(whole, index=pd.RangeIndex(rows), copy=False)
     return Paging(naming.rank, str(path)).counted_on(table)
 
 
@@ -100,25 +102,54 @@ def standard_batches(path: Path, naming: Naming) -> Iterator[pd.DataFrame]:
     standardizer.report()
 
 
-def _joined(name: str, found: dict[int, pd.Series], sizes: list[int]) -> pd.Series:
-    """One column from the batches that have it, with blanks for the others."""
-    if sum(sizes) > LARGE_ROWS:
-        pa.system_memory_pool().release_unused()  # the heap keeps the last column's pieces
-    pieces = [
-        found[number] if number in found else pd.Series(np.nan, index=range(size))
-        for number, size in enumerate(sizes)
-    ]
-    if len(pieces) == 1:
-        return pieces[0]
-    if all(map(cells.is_categorical, pieces)):
-        return pd.Series(union_categoricals(pieces, ignore_order=True))
-    # A column can be numbers in one batch and text or blanks in another, so all rows decide.
-    is_mixed = len({piece.dtype.kind.replace("i", "f") for piece in pieces}) > 1
-    if is_mixed:
-        pieces = [p if p.dtype.kind == "O" else cells.as_text(p) for p in pieces]
-    column = pd.concat(pieces, ignore_index=True)
-    if column.dtype == "str":  # in one piece, which frees the memory around its many small ones
-        column = cells.from_arrow(cells.to_arrow(column), column.index)
-    if may_be_feature(name) and (is_mixed or column.dtype == object):
-        return cells.inferred(column.infer_objects())
-    return column
+class _Column:
+    """Gathers one column from a table's batches, so that a table never takes twice its size."""
+
+    def __init__(self) -> None:
+        self._numbers: NDArray[Any] | None = None  # the first rows, while they have one type
+        self._filled = 0  # of `_numbers`
+        self._pieces: list[pd.Series] = []  # the other rows
+        self._rows = 0
+
+    def add(self, piece: pd.Series, start: int) -> None:
+        self._pad(start)
+        self._rows += len(piece)
+        if start == 0 and isinstance(piece.dtype, np.dtype) and piece.dtype.kind in "iufb":
+            self._numbers = np.empty(len(piece), piece.dtype)
+        if self._pieces or self._numbers is None or piece.dtype != self._numbers.dtype:
+            self._pieces.append(piece.copy())  # a view would keep its whole batch alive
+            return
+        if self._rows > len(self._numbers):
+            # Unlike the heap, a mapping takes memory only as it fills, and gives all of it back.
+            room = mmap.mmap(-1, 4 * self._rows * self._numbers.itemsize, mmap.MAP_PRIVATE)
+            grown = np.frombuffer(room, self._numbers.dtype)
+            grown[: self._filled] = self._numbers[: self._filled]
+            self._numbers = grown
+        self._numbers[self._filled : self._rows] = piece.to_numpy()
+        self._filled = self._rows
+
+    def whole(self, name: str, rows: int) -> pd.Series:
+        self._pad(rows)
+        pieces = self._pieces
+        if self._numbers is not None:
+            pieces = [pd.Series(self._numbers[: self._filled], copy=False), *pieces]
+        if len(pieces) == 1:
+            return pieces[0].reset_index(drop=True)
+        if all(map(cells.is_categorical, pieces)):
+            return pd.Series(union_categoricals(pieces, ignore_order=True))
+        # A column can be numbers in one batch and text or blanks in another, so all rows decide.
+        is_mixed = len({piece.dtype.kind.replace("i", "f") for piece in pieces}) > 1
+        if is_mixed:
+            pieces = [p if p.dtype.kind == "O" else cells.as_text(p) for p in pieces]
+        column = pd.concat(pieces, ignore_index=True)
+        if column.dtype == "str":  # in one piece, which frees the memory around its many small ones
+            column = cells.from_arrow(cells.to_arrow(column), column.index)
+        if may_be_feature(name) and (is_mixed or column.dtype == object):
+            return cells.inferred(column.infer_objects())
+        return column
+
+    def _pad(self, rows: int) -> None:
+        """Add blanks for the batches that lacked this column."""
+        if rows > self._rows:
+            self._pieces.append(pd.Series(np.nan, index=range(rows - self._rows)))
+            self._rows = rows

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Row
+from reranker.core.kernels import always_compile
 
 
 def amount(value: float, unit: str) -> str:
@@ -41,6 +42,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites)}; default: all")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(2**31))
     arguments = parser.parse_args()
+    always_compile()  # calls in this process are timed as in a program that has run for a while
     print(f"Seed {arguments.seed}")
     for suite in arguments.suites or suites:
         print(f"\n### {suite.capitalize()}\n")

@@ -139,8 +139,11 @@ class RankingDistribution:
         np.add.at(matrix, (self.rankings, np.arange(n)), self.weights[:, None])
         return matrix
 
-    def without_turns(self) -> tuple[Indices, Floats, Indices | None]:
-        """Rankings, weights and tie labels, before ties multiply the rankings by taking turns."""
+    def without_turns(self, ranks: float = np.inf) -> tuple[Indices, Floats, Indices | None]:
+        """Rankings, weights and tie labels, before ties multiply the rankings by taking turns.
+
+        Only the first `ranks` ranks need be right, which may take far fewer rankings.
+        """
         return self._table[: len(self._weights)], self._weights, self._ties
 
     def note_max_cost(self) -> None:

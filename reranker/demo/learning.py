@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from reranker.clicks import click_table, simulate_clicks
+from reranker.core.kernels import always_compile
 from reranker.fairness import FairExposure
 from reranker.features import Provenance
 from reranker.ledger import ExposureLedger
@@ -33,6 +34,7 @@ def learn(
 
 def compile_kernels() -> None:
     """Train and rank on noise, so that a first run compiles while it waits for the engine."""
+    always_compile()
     table = noise_table()
     model = DELTR(gamma=1).fit(table).model_
     Reranker(model, FairExposure("demographic_parity")).transform(table)

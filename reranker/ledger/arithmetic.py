@@ -109,7 +109,7 @@ def price_documents(
     The arrays from `parts` to `lowest` have an entry for each account.
     """
     n, first_place = len(utilities), seen[0]
-    page = seen.sum() / first_place  # the whole page's attention, in first places
+    page = sum(seen) / first_place  # the whole page's attention, in first places
     zero, top, second = 0.0, NONE, NONE  # negative utilities are counted from the lowest
     for document in start:
         if not pinned[document]:

@@ -15,7 +15,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from reranker.core.kernels import kernel
+from reranker.core.kernels import kernel, step
 from reranker.core.measures import Floats, Ints
 from reranker.training.datasets.judgments import Judgments
 
@@ -56,7 +56,7 @@ def _arrays(
     return lists.offsets, lists.query_weights, lists.targets, lists.costs, lists.sides, lists.folds
 
 
-@kernel(fastmath={"contract"})
+@step(allocates=False, fastmath={"contract"})
 def _exp(x: float) -> float:
     """exp(x) for x ≤ 0, within 1e-13. Unlike the C library's, it runs on several rows at once."""
     small, value = min(max(x, -256.0), 0.0) / 256, 1.0

@@ -81,6 +81,16 @@ def test_long_lists_stay_within_a_place_to_their_end(sizes):
             assert np.abs(lead).max() <= 1
 
 
+@pytest.mark.parametrize("pinned", [(), (0, 3)])
+def test_few_rankings_give_the_chances_of_the_first_ranks(pinned):
+    plan = FairExposure().solve(*window({"a": 61, "b": 32, "small": 3, None: 4}), pinned=pinned)
+    rankings, weights, _ = plan.without_turns(20)
+    chances = np.zeros((100, 20))
+    np.add.at(chances, (rankings[:, :20], np.arange(20)), weights[:, None])
+    assert_allclose(chances, plan.matrix()[:, :20], atol=1e-12)
+    assert len(weights) <= 21 < len(plan.weights)
+
+
 def test_a_lone_best_candidate_is_first_for_everyone():
     for lead in (2.0, 1.01):
         plan = FairExposure().solve([lead, *np.linspace(1, 0.5, 99)], ["x", *["m", "f"] * 49, "m"])

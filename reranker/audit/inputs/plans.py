@@ -34,7 +34,7 @@ def planned(
     tops, chances, statuses, kept, costs = [], [], [], [], []
     utilities, ties = np.full(len(kinds), np.nan), np.arange(len(kinds))
     for rows, plan in plans:
-        rankings, weights, its_ties = plan.without_turns()
+        rankings, weights, its_ties = plan.without_turns(ranks_needed(k) or np.inf)
         if its_ties is not None:
             # Averaging within ties is exact, except for NDKL where they mix groups at the top.
             ties[rows] = rows[its_ties]

@@ -86,8 +86,8 @@ class PinnedPlan(DerivedPlan):
     def cost_of(self, order: Indices) -> float:
         return self.inner.cost_of(self.without_pins(order))
 
-    def without_turns(self) -> tuple[Indices, Floats, Indices | None]:
-        rankings, weights, ties = self.inner.without_turns()
+    def without_turns(self, ranks: float = np.inf) -> tuple[Indices, Floats, Indices | None]:
+        rankings, weights, ties = self.inner.without_turns(int(self._free.searchsorted(ranks)))
         return self._with_pins(rankings), weights, None if ties is None else self._with_pins(ties)
 
     def _exposure_with_pins(self, free_exposure: Floats) -> Floats:
@@ -168,7 +168,7 @@ class LimitedPlan(DerivedPlan):
     def cost_of(self, order: Indices) -> float:
         return self.inner.cost_of(order)
 
-    def without_turns(self) -> tuple[Indices, Floats, Indices | None]:
+    def without_turns(self, ranks: float = np.inf) -> tuple[Indices, Floats, Indices | None]:
         return self.rankings, self.weights, None
 
     def _spoils(

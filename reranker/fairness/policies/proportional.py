@@ -125,21 +125,25 @@ class ProportionalPlan(RankingDistribution):
 
     @cached_property
     def status(self) -> Status:  # type: ignore[override]
-        return min((variant.status for variant in self._variants), key=_WORST_FIRST.index)
+        return min((variant.status for variant in self._pages), key=_WORST_FIRST.index)
 
     @cached_property
     def reason(self) -> str | None:  # type: ignore[override]
-        return next((variant.reason for variant in self._variants if variant.reason), None)
+        return next((variant.reason for variant in self._pages if variant.reason), None)
 
     @cached_property
     def shortfall(self) -> float:  # type: ignore[override]
-        return max(variant.shortfall for variant in self._variants)
+        return max(variant.shortfall for variant in self._pages)
 
     @cached_property
     def exposure(self) -> Floats:
-        # With two hands, the seen ranks do not depend on the later ones, and have few variants.
-        variants = self._enumerate(len(self._seen)) if self._is_plain else self._variants
-        return exposure_of(self._table_of(variants), self._chances(variants), self.attention.copy())
+        table, chances = self._table_of(self._pages), self._chances(self._pages)
+        return exposure_of(table, chances, self.attention.copy())
+
+    def without_turns(self, ranks: float = np.inf) -> tuple[Indices, Floats, Indices | None]:
+        variants = self._right_down_to(max(ranks, len(self._seen)))
+        ties = None if self._tie_kind == dealing.NO_TIES else self._window[dealing.EQUALS]
+        return self._table_of(variants)[: len(variants)], self._chances(variants), ties
 
     def promise(self, order: Indices) -> Floats:
         if self._is_plain and len(self._seen) <= LEAST_VARIANTS:
@@ -158,6 +162,15 @@ class ProportionalPlan(RankingDistribution):
     @cached_property
     def _variants(self) -> list[Variant]:
         return self._enumerate(len(self.utilities))
+
+    @cached_property
+    def _pages(self) -> list[Variant]:
+        return self._right_down_to(len(self._seen))
+
+    def _right_down_to(self, ranks: float) -> list[Variant]:
+        # With two hands, the first ranks do not depend on the later ones, and have few variants.
+        is_shorter = self._is_plain and ranks < len(self.utilities)
+        return self._enumerate(int(ranks)) if is_shorter else self._variants
 
     @cached_property
     def _table(self) -> Indices:  # type: ignore[override]

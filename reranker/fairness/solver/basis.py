@@ -18,7 +18,7 @@ class Basis(NamedTuple):
     """The columns in use, one in each slot. There are as many slots as rows."""
 
     columns: Floats  # (slots, rows)
-    inverse: Floats  # (slots, rows)
+    inverse: Floats  # (rows, slots), so that its loops add whole rows, which vectorises exactly
     kinds: Indices  # (slots,)
     values: Floats  # (slots,) for a ranking, its weight
     gains: Floats  # (slots,) for a ranking, its utility
@@ -43,13 +43,15 @@ def empty_basis(size: int, depth: int) -> Basis:
     )
 
 
-@step(allocates=False, fastmath={"reassoc", "contract"}, forceinline=True)
+@step(allocates=False, forceinline=True)
 def find_direction(inverse: Floats, column: Floats, direction: Floats) -> None:
     for slot in range(len(direction)):
-        total = 0.0
-        for row in range(len(direction)):
-            total += inverse[slot, row] * column[row]
-        direction[slot] = total
+        direction[slot] = 0.0
+    for row in range(len(direction)):
+        entry, by_slot = column[row], inverse[row]
+        if entry != 0:  # among many groups, a page holds few
+            for slot in range(len(direction)):
+                direction[slot] += by_slot[slot] * entry
 
 
 @step(allocates=False, forceinline=True)
@@ -76,8 +78,8 @@ def choose_leaving(basis: Basis, gaps_closed: bool) -> int:
 def reverse(basis: Basis, slot: int, cost: float) -> None:
     """Replace a slot's column by its negative. `cost` is the sum of the two columns' penalties."""
     for row in range(len(basis.prices)):
-        basis.prices[row] += cost * basis.inverse[slot, row]
-        basis.inverse[slot, row] *= -1
+        basis.prices[row] += cost * basis.inverse[row, slot]
+        basis.inverse[row, slot] *= -1
         basis.columns[slot, row] *= -1
     basis.values[slot] *= -1
     basis.direction[slot] *= -1
@@ -93,7 +95,7 @@ def exchange(basis: Basis, slot: int, profit: float) -> None:
         basis.values[other] = max(0.0, basis.values[other] - length * direction[other])
     for row in range(len(direction)):
         basis.columns[slot, row] = basis.entering[row]
-        basis.prices[row] += profit * basis.inverse[slot, row]
+        basis.prices[row] += profit * basis.inverse[row, slot]
     basis.values[slot] = length
 
 
@@ -103,7 +105,7 @@ def refresh(basis: Basis) -> bool:
     inverse, direction, size = basis.inverse, basis.direction, len(basis.values)
     for slot in range(size):
         for row in range(size):
-            inverse[slot, row] = 1.0 if slot == row else 0.0
+            inverse[row, slot] = 1.0 if slot == row else 0.0
     for slot in range(size):
         find_direction(inverse, basis.columns[slot], direction)
         largest = slot
@@ -114,24 +116,24 @@ def refresh(basis: Basis) -> bool:
             return False
         direction[slot], direction[largest] = direction[largest], direction[slot]
         for row in range(size):
-            inverse[slot, row], inverse[largest, row] = inverse[largest, row], inverse[slot, row]
+            inverse[row, slot], inverse[row, largest] = inverse[row, largest], inverse[row, slot]
         _eliminate(inverse, direction, slot)
     for slot in range(size):
-        basis.values[slot] = max(0.0, inverse[slot, size - 1])
+        basis.values[slot] = max(0.0, inverse[size - 1, slot])
     return True
 
 
-@step(allocates=False, fastmath={"contract"})
+@step(allocates=False)
 def _eliminate(inverse: Floats, direction: Floats, slot: int) -> None:
     """Update the inverse for a column that enters at `slot`."""
-    pivot_row, scale = inverse[slot], 1 / direction[slot]
+    scale = 1 / direction[slot]
     for row in range(len(direction)):
-        pivot_row[row] *= scale
-    for other in range(len(direction)):
-        factor, other_row = direction[other], inverse[other]
-        if other != slot and factor != 0:
-            for row in range(len(direction)):
-                other_row[row] -= factor * pivot_row[row]
+        by_slot = inverse[row]
+        pivot = by_slot[slot] * scale
+        if pivot != 0:
+            for other in range(len(direction)):
+                by_slot[other] -= direction[other] * pivot
+        by_slot[slot] = pivot
 
 
 @step(allocates=False)
@@ -139,7 +141,7 @@ def is_feasible(basis: Basis) -> bool:
     """False if rounding has made a value negative, which the updates would hide."""
     lowest = 0.0
     for slot in range(len(basis.values)):
-        lowest = min(lowest, basis.inverse[slot, -1])
+        lowest = min(lowest, basis.inverse[-1, slot])
     return lowest > -1e-9
 
 

@@ -5,6 +5,8 @@ Documents are numbered in sorted order. Each large group of an attribute has a *
 from 0, and a rota says whose turn each rank is.
 """
 
+import math
+
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
@@ -173,7 +175,7 @@ def _priced(
     n, order = len(start), start
     by_rank, scores = np.zeros(n), np.zeros(n)
     for rank in range(n):
-        by_rank[start[rank]] = np.nan if fixed[start[rank]] else -np.log(rank + 0.5)
+        by_rank[start[rank]] = np.nan if fixed[start[rank]] else -math.log(rank + 0.5)
     for band in range(len(band_ends)):
         for place in range(n):
             scores[place] = by_rank[place] + prices[band, place]

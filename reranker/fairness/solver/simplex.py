@@ -110,7 +110,7 @@ def _start_from_sort(pages: Pages, rates: Rates, basis: Basis, by_group: Floats)
     basis.inverse[last, last] = basis.values[last] = 1.0
     for row in range(last):
         basis.columns[row, row] = basis.inverse[row, row] = -1.0 if column[row] >= 0 else 1.0
-        basis.inverse[row, last] = basis.values[row] = abs(column[row])
+        basis.inverse[last, row] = basis.values[row] = abs(column[row])
         if rates.row_bounds[row] == HELD:
             basis.kinds[row] = GAP
         else:
@@ -165,7 +165,7 @@ def _set_prices(basis: Basis, penalty: float) -> None:
         elif basis.kinds[slot] == GAP and penalty == 0:
             gain = -1.0
         for row in range(len(prices)):
-            prices[row] += gain * basis.inverse[slot, row]
+            prices[row] += gain * basis.inverse[row, slot]
 
 
 @step(allocates=False, forceinline=True)

@@ -2,6 +2,7 @@
 
 from indexer.errors import EvenrankError
 from reranker.config import DEFAULT_POLICY, ClusterSettings, IndexSettings
+from reranker.core.kernels import always_compile
 from reranker.engine.outside import load_outside_groups
 from reranker.proxy.indices.ranker import Ranker
 
@@ -10,6 +11,7 @@ class FairIndex:
     def __init__(
         self, name: str, settings: IndexSettings, logged: bool, cluster: ClusterSettings
     ) -> None:
+        always_compile()  # as each ranker warms up, and not in the middle of a later search
         self.name, self.settings, self.logged = name, settings, logged
         self.rankers: dict[str, Ranker] = {}  # by policy
         for policy, own_settings in settings.every_policy.items():

@@ -267,6 +267,8 @@ class Ranker:
             for utilities in (self.score(gathered), scores, scores.round()):  # the last has ties
                 ranked = self.order(gathered, utilities, "0")
                 ranked.plan.cost_of(ranked.order), ranked.plan.promise(ranked.order)
+                if self.settings.explain:
+                    self._explanation(ranked)
                 if ranked.plan.left_to_traffic and isinstance(self.policy, FairExposure):
                     small = SmallGroups(self.policy, ranked.plan)
                     balances = np.ones((len(small.names), COLUMNS))

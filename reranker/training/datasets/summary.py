@@ -117,7 +117,7 @@ def _levels(labels: Floats) -> Floats:
     return levels[kept.round().astype(np.int64)]
 
 
-@kernel(fastmath={"reassoc", "contract"})
+@kernel()
 def _moments(values: Floats) -> tuple[float, float, float]:
     # Sums are taken around a real value, so that large ones such as timestamps do not cancel.
     origin = 0.0

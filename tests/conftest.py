@@ -46,11 +46,7 @@ def engine(client):
     with pytest.MonkeyPatch.context() as patch:
         if "analysis-common" not in engine.parts:
             # Only Elastic's minimal server lacks it. There the indexer gets plainer analysis.
-            plainer = {
-                f"analysis.normalizer.{mapping.GROUP_NORMALIZER}.filter": ["lowercase"],
-                f"analysis.analyzer.{mapping.DEFAULT_ANALYZER}.type": "standard",
-            }
-            patch.setattr(mapping, "_SETTINGS", plainer)
+            patch.setattr(mapping, "DEFAULT_ANALYZER", "standard")
         yield engine
 
 

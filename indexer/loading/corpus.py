@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from indexer.basics.fields import id_column, id_text, value_at
-from indexer.basics.groups import SAMPLED_GROUPS, check_categories, group_names, holds_id
+from indexer.basics.groups import SAMPLED_GROUPS, check_categories, group_names
 from indexer.errors import EvenrankError, did_you_mean
 from indexer.formats.json_files import to_json
 from indexer.formats.reader import open_file
@@ -44,8 +44,7 @@ class InputFiles:
         self.has_given_ids = False
         self.ids_are_verbatim = True  # every `_id` is exactly the text of its id field
         self.size = 0
-        self.groups_with_ids: dict[str, str] = {}  # each with one of its ids
-        self._group_samples: dict[str, set[str]] = {group: set() for group in groups}
+        self.group_samples: dict[str, set[str]] = {group: set() for group in groups}
         marks = {source.decimal_mark for source, _ in self._sources} - {None}
         survey = Survey(closed, "either" if len(marks) > 1 else next(iter(marks), None))
         self.fields = survey.fields
@@ -56,7 +55,7 @@ class InputFiles:
                     self._note_ids(batch)
                     self._note_groups(batch)
                     progress.update(len(batch))
-        for group, sample in self._group_samples.items():
+        for group, sample in self.group_samples.items():
             try:
                 check_categories(sorted(sample), f"{self._names}: the group field {group!r}")
             except EvenrankError as error:
@@ -122,14 +121,11 @@ class InputFiles:
             raise EvenrankError(f"{name} holds no documents.{first_problem.get(name, '')}")
 
     def _note_groups(self, batch: list[FileRecord]) -> None:
-        for group, sample in self._group_samples.items():
-            values = [value_at(record.document, group) for record in batch]
-            texts = {value for value in values if type(value) is str}
-            names = group_names([*texts, *(value for value in values if type(value) is not str)])
+        for group, sample in self.group_samples.items():
             if len(sample) < SAMPLED_GROUPS:
-                sample.update(names)
-            if ids := list(filter(holds_id, names)):
-                self.groups_with_ids.setdefault(group, min(ids))
+                values = (value_at(record.document, group) for record in batch)
+                new = [value for value in values if type(value) is not str or value not in sample]
+                sample.update(group_names(new))
 
     def _note_ids(self, batch: list[FileRecord]) -> None:
         self.has_given_ids |= any(record.given_id is not None for record in batch)

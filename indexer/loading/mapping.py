@@ -1,7 +1,7 @@
 """The index's schema: what the survey found, under whatever the user has laid down."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -13,7 +13,6 @@ log = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 DEFAULT_ANALYZER = "english"
-GROUP_NORMALIZER = "evenrank_group"
 WHOLE_TYPES = ("long", "integer", "short", "byte", "unsigned_long")
 TYPED = (*WHOLE_TYPES, "double", "float", "half_float", "scaled_float", "boolean", "date")
 
@@ -21,14 +20,6 @@ _KEYWORD = {"type": "keyword", "ignore_above": 256}
 _DATE_FORMAT = (
     "strict_date_optional_time||uuuu-MM-dd HH:mm[:ss][.SSSSSSSSS][.SSSSSS][.SSS][XXX][XX]"
 )
-# The normalizer acts on what is searched and counted; `_source` keeps each document's spelling.
-_SETTINGS = {
-    "analysis.char_filter.evenrank_spaces.type": "pattern_replace",
-    "analysis.char_filter.evenrank_spaces.pattern": r"[\s\u00A0]+",
-    "analysis.char_filter.evenrank_spaces.replacement": " ",
-    f"analysis.normalizer.{GROUP_NORMALIZER}.char_filter": ["evenrank_spaces"],
-    f"analysis.normalizer.{GROUP_NORMALIZER}.filter": ["trim", "lowercase"],
-}
 # An index reports these, but a new one cannot be given them.
 _REPORTED_SETTINGS = ("uuid", "creation_date", "provided_name", "version.")
 _MAPPING_KEYS = {"properties", "dynamic", "dynamic_templates", "_source", "_meta"}
@@ -59,7 +50,7 @@ def settings_to_try(given: Json) -> list[Json]:
     # One replica where there is a second node for it, so that a single node stays green.
     replicas = {} if "number_of_replicas" in given else {"auto_expand_replicas": "0-1"}
     width = {"mapping.total_fields.limit": 4 * MAX_FIELDS}  # subfields count too
-    return [_SETTINGS | optional | given for optional in (replicas | width, width, {})]
+    return [optional | given for optional in (replicas | width, width, {})]
 
 
 def mapped_fields(mappings: Json, prefix: str = "") -> dict[str, Json]:
@@ -89,19 +80,14 @@ def complete(
     given: Json,
     fields: Mapping[str, Field],
     *,
-    groups: Mapping[str, str | None],
+    groups: Sequence[str],
     id_field: str | None,
     analyzer: str | None,
 ) -> Json:
-    """`given`, with a definition for each field that it leaves open.
-
-    `groups` gives each group field's normalizer, if it is to have one.
-    """
+    """`given`, with a definition for each field that it leaves open."""
     mappings = deepcopy(given)
     known = mapped_fields(given)
-    wanted: dict[str, Json] = {id_field: {"type": "keyword"}} if id_field else {}
-    for group, normalizer in groups.items():
-        wanted[group] = {"type": "keyword"} | ({"normalizer": normalizer} if normalizer else {})
+    wanted: dict[str, Json] = {path: {"type": "keyword"} for path in (id_field, *groups) if path}
     for path, field in fields.items():
         if path in known:
             _check_fit(path, known[path], field, is_group=path in groups)

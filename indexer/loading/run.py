@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from indexer.basics.fields import name_key
 from indexer.basics.files import check_readable
+from indexer.basics.groups import holds_id
 from indexer.connection import explained
 from indexer.errors import EvenrankError
 from indexer.formats.json_files import to_json
@@ -122,9 +123,7 @@ class _Indexing:
         corpus = self._survey(sources, given, self.id_field, self.groups)
         has_default = any(name.startswith("analysis.analyzer.default.") for name in settings)
         analyzer = self.analyzer or (None if has_default else mapper.DEFAULT_ANALYZER)
-        mappings = mapper.for_later_fields(analyzer) | self._mappings(
-            given, corpus, analyzer, mapper.GROUP_NORMALIZER
-        )
+        mappings = mapper.for_later_fields(analyzer) | self._mappings(given, corpus, analyzer)
         meta = {"format": aliases.FORMAT, "groups": self.groups, "analyzer": analyzer}
         meta["key"] = _key(corpus, mappings)
         mappings["_meta"] = mappings.get("_meta", {}) | {"evenrank": meta}
@@ -167,8 +166,7 @@ class _Indexing:
                     f"field. Give --group {old!r}."
                 )
         corpus = self._survey(sources, given, self.id_field or key, new_groups)
-        analyzer, normalizer = (meta["analyzer"], mapper.GROUP_NORMALIZER) if meta else (None, None)
-        mappings = self._mappings(given, corpus, analyzer, normalizer)
+        mappings = self._mappings(given, corpus, meta["analyzer"] if meta else None)
         if meta:
             mappings["_meta"]["evenrank"] |= {
                 "groups": list(dict.fromkeys([*meta["groups"], *self.groups])),
@@ -193,18 +191,18 @@ class _Indexing:
             log.warning("No id field was found, so ids are made up. Name one with --id.")
         return corpus
 
-    def _mappings(
-        self, given: Json, corpus: InputFiles, analyzer: str | None, normalizer: str | None
-    ) -> Json:
-        groups: dict[str, str | None] = dict.fromkeys(self.groups, normalizer)
-        for group, example in corpus.groups_with_ids.items():
-            groups[group] = None
-            effect = "searches on it tell letter cases apart."
-            if mapper.mapped_fields(given).get(group, {}).get("normalizer"):
-                effect = "its normalizer may merge some. Build the index again without it."
-            log.warning("%r holds ids such as %r, so %s", group, example, effect)
+    def _mappings(self, given: Json, corpus: InputFiles, analyzer: str | None) -> Json:
+        for group, names in corpus.group_samples.items():
+            ids = sorted(filter(holds_id, names))
+            if ids and "normalizer" in mapper.mapped_fields(given).get(group, {}):
+                log.warning(
+                    "%r holds ids such as %r, and its normalizer may merge some. "
+                    "Build the index again without it.",
+                    group,
+                    ids[0],
+                )
         return mapper.complete(
-            given, corpus.fields, groups=groups, id_field=corpus.id_field, analyzer=analyzer
+            given, corpus.fields, groups=self.groups, id_field=corpus.id_field, analyzer=analyzer
         )
 
     def _send(self, corpus: InputFiles, index: str, mappings: Json) -> None:

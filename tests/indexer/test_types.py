@@ -51,7 +51,7 @@ def test_a_spreadsheet_gets_types_that_lose_nothing(index, client, monkeypatch):
 
     counts = {"size": 0, "aggs": {"groups": {"terms": {"field": "gender"}}}}
     buckets = client.search(index=index.name, body=counts)["aggregations"]["groups"]["buckets"]
-    assert {b["key"]: b["doc_count"] for b in buckets} == {"female": 2, "male": 1}
+    assert {b["key"]: b["doc_count"] for b in buckets} == {"Female": 1, " female ": 1, "MALE": 1}
     assert index.find()["7"]["gender"] == " female "
     assert [line.split() for line in result.out.splitlines()[2:5]] == [
         ["Female", "2"],
@@ -75,7 +75,7 @@ def test_json_is_stored_as_written_and_late_fields_are_mapped(index, monkeypatch
     assert list(index.find({"range": {"votes": {"gt": 3.2}}})) == ["2"]
     assert list(index.find({"match": {"note": "soon"}})) == ["2"]
     assert list(index.find({"match": {"jobs.role": "painter"}})) == ["3"]
-    assert list(index.find({"term": {"profile.gender": "x"}})) == ["2"]
+    assert list(index.find({"term": {"profile.gender": "X"}})) == ["2"]
     assert index.mapping()["properties"]["band"]["type"] == "keyword"
     printed = " ".join(result.out.split())
     assert printed.endswith("profile.gender F 2 X 1 (unknown) 1 band 2 1 (unknown) 2")
@@ -151,12 +151,15 @@ def test_the_installed_command_works(index, engine_url, tmp_path):
     assert list(index.find()) == ["1"]
 
 
-def test_ids_keep_their_case_in_a_group_field(index, client):
-    assert "counts as" not in index.load("id,gender\n1,aB3\n2,Ab3\n3,x\n4,y\n5,z\n").out
-    assert list(index.find({"term": {"gender": "aB3"}})) == ["1"]
-    index.load("id,gender\n1,Nike\n2,Adidas\n3,iPhone15\n")
-    assert list(index.find({"term": {"gender": "nike"}})) == ["1"]
-    assert "may merge" in index.load("id,gender\n4,aB3\n5,Ab3\n", "--append").err
+def test_groups_keep_their_spelling_unless_the_mapping_has_a_normalizer(index, tmp_path):
+    sellers = "id,gender\n1,aB3\n2,Ab3\n3,Nike\n"
+    assert "counts as" not in index.load(sellers).out
+    assert list(index.find({"terms": {"gender": ["aB3", "nike"]}})) == ["1"]
+
+    mapping = {"properties": {"gender": {"type": "keyword", "normalizer": "lowercase"}}}
+    (tmp_path / "mapping.json").write_text(json.dumps(mapping))
+    assert "may merge" in index.load(sellers, "--mapping", "mapping.json").err
+    assert list(index.find({"term": {"gender": "nike"}})) == ["3"]
 
 
 def test_a_doubtful_number_is_indexed_as_neither_reading(index):

@@ -21,7 +21,7 @@ from reranker.fairness import FairExposure, Policy, make_policy
 from reranker.fairness.policies.base import QueryPolicy
 from reranker.features import ENGINE_SCORE
 from reranker.ledger import ExposureLedger
-from reranker.ledger.small_groups import SmallGroupBooks, SmallGroups
+from reranker.ledger.small_groups import SmallGroupBooks
 from reranker.models import Model
 
 if TYPE_CHECKING:
@@ -269,15 +269,10 @@ class Reranker:
                 plan = policy.solve(*windows[search], **options)
             except EvenrankError as error:
                 raise EvenrankError(f"Query {windows.names[search]!r}: {error}") from error
-            if not (plan.left_to_traffic and isinstance(policy, FairExposure)):
+            if plan.left_to_traffic and isinstance(policy, FairExposure):
+                yield span, plan, books.draw(policy, plan, point)
+            else:
                 yield span, plan, plan.at(point)
-                continue
-            groups = SmallGroups(policy, plan)
-            balances = books.balances(groups)
-            plan = policy.with_books(prices=groups.prices(balances)).solve(*windows[search])
-            drawn = groups.judged(plan.at(point), balances)
-            books.book(groups, balances, drawn.order)
-            yield span, plan, drawn
 
     def _check_groups(self, table: "pd.DataFrame") -> None:
         """Refuse a table on which the constraint would quietly do nothing."""

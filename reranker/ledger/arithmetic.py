@@ -4,20 +4,28 @@
 A document with no account is not priced: it keeps the rank that sorting gives it.
 """
 
+import math
+
 import numpy as np
 
 from reranker.core.distribution import Floats, Indices
-from reranker.core.kernels import kernel
+from reranker.core.kernels import kernel, step
 from reranker.fairness.solver.limits import Flags, is_clear_lead
 from reranker.fairness.solver.rates import IMPACT, NO_UTILITY, TREATMENT
-from reranker.ledger.learning import DUE, LOWEST, RECEIVED, TAUGHT
+from reranker.ledger.learning import DUE, LOWEST, PRICE, RECEIVED, TAUGHT, learn
 
 NONE = -1
+# The rows of a window's terms, which have a column for each account: its part of its attribute's
+# exposure; the part of its due that it must receive; its least price; 1 if it goes by its best hit.
+PART, TARGET, LEAST_PRICE, BY_BEST_HIT = range(4)
 # In place of a part of the claims: this account is due what sorting would give it.
 AS_SORTED = -1.0
 TOP_HEAVY = 2.5  # about how many times its best hit a page is worth
 # Under treatment, a group with this part of a search's claims may be lifted to its very top.
 STRONG_CLAIM = 0.1
+# A price moves by STEP / sqrt(1 + due) for each first place that a page left owing. The root lets
+# one constant serve a group seen in every search, and a seller seen ten times.
+STEP = 0.025
 
 
 @kernel(error_model="numpy")
@@ -28,7 +36,7 @@ def find_accounts(
 
     Returns `members`; each account's number and attribute; and whether any attribute has two
     groups to compare. With several attributes, the last accounts are those of each attribute's
-    unknown group, and their numbers are left for the caller.
+    unknown group, and their numbers are left for the caller. A claim with no account becomes 0.
     """
     layers, n = numbers.shape
     attributes = layer_attribute[layers - 1] + 1
@@ -62,8 +70,8 @@ def find_accounts(
         comparable |= claimants[account_attribute[account]] > 1
     for layer in range(layers):
         for document in range(n):
-            if members[layer, document] != NONE and claim[members[layer, document]] <= least:
-                members[layer, document] = NONE
+            if members[layer, document] == NONE or claim[members[layer, document]] <= least:
+                members[layer, document], claims[layer, document] = NONE, 0.0
 
     if attributes > 1:
         _enrol_partly_unknown(members, layer_attribute, count)
@@ -97,17 +105,12 @@ def price_documents(
     start: Indices,
     seen: Floats,
     members: Indices,
-    parts: Floats,
-    by_best_hit: Flags,
-    group_prices: Floats,
-    steps: Floats,
-    lowest: Floats,
+    terms: Floats,
+    balances: Floats,
     kind: int,
 ) -> tuple[Floats, float]:
-    """Each document's price in units of utility, or NaN; and what the page `start` is worth.
-
-    The arrays from `parts` to `lowest` have an entry for each account.
-    """
+    """Each document's price in units of utility, or NaN; and what the page `start` is worth."""
+    parts, by_best_hit = terms[PART], terms[BY_BEST_HIT]
     n, first_place = len(utilities), seen[0]
     page = sum(seen) / first_place  # the whole page's attention, in first places
     zero, top, second = 0.0, NONE, NONE  # negative utilities are counted from the lowest
@@ -126,14 +129,14 @@ def price_documents(
     scale = np.sqrt(best / first_place) * np.sqrt(TOP_HEAVY * highest) if best > 0 else 1.0
 
     worth, prices = _worth(utilities, pinned, kind), np.zeros(n)
-    next_price, is_first = group_prices.copy(), np.ones(len(parts), np.bool_)
+    next_price, is_first = balances[:, PRICE].copy(), np.ones(len(parts), np.bool_)
     for document in start:
         price, is_priced = 0.0, False
         for layer in range(len(members)):
             account = members[layer, document]
             if account == NONE:
                 continue
-            own = max(next_price[account], lowest[account])
+            own = max(next_price[account], terms[LEAST_PRICE, account])
             if kind == TREATMENT and parts[account] > 0:
                 # An exact match is due more than any page can give. That debt must not carry
                 # it over the best hits of other searches: 1 / page wins the last seen rank.
@@ -141,7 +144,9 @@ def price_documents(
             price += own if is_first[account] or not by_best_hit[account] else 0.0
             is_priced, is_first[account] = True, False
             # Price the group's next document as if this one were shown, so that pages are mixed.
-            next_price[account] -= steps[account] * worth[document] * page / len(seen)
+            if balances[account, TAUGHT] > 0:  # a new account moves nothing
+                change = _step(balances[account, TAUGHT], first_place)
+                next_price[account] -= change * worth[document] * page / len(seen)
         if not is_priced:
             prices[document] = np.nan
         elif kind == IMPACT:
@@ -161,38 +166,49 @@ def page_entries(
     pinned: Flags,
     start: Indices,
     order: Indices,
-    attention: Floats,
+    seen: Floats,
+    first: int,
     members: Indices,
     attributes: Indices,
-    parts: Floats,
+    terms: Floats,
+    balances: Floats,
     in_reach: Flags,
-    lowest: Floats,
     kind: int,
 ) -> Floats:
-    """What a page adds to each account, but for its price. `attention` is 0 at other ranks.
+    """What showing the ranks `seen`, from `first` on, adds to each account.
 
     Only an account with a document `in_reach` could have been paid, so no other learns from it.
     """
+    parts = terms[PART]
     entries, worth = np.zeros((len(parts), LOWEST + 1)), _worth(utilities, pinned, kind)
     to_groups = np.zeros(len(members))  # by attribute
-    for rank in range(len(attention)):
+    for rank in range(first, len(seen)):
         for layer in range(len(members)):
-            account, exposure = members[layer, order[rank]], attention[rank] * worth[order[rank]]
+            account, exposure = members[layer, order[rank]], seen[rank] * worth[order[rank]]
             if account != NONE:
                 entries[account, RECEIVED] += exposure
                 to_groups[attributes[account]] += exposure if parts[account] > 0 else 0.0
             account = members[layer, start[rank]]
             if account != NONE and parts[account] == AS_SORTED:
-                entries[account, DUE] += attention[rank] * worth[start[rank]]
+                entries[account, DUE] += seen[rank] * worth[start[rank]]
     for account in range(len(parts)):
-        entries[account, LOWEST] = lowest[account]
+        entries[account, LOWEST] = terms[LEAST_PRICE, account]
         if parts[account] > 0:
             entries[account, DUE] = parts[account] * to_groups[attributes[account]]
     for layer in range(len(members)):
         for document, account in enumerate(members[layer]):
             if account != NONE and in_reach[document]:
                 entries[account, TAUGHT] = entries[account, DUE]
+    steps = np.zeros(len(parts))
+    for account in range(len(parts)):
+        steps[account] = _step(balances[account, TAUGHT] + entries[account, TAUGHT], seen[0])
+    learn(entries, balances, terms[TARGET], steps, seen[0])
     return entries
+
+
+@step(allocates=False)
+def _step(taught: float, first_place: float) -> float:
+    return STEP / math.sqrt(1 + taught / first_place)
 
 
 @kernel(error_model="numpy")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -24,11 +25,12 @@ from reranker.fairness.shares import GivenShares, Shares, match_shares
 from reranker.fairness.solver.limits import Flags, sort_window, spread
 from reranker.fairness.solver.rates import MAX_ATTRIBUTES, PARITY, TREATMENT
 from reranker.ledger.accounts import UNKNOWN, Accounts
-from reranker.ledger.arithmetic import AS_SORTED, NONE, find_accounts
+from reranker.ledger.arithmetic import AS_SORTED, BY_BEST_HIT, PART, TARGET, find_accounts
 from reranker.ledger.learning import HIGHEST_PRICE
 from reranker.ledger.newcomers import Newcomers
 
 DOCUMENT = "document"  # the attribute under `individual`
+_OF_UNKNOWN_GROUPS = np.array([[AS_SORTED], [1.0], [-HIGHEST_PRICE], [0.0]])  # their terms
 
 
 @dataclass(slots=True)
@@ -39,13 +41,10 @@ class Claims:
     limited: Indices  # the groups that `max_per_page` counts
     by_utility: Indices
     start: Indices  # the order without prices: `by_utility` under `max_per_page`
-    members: Indices  # (layers, n) each document's accounts, as indices into the next six
+    members: Indices  # (layers, n) each document's accounts, as indices into the next three
     numbers: Indices  # in `Accounts`; those of `newcomers` follow the groups'
     attributes: Indices
-    parts: Floats  # of their attribute's exposure
-    by_best_hit: Flags
-    targets: Floats  # the part of its due that each must receive
-    lowest: Floats  # its least price
+    terms: Floats  # see `arithmetic.PART`
     is_comparable: bool
     missing: dict[str, float]  # the share of each group that has one, but no document
     newcomers: Newcomers | None
@@ -75,9 +74,11 @@ class Terms:
 
     def dues(self, accounts: Accounts) -> Dues:
         """Where nobody has counted the pool's groups, those that have come by will have to do."""
+        if self.policy.due:
+            return self.policy.due
         seen = {} if self.by_document or self.policy.intersect else accounts.counts
         counts = {name: max(count, self.group_counts.get(name, 0)) for name, count in seen.items()}
-        return settle_dues(self.policy.due, {**self.group_counts, **counts})
+        return settle_dues(None, {**self.group_counts, **counts})
 
     def claims(self, accounts: Accounts, window: Candidates, shares: GivenShares | None) -> Claims:
         """Check a window, whose scores are its utilities, and find its accounts."""
@@ -95,28 +96,22 @@ class Terms:
         dues = self.dues(accounts)
         has_many = [not self.by_document and is_by_best_hit(dues, name) for name in by_attribute]
         numbers, layer_attribute = _stacked([*by_attribute.values()])
-        claims = (
-            np.ones(numbers.shape) if self.kind == PARITY else np.tile(utilities, (len(numbers), 1))
-        )
+        claims = np.empty(numbers.shape)
+        claims[:] = 1.0 if self.kind == PARITY else utilities
         stated, missing = self._apply_shares(accounts, by_attribute, has_many, shares, claims)
 
         members, numbers, attributes, is_comparable = find_accounts(
             numbers, layer_attribute, claims, self.kind
         )
-        groups = len(numbers) - (len(by_attribute) if len(by_attribute) > 1 else 0)
-        by_best_hit = np.array(has_many)[attributes]
-        by_best_hit[groups:] = False
+        terms = self._by_attribute(tuple(has_many)).take(attributes, axis=1)
         if stated:
-            by_best_hit &= ~np.isin(numbers, stated)
-        parts = _parts(members, groups, attributes, claims, by_best_hit)
-        if len(by_attribute) > 1:
-            numbers[groups:] = [accounts.unknown_in(name) for name in by_attribute]
-
-        targets = np.full(len(numbers), 1 - policy.tolerance)
+            terms[:, np.isin(numbers, stated)] = self._by_attribute((False,))
         if policy.protected:
-            targets *= [accounts.is_protected[number] for number in numbers.tolist()]
-        only_raises = by_best_hit | bool(policy.tolerance or policy.protected)
-        targets[groups:], only_raises[groups:] = 1.0, False
+            terms[TARGET] *= [accounts.is_protected[number] for number in numbers.tolist()]
+        _fill_in_parts(terms, members, layer_attribute, claims, any(has_many))
+        if len(by_attribute) > 1:
+            numbers[-len(by_attribute) :] = [accounts.unknown_in(name) for name in by_attribute]
+            terms[:, -len(by_attribute) :] = _OF_UNKNOWN_GROUPS
         return Claims(
             utilities,
             pinned,
@@ -127,14 +122,16 @@ class Terms:
             members,
             np.concatenate([numbers, newcomers.numbers]) if newcomers else numbers,
             attributes,
-            parts,
-            by_best_hit,
-            targets,
-            np.where(only_raises, 0.0, -HIGHEST_PRICE),
+            terms,
             is_comparable,
             missing,
             newcomers,
         )
+
+    def _by_attribute(self, has_many: tuple[bool, ...]) -> Floats:
+        """The terms of each attribute's accounts, but for their parts."""
+        policy = self.policy
+        return _terms(has_many, 1 - policy.tolerance, bool(policy.tolerance or policy.protected))
 
     def _number(self, accounts: Accounts, window: Candidates) -> dict[str, Indices]:
         if self.by_document:
@@ -184,19 +181,24 @@ class Terms:
         return stated, missing
 
 
-def _parts(
-    members: Indices, groups: int, attributes: Indices, claims: Floats, by_best_hit: Flags
-) -> Floats:
-    """Each account's part. Those from `groups` on are for the documents of unknown group."""
-    is_claimant = (members != NONE) & (members < groups)
-    claimants, claims = members[is_claimant], claims[is_claimant]
-    parts, searches = np.zeros(len(attributes)), attributes[claimants]
-    parts[groups:] = AS_SORTED
-    for due, counts_so in (("all_hits", ~by_best_hit), ("best_hit", by_best_hit)):
-        if counts_so[:groups].any():
-            found = parts_due(claimants, searches, claims, cast(Any, due))
-            np.copyto(parts[: len(found)], found, where=counts_so[: len(found)])
-    return parts
+@lru_cache(maxsize=256)
+def _terms(has_many: tuple[bool, ...], target: float, only_raises: bool) -> Floats:
+    least_prices = [0.0 if only_raises or many else -HIGHEST_PRICE for many in has_many]
+    return np.array([[0.0] * len(has_many), [target] * len(has_many), least_prices, has_many])
+
+
+def _fill_in_parts(
+    terms: Floats, members: Indices, layer_attribute: Indices, claims: Floats, has_many: bool
+) -> None:
+    """Each attribute's exposure is divided by itself. A hit with no account claims nothing."""
+    hits = np.maximum(members.ravel(), 0), layer_attribute.repeat(members.shape[1]), claims.ravel()
+    parts, by_best_hit = terms[PART], terms[BY_BEST_HIT]
+    if not (has_many and by_best_hit.all()):
+        found = parts_due(*hits, "all_hits")[: len(parts)]
+        parts[: len(found)] = found
+    if has_many:
+        found = parts_due(*hits, "best_hit")[: len(parts)]
+        np.copyto(parts[: len(found)], found, where=by_best_hit[: len(found)] > 0)
 
 
 def _ids(window: Candidates) -> Sequence[Any]:

@@ -112,7 +112,26 @@ def _equals_by_utility(order: Indices, start: Indices, prices: Floats, seen: Flo
 
 
 @kernel()
-def prices_that_give(
+def as_replayed(
+    page: Indices,
+    prices: Floats,
+    utilities: Floats,
+    by_utility: Indices,
+    pinned: Flags,
+    tiers: Indices,
+    limited: Indices,
+    most: int,
+) -> tuple[Indices, Floats]:
+    """The whole order that `replay` gives, and prices at which it starts with `page`."""
+    order = refill(by_utility, utilities + prices, tiers, 0, len(page))
+    if (order[: len(page)] != page).any():
+        prices = _prices_that_give(page, prices, utilities, by_utility, tiers)
+        order = refill(by_utility, utilities + prices, tiers, 0, len(page))
+    return spread(order, limited, pinned, tiers, len(page), most), prices
+
+
+@step()
+def _prices_that_give(
     page: Indices, prices: Floats, utilities: Floats, by_utility: Indices, tiers: Indices
 ) -> Floats:
     """`prices`, raised until sorting by utility plus price gives this page, so that a log can

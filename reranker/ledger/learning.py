@@ -5,9 +5,8 @@ group gets less than its target, and falls while it gets more. So a price stays 
 hold it, and a surplus buys no later neglect.
 """
 
-import numpy as np
 
-from reranker.core.distribution import Floats
+from reranker.core.distribution import Floats, Indices
 from reranker.core.kernels import kernel
 
 # The columns of a table of balances. TAUGHT is the part of DUE that the price has learned from.
@@ -57,8 +56,10 @@ def furthest_behind(balances: Floats, targets: Floats, unit: float) -> float:
     return furthest
 
 
-def after(balances: Floats, entries: Floats) -> Floats:
-    """The balances once a page has been booked. Each store does the same in its own language."""
-    result = balances + entries[:, :COLUMNS]
-    result[:, PRICE] = np.minimum(np.maximum(result[:, PRICE], entries[:, LOWEST]), HIGHEST_PRICE)
-    return result
+@kernel()
+def add_entries(books: Floats, numbers: Indices, entries: Floats) -> None:
+    """Book a page to these rows of `books`. Each store does the same in its own language."""
+    for row, number in enumerate(numbers):
+        for column in range(COLUMNS):
+            books[number, column] += entries[row, column]
+        books[number, PRICE] = min(max(books[number, PRICE], entries[row, LOWEST]), HIGHEST_PRICE)

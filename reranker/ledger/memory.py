@@ -17,7 +17,7 @@ from reranker.fairness import FairExposure
 from reranker.fairness.inputs import AttentionBySize, Groups, read_groups, read_pins, read_utilities
 from reranker.fairness.shares import GivenShares
 from reranker.ledger.claims import Terms
-from reranker.ledger.learning import COLUMNS, DUE, PRICE, RECEIVED, after
+from reranker.ledger.learning import COLUMNS, DUE, PRICE, RECEIVED, add_entries
 from reranker.ledger.newcomers import LISTINGS, STARTS
 from reranker.ledger.pricing import PricedOrder, Pricing
 from reranker.ledger.stores.contract import DAY, FORGOTTEN
@@ -157,9 +157,8 @@ class ExposureLedger:
             self._fade_with_the_clock()
             claims = self.terms.claims(self._accounts, window, shares)
             self._make_room()
-            balances = self._balances.take(claims.numbers, axis=0)
-            pricing = Pricing(self.terms, claims, balances)
-            self._balances[claims.numbers] = after(balances, pricing.entries(0, n))
+            pricing = Pricing(self.terms, claims, self._balances.take(claims.numbers, axis=0))
+            add_entries(self._balances, claims.numbers, pricing.entries(0, n))
         return pricing.plan
 
     def balances(self) -> "pd.DataFrame":

@@ -19,12 +19,10 @@ from reranker.fairness.inputs import (
 from reranker.fairness.policies.derived import PageLimit
 from reranker.fairness.solver.limits import Flags, refill, sort_window, spread
 from reranker.ledger import arithmetic, filling
+from reranker.ledger.arithmetic import PART, TARGET
 from reranker.ledger.claims import Claims, Terms
-from reranker.ledger.learning import LOWEST, PRICE, TAUGHT, furthest_behind, learn
+from reranker.ledger.learning import LOWEST, furthest_behind
 
-# A price moves by STEP / sqrt(1 + due) for each first place that a page left owing. The root lets
-# one constant serve a group seen in every search, and a seller seen ten times.
-STEP = 0.025
 _ONE_RANKING = np.ones(1)
 
 
@@ -55,23 +53,20 @@ class Pricing:
     def __init__(self, terms: Terms, claims: Claims, balances: Floats) -> None:
         self._claims, self._kind, self._most = claims, terms.kind, terms.policy.page_limit.most
         self._attention, self._seen = terms.attention[len(claims.utilities)]
-        groups = len(claims.parts)
+        groups = len(claims.attributes)
         self._balances, self._newcomers_balances = balances[:groups], balances[groups:]
+        if not claims.is_comparable:
+            self._balances = np.zeros_like(self._balances)
         self._prices, self._budget = np.zeros(0), np.inf
         if len(self._seen):
-            taught = self._balances[:, TAUGHT]
-            mixing = _steps(taught, self._seen[0]) * (taught > 0)  # a new account moves nothing
             self._prices, best = arithmetic.price_documents(
                 claims.utilities,
                 claims.pinned,
                 claims.start,
                 self._seen,
                 claims.members,
-                claims.parts,
-                claims.by_best_hit,
-                self._balances[:, PRICE] * claims.is_comparable,
-                mixing * claims.is_comparable,
-                claims.lowest,
+                claims.terms,
+                self._balances,
                 self._kind,
             )
             self._budget = terms.policy.max_cost * best if terms.policy.max_cost < 1 else np.inf
@@ -79,26 +74,26 @@ class Pricing:
 
     def entries(self, first: int, end: int) -> Floats:
         """What showing the positions from `first` to `end` adds to the window's accounts."""
-        claims, plan, shown = self._claims, self.plan, self._seen[:end].copy()
+        claims, plan, shown = self._claims, self.plan, self._seen[:end]
         if not len(shown):
             return np.zeros((len(claims.numbers), LOWEST + 1))
-        in_reach = self._within_reach(shown) & claims.is_comparable
-        shown[:first] = 0.0
+        in_reach = self._within_reach(shown)
+        if not claims.is_comparable:
+            in_reach[:] = False
         entries = arithmetic.page_entries(
             claims.utilities,
             claims.pinned,
             claims.start,
             plan.order,
             shown,
+            first,
             claims.members,
             claims.attributes,
-            claims.parts,
+            claims.terms,
+            self._balances,
             in_reach,
-            claims.lowest,
             self._kind,
         )
-        steps = _steps(self._balances[:, TAUGHT] + entries[:, TAUGHT], self._seen[0])
-        learn(entries, self._balances, claims.targets, steps, self._seen[0])
         if not claims.newcomers:
             return entries
         page = plan.order[first : len(shown)]
@@ -107,19 +102,21 @@ class Pricing:
 
     def _order(self, first_place: float) -> PricedOrder:
         claims, depth = self._claims, len(self._seen)
-        order, prices, newcomer, is_capped = claims.start, self._prices.copy(), None, False
+        order, prices, newcomer, is_capped = claims.start, self._prices, None, False
         if depth:
             start, kept, newcomer = self._place_newcomer()
-            budget = self._budget - filling.cost_of(start, order, claims.utilities, self._seen)
+            budget, limit = self._budget, (claims.tiers, claims.limited, self._most)
             if newcomer is not None:
-                prices[newcomer] = np.nan
-            limits = kept, claims.tiers, claims.limited, self._most, budget
+                budget -= filling.cost_of(start, order, claims.utilities, self._seen)
+                prices = np.where(np.arange(len(prices)) == newcomer, np.nan, prices)
             order, prices, is_capped = filling.fill_page(
-                claims.utilities, prices, start, self._seen, *limits
+                claims.utilities, prices, start, self._seen, kept, *limit, budget
             )
-            order, prices = self._as_replayed(order[:depth], prices)
+            order, prices = filling.as_replayed(
+                order[:depth], prices, claims.utilities, claims.by_utility, claims.pinned, *limit
+            )
 
-        targets = claims.targets * (claims.parts > 0) * claims.is_comparable
+        targets = claims.terms[TARGET] * (claims.terms[PART] > 0)
         behind = furthest_behind(self._balances, targets, first_place)
         plan = PricedOrder(order[None], _ONE_RANKING, claims.utilities, self._attention)
         plan.order, plan.prices, plan.newcomer, plan.start = order, prices, newcomer, claims.start
@@ -160,21 +157,6 @@ class Pricing:
         return filling.within_reach(
             claims.utilities, self._prices, claims.start, seen, claims.tiers, self._budget
         )
-
-    def _as_replayed(self, page: Indices, prices: Floats) -> tuple[Indices, Floats]:
-        """The whole order that `replay` gives, and prices at which it starts with `page`."""
-        claims, depth = self._claims, len(page)
-        order = refill(claims.by_utility, claims.utilities + prices, claims.tiers, 0, depth)
-        if order[:depth].tolist() != page.tolist():
-            prices = filling.prices_that_give(
-                page, prices, claims.utilities, claims.by_utility, claims.tiers
-            )
-            order = refill(claims.by_utility, claims.utilities + prices, claims.tiers, 0, depth)
-        return spread(order, claims.limited, claims.pinned, claims.tiers, depth, self._most), prices
-
-
-def _steps(taught: Floats, first_place: float) -> Floats:
-    return STEP / np.sqrt(1 + taught / first_place)
 
 
 def replay(

@@ -55,12 +55,10 @@ class Sheet:
         showings = float(attention[first:end].sum() / (attention.sum() or 1.0))
         return self._booking(pricing.entries(first, end) if showings else None, showings, first > 0)
 
-    def order_booking(
-        self, groups: SmallGroups, balances: Floats, order: Indices, first: int, end: int
-    ) -> Booking:
+    def order_booking(self, groups: SmallGroups, order: Indices, first: int, end: int) -> Booking:
         """The same for small groups, whose first page books the whole order."""
         if first == 0 < end:
-            return self._booking(groups.entries(balances, order), 1.0, skips_top=False)
+            return self._booking(groups.entries(order), 1.0, skips_top=False)
         return self._booking(None, 0.0, skips_top=True)
 
     def _booking(self, entries: Floats | None, showings: float, skips_top: bool) -> Booking:
@@ -85,7 +83,7 @@ class Numbering:
             self.accounts.counts = counts
         claims = self._terms.claims(self.accounts, window, shares)
         most = max(MOST_ACCOUNTS, (len(window) + 1) * len(window.groups))
-        if len(claims.parts) > most:  # or one search could keep the store from all others
+        if len(claims.attributes) > most:  # or one search could keep the store from all others
             raise EvenrankError(f"The documents of one window are in more than {most:,} groups.")
         return claims, self.accounts.names(claims.numbers.tolist())
 

@@ -4,16 +4,18 @@ A group has an account for each band of ranks, which counts places and not atten
 only where the group is small, so that women among engineers and men among nurses do not cancel.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from reranker.core.distribution import Drawn, Floats, Indices, RankingDistribution
+from reranker.core.kernels import kernel
 from reranker.fairness import FairExposure
 from reranker.fairness.policies.derived import DerivedPlan, PinnedPlan
 from reranker.fairness.policies.proportional import BANDS, Prices, ProportionalPlan
-from reranker.fairness.solver.rates import attribute_of
+from reranker.fairness.solver.dealing import BAND_STARTS, DOCUMENT, GROUP, TIER
 from reranker.ledger.accounts import Name
 from reranker.ledger.learning import (
     COLUMNS,
@@ -22,11 +24,12 @@ from reranker.ledger.learning import (
     PRICE,
     RECEIVED,
     TAUGHT,
-    after,
+    add_entries,
     furthest_behind,
     learn,
 )
 
+BOOKED_RANKS = 20  # or two pages, if that is more
 # A price of p lets a document compete as if its rank were e^p times nearer to the top.
 MOST_LIFT = 6.0
 # Enough to even a group that is three times ahead. A search that is repeated all day can then
@@ -48,63 +51,105 @@ class SmallGroups:
         while isinstance(plan, DerivedPlan):
             self._pins, plan = plan if isinstance(plan, PinnedPlan) else self._pins, plan.inner
         assert isinstance(plan, ProportionalPlan), "no other plan leaves groups to traffic"
-        self._plan, self._groups = plan, [plan.name_of(group) for group in plan.small_groups]
+        self._plan, self._target = plan, 1 - policy.tolerance
+        self._most_drop = 0.0 if policy.tolerance or policy.protected else MOST_DROP
         self.names: list[Name] = [
-            (in_band, key, name)
-            for attribute, key, name in self._groups
-            for in_band in band_attributes([attribute])
+            (f"{attribute}, {band}", key, name)
+            for attribute, key, name in plan.small_names
+            for band in BANDS
         ]
-        only_raises = bool(policy.tolerance or policy.protected)
-        drops = [0.0 if only_raises or one.by_best_hit else MOST_DROP for one in plan.small_groups]
-        self._lowest = np.repeat(drops, len(BANDS)) / -MOST_LIFT
-        self._targets = np.full(len(self.names), 1 - policy.tolerance)
 
-    def prices(self, balances: Floats) -> Prices:
-        rows = (np.maximum(balances[:, PRICE], self._lowest) * MOST_LIFT).round(3)
+    def set_balances(self, balances: Floats) -> None:
+        """Price the plan, before anything is drawn from it."""
+        self._balances, plan = balances, self._plan
+        plan.prices = _prices(balances, plan.division.small, self._most_drop)
+        plan.behind = furthest_behind(balances, np.full(len(balances), self._target), 1.0)
+
+    def prices(self) -> Prices:
         prices: dict[str, Any] = {}
-        for (attribute, key, _), row in zip(
-            self._groups, rows.reshape(-1, len(BANDS)), strict=True
-        ):
-            prices.setdefault(attribute, {})[key] = row.tolist()
+        rows = self._plan.prices.tolist()
+        for (attribute, key, _), row in zip(self._plan.small_names, rows, strict=True):
+            prices.setdefault(attribute, {})[key] = row
         return prices
 
-    def judged(self, drawn: Drawn, balances: Floats) -> Drawn:
-        """A draw is not called fair while a small group is behind."""
-        behind = furthest_behind(balances, self._targets, 1.0)
-        if not behind or drawn.status == "closest":
-            return drawn
-        return drawn._replace(status="closest", reason="behind", shortfall=behind)
-
-    def entries(self, balances: Floats, order: Indices) -> Floats:
+    def entries(self, order: Indices) -> Floats:
         """For one order. It is booked whole, since its first page fixes the later ones."""
-        plan, small = self._plan, self._plan.small_groups
+        plan, division = self._plan, self._plan.division
         order = self._pins.without_pins(order) if self._pins else order
-        ends = plan.band_ends
-        holders = plan.groups_by_rank(order[: ends[-1]])
-        in_band = np.eye(len(BANDS))[ends.searchsorted(np.arange(holders.shape[1]), "right")]
-        holders = holders[[attribute_of(group.code) for group in small]]
-        numbers, shares = np.array([[group.number, group.share] for group in small]).T[..., None]
+        return _entries(
+            plan.window,
+            order[: max(BOOKED_RANKS, 2 * len(plan.seen))],
+            plan.has_lead,
+            division.has_share,
+            division.small,
+            division.small_shares,
+            self._balances,
+            self._target,
+            self._most_drop,
+        )
 
-        entries = np.zeros((len(self.names), LOWEST + 1))
-        entries[:, DUE] = (shares * ((holders > 0) @ in_band)).ravel()
-        entries[:, RECEIVED] = ((holders == numbers) @ in_band).ravel()
-        entries[:, TAUGHT] = entries[:, DUE] * (plan.best_ranks()[:, None] < ends).ravel()
-        entries[:, LOWEST] = self._lowest
-        steps = STEP / MOST_LIFT / (HEAD_START + balances[:, TAUGHT]) ** POWER
-        learn(entries, balances, self._targets, steps, 1.0)
-        return entries
+
+@kernel()
+def _prices(balances: Floats, small: Indices, most_drop: float) -> Floats:
+    """Rounded, since the log holds them."""
+    prices = np.zeros((len(small), len(BAND_STARTS)))
+    for account in range(len(balances)):
+        group, band = divmod(account, len(BAND_STARTS))
+        price = max(balances[account, PRICE] * MOST_LIFT, 0.0 if small[group, 3] else -most_drop)
+        prices[group, band] = np.rint(price * 1000) / 1000
+    return prices
+
+
+@kernel()
+def _entries(
+    window: Indices,
+    order: Indices,
+    has_lead: bool,
+    has_share: Indices,
+    small: Indices,
+    shares: Floats,
+    balances: Floats,
+    target: float,
+    most_drop: float,
+) -> Floats:
+    entries, steps = np.zeros((len(balances), LOWEST + 1)), np.zeros(len(balances))
+    place_of = np.zeros(window.shape[1], np.int64)
+    for place, document in enumerate(window[DOCUMENT]):
+        place_of[document] = place
+    for account in range(len(balances)):
+        group, band = divmod(account, len(BAND_STARTS))
+        holders, number, entry = window[GROUP + small[group, 0]], small[group, 1], entries[account]
+        end = BAND_STARTS[band + 1] if band + 1 < len(BAND_STARTS) else len(order)
+        for document in order[BAND_STARTS[band] : end]:
+            entry[DUE] += shares[group] * has_share[holders[place_of[document]]]
+            entry[RECEIVED] += holders[place_of[document]] == number
+        # A band that tiers or a clear best match close to the group teaches its price nothing.
+        best = 0
+        while holders[best] != number:
+            best += 1
+        while best and window[TIER, best - 1] == window[TIER, best]:
+            best -= 1
+        entry[TAUGHT] = entry[DUE] if max(best, int(has_lead)) < end else 0.0
+        entry[LOWEST] = 0.0 if small[group, 3] else -most_drop / MOST_LIFT
+        steps[account] = STEP / MOST_LIFT / math.pow(HEAD_START + balances[account, TAUGHT], POWER)
+    learn(entries, balances, np.zeros(len(balances)) + target, steps, 1.0)
+    return entries
 
 
 class SmallGroupBooks:
     """Those accounts in memory, for the searches of one table."""
 
     def __init__(self) -> None:
-        self._rows: dict[tuple[str, str], Floats] = {}
+        self._numbers: dict[tuple[str, str], int] = {}
+        self._balances = np.zeros((0, COLUMNS))
 
-    def balances(self, groups: SmallGroups) -> Floats:
-        empty = np.zeros(COLUMNS)
-        return np.array([self._rows.get(name[:2], empty) for name in groups.names])
-
-    def book(self, groups: SmallGroups, balances: Floats, order: Indices) -> None:
-        rows = after(balances, groups.entries(balances, order))
-        self._rows.update(zip((name[:2] for name in groups.names), rows, strict=True))
+    def draw(self, policy: FairExposure, plan: RankingDistribution, point: float) -> Drawn:
+        """Price a plan, draw from it, and book that."""
+        groups, known = SmallGroups(policy, plan), self._numbers
+        numbers = np.array([known.setdefault(name[:2], len(known)) for name in groups.names])
+        if len(known) > len(self._balances):
+            self._balances = np.concatenate([self._balances, np.zeros((len(known), COLUMNS))])
+        groups.set_balances(self._balances.take(numbers, axis=0))
+        drawn = plan.at(point)
+        add_entries(self._balances, numbers, groups.entries(drawn.order))
+        return drawn

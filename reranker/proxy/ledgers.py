@@ -116,19 +116,20 @@ class Ledgers:
             sheet = Sheet(book, showing.identity, names, most)
             snapshot = await self._snapshot(sheet.lookup)
             pricing = await compute(Pricing, terms, claims, sheet.balances(snapshot))
-            ranked = Ranked.of(gathered, pricing.plan, draw)
+            ranked = ranker.order(gathered, pricing.plan, draw)
             ranked.from_books = {"due": terms.dues(numbering.accounts) or "all_hits"}
             ranked.booking = partial(sheet.page_booking, pricing)
         else:
-            ranked = await compute(ranker.order, gathered, utilities, draw)
-            if not (ranked.plan.left_to_traffic and isinstance(ranker.policy, FairExposure)):
-                return ranked
-            groups = SmallGroups(ranker.policy, ranked.plan)
+            plan = await compute(ranker.plan, gathered, utilities)
+            if not (plan.left_to_traffic and isinstance(ranker.policy, FairExposure)):
+                return await compute(ranker.order, gathered, plan, draw)
+            groups = SmallGroups(ranker.policy, plan)
             sheet = Sheet(book, showing.identity, groups.names, most)
             snapshot = await self._snapshot(sheet.lookup)
-            balances = sheet.balances(snapshot)
-            ranked = await compute(ranker.order, gathered, utilities, draw, groups, balances)
-            ranked.booking = partial(sheet.order_booking, groups, balances, ranked.order)
+            groups.set_balances(sheet.balances(snapshot))
+            ranked = await compute(ranker.order, gathered, plan, draw)
+            ranked.from_books["prices"] = groups.prices()
+            ranked.booking = partial(sheet.order_booking, groups, ranked.order)
         if snapshot is None:
             ranked.status, ranked.reason = "degraded", "ledger_unavailable"
         return ranked

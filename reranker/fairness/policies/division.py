@@ -26,13 +26,6 @@ class Entrant(NamedTuple):
     is_stated: bool  # the settings give its share
 
 
-class SmallGroup(NamedTuple):
-    number: int
-    code: int
-    share: float  # of the ranks that its attribute's known groups hold
-    by_best_hit: bool
-
-
 @dataclass(frozen=True)
 class Division:
     """The arrays are those of `dealing.arrange`."""
@@ -40,16 +33,32 @@ class Division:
     rotas: list[Rota]
     hands: Indices
     shares: Floats
-    small: list[SmallGroup]
+    small: Indices
+    small_shares: Floats  # of the ranks that their attribute's known groups hold
     has_share: Indices  # by group number: 1 if the group is known and has a share, else 0
     has_free_turns: bool  # under a tolerance or protection, some ranks go by utility alone
     holds_some: bool  # some documents have no hand
 
 
 @lru_cache(maxsize=4096)
-def divide(entrants: tuple[Entrant, ...], ratio: float, by_best_hit: tuple[bool, ...]) -> Division:
-    """`ratio` is 1 - tolerance, and `by_best_hit` has an entry for each attribute."""
-    small, dealt, has_share = [], {}, np.zeros(len(entrants), np.int64)
+def divide(
+    surveyed: bytes,
+    shares_given: tuple[tuple[float, bool], ...],
+    ratio: float,
+    by_best_hit: tuple[bool, ...],
+) -> Division:
+    """Many windows are alike in all of this, so it is remembered.
+
+    Args:
+        surveyed: the bytes of the list of groups that `dealing.survey` made.
+        shares_given: each group's weight, and whether that is stated. If empty, its size.
+        ratio: 1 - tolerance.
+        by_best_hit: an entry for each attribute.
+    """
+    listed = np.frombuffer(surveyed, np.int64).reshape(-1, 2).tolist()
+    given = shares_given or [(size, False) for _, size in listed]
+    entrants = [Entrant(*group, *share) for group, share in zip(listed, given, strict=True)]
+    small, small_shares, dealt, has_share = [], [], {}, np.zeros(len(entrants), np.int64)
     for attribute, has_many in enumerate(by_best_hit):
         groups = {
             number: group
@@ -66,7 +75,8 @@ def divide(entrants: tuple[Entrant, ...], ratio: float, by_best_hit: tuple[bool,
             group = groups[number]
             hits = group.size if has_many else 1
             if bounds_of(group.code) & FLOOR:
-                small.append(SmallGroup(number, group.code, group.weight / hits / total, has_many))
+                small.append((attribute, number, group.code, has_many))
+                small_shares.append(group.weight / hits / total)
         if floors := _floors([[groups[number] for number in hand] for hand in large], ratio):
             dealt[attribute] = large, floors
 
@@ -89,7 +99,8 @@ def divide(entrants: tuple[Entrant, ...], ratio: float, by_best_hit: tuple[bool,
     holds_some = len(dealt) != len(by_best_hit) or any(
         group.size and hands[0, 1 + number] == NO_HAND for number, group in enumerate(entrants)
     )
-    return Division(rotas, hands, shares, small, has_share, has_free_turns, holds_some)
+    left = np.array(small, np.int64).reshape(-1, 4), np.array(small_shares)
+    return Division(rotas, hands, shares, *left, has_share, has_free_turns, holds_some)
 
 
 def _large_and_small(

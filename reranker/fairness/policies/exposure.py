@@ -22,7 +22,7 @@ from reranker.fairness.inputs import (
 )
 from reranker.fairness.membership import Encoded, Membership, joined
 from reranker.fairness.policies.base import QueryPolicy
-from reranker.fairness.policies.division import LARGE, Entrant, divide
+from reranker.fairness.policies.division import LARGE, divide
 from reranker.fairness.policies.proportional import Prices, ProportionalPlan
 from reranker.fairness.shares import GivenShares, Shares, check_fixed, match_shares, read_shares
 from reranker.fairness.solver import dealing, window
@@ -167,15 +167,28 @@ class FairExposure(QueryPolicy):
         encoded = self._membership.encode(columns)
         claims, missing = self._claims(encoded, targets) if targets else (_NO_SHARES, {})
         if self.constraint == "proportional":
-            surveyed, entrants = self._survey(utilities, encoded, tiers, claims, targets)
-            by_best_hit = tuple(is_by_best_hit(self.due, attribute) for attribute in encoded)
-            division = divide(entrants, ratio, by_best_hit)
-            least = LARGE if self.shares_are_counts else 0.0
-            missing = {
-                name: share for name, share in missing.items() if share >= least and len(seen)
-            }
-            terms = encoded, self._prices, self.max_cost, missing
-            return ProportionalPlan(utilities, attention, seen, surveyed, division, *terms)
+            kind, has_lead, table, groups = dealing.survey(
+                utilities, joined(encoded), tiers, len(encoded)
+            )
+            if kind == dealing.BAD_UTILITY:
+                self._check(utilities)
+            elif kind == dealing.TOO_MANY_GROUPS:
+                raise _too_many_groups(len(utilities))
+            given = self._shares_given(groups, encoded, claims, targets) if targets else ()
+            by_best_hit = (False,) * len(encoded)
+            if self.due:
+                by_best_hit = tuple(is_by_best_hit(self.due, attribute) for attribute in encoded)
+            division = divide(groups.tobytes(), given, ratio, by_best_hit)
+            if missing:
+                least = LARGE if self.shares_are_counts else 0.0
+                missing = {name: one for name, one in missing.items() if one >= least and len(seen)}
+            surveyed, max_cost = (kind, has_lead, table), self.max_cost
+            dealt = ProportionalPlan(
+                utilities, attention, seen, surveyed, division, encoded, max_cost, missing
+            )
+            if self._prices:
+                dealt.take_prices(self._prices)
+            return dealt
 
         outcome, ending, shortfall, table, weights = window.solve_window(
             utilities, seen, joined(encoded), claims, tiers, self._kind, ratio, self.max_cost
@@ -202,36 +215,21 @@ class FairExposure(QueryPolicy):
             plan.shortfall = max(shortfall, min(1.0, sum(missing.values())))
         return plan
 
-    def _survey(
-        self,
-        utilities: Floats,
-        encoded: Encoded,
-        tiers: Indices,
-        claims: Floats,
-        targets: dict[str | None, Shares],
-    ) -> tuple[tuple[int, bool, Indices], tuple[Entrant, ...]]:
-        """`dealing.survey`, with each group's weight: its size, unless there are shares."""
-        kind, has_lead, table, groups = dealing.survey(
-            utilities, joined(encoded), tiers, len(encoded)
-        )
-        if kind == dealing.BAD_UTILITY:
-            self._check(utilities)
-        elif kind == dealing.TOO_MANY_GROUPS:
-            raise _too_many_groups(len(utilities))
-        if not targets:
-            entrants = [Entrant(code, size, size, False) for code, size, _ in groups.tolist()]
-            return (kind, has_lead, table), tuple(entrants)
-
-        entrants, attributes = [], list(encoded.items())
+    def _shares_given(
+        self, groups: Indices, encoded: Encoded, claims: Floats, targets: dict[str | None, Shares]
+    ) -> tuple[tuple[float, bool], ...]:
+        """For `divide`: the weight of each of `dealing.survey`'s groups, and if it is stated."""
+        given, attributes = [], list(encoded.items())
         matched = match_shares(targets, encoded, self.intersect)
-        for code, size, entry in groups.tolist():
+        weights = dict(zip(joined(encoded).tolist(), claims.tolist(), strict=True))
+        for code, size in groups.tolist():
             attribute, (_, book) = attributes[attribute_of(code)]
             is_named = attribute in matched and book.keys.get(code) in matched[attribute].weights
-            weight = float(claims[entry]) if size else 0.0
+            weight = weights[code] if size else 0.0
             if self.shares_are_counts and is_by_best_hit(self.due, attribute):
                 weight = size  # copies raise a count of matches too
-            entrants.append(Entrant(code, size, weight, is_named and not self.shares_are_counts))
-        return (kind, has_lead, table), tuple(entrants)
+            given.append((weight, is_named and not self.shares_are_counts))
+        return tuple(given)
 
     def _check(self, utilities: Floats) -> None:
         check_utilities(utilities, self.constraint if self.needs_relevance else None)

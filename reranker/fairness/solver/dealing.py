@@ -19,9 +19,10 @@ from reranker.fairness.solver.ties import find_ties, interleave, split_ties
 
 # The rows of a window's table. The last is followed by a row for each further attribute.
 DOCUMENT, TIER, TIE, EQUALS, IS_UNKNOWN, GROUP = range(6)
-CODE, SIZE, ENTRY = range(3)  # the columns of its list of groups; ENTRY is an index into `codes`
+CODE, SIZE = range(2)  # the columns of its list of groups
 BAD_UTILITY, TOO_MANY_GROUPS, NO_TIES, TIES_IN_GROUPS, TIES_ACROSS_GROUPS = range(5)
 NO_HAND = -1
+BAND_STARTS = (0, 1, 3, 10)  # a small group has a price for each band of ranks
 # With several attributes, a rank looks this far down for a document that suits them all. Any
 # further, and the one member of a rare combination would be first in every other search.
 REACH = 20
@@ -43,7 +44,7 @@ def survey(
     if not len(code_of):
         return TOO_MANY_GROUPS, False, table, table
 
-    groups = _one_group_each(layers, code_of, order, table[GROUP:])
+    groups = _one_group_each(layers, code_of, table[GROUP:])
     falling = np.zeros(n)
     for place in range(n):
         falling[place] = utilities[order[place]]
@@ -65,21 +66,20 @@ def survey(
 
 
 @step()
-def _one_group_each(layers: Indices, code_of: Indices, order: Indices, chosen: Indices) -> Indices:
+def _one_group_each(layers: Indices, code_of: Indices, chosen: Indices) -> Indices:
     """A document in several groups of an attribute counts for the smallest. Returns the groups."""
-    members, groups = np.zeros(len(code_of), np.int64), np.zeros((len(code_of), 3), np.int64)
+    members, groups = np.zeros(len(code_of), np.int64), np.zeros((len(code_of), 2), np.int64)
     for layer in range(len(layers)):
-        for place in range(len(order)):
+        for place in range(layers.shape[1]):
             members[layers[layer, place]] += 1
     for layer in range(len(layers)):
-        for place in range(len(order)):
+        for place in range(layers.shape[1]):
             number = layers[layer, place]
             attribute = attribute_of(code_of[number])
             rival = chosen[attribute, place]
             if number and (not rival or members[number] < members[rival]):
                 chosen[attribute, place] = number
                 groups[number, CODE] = code_of[number]
-                groups[number, ENTRY] = layer * len(order) + order[place]
                 groups[number, SIZE] += 1
                 groups[rival, SIZE] -= int(rival > 0)
     return groups
@@ -95,8 +95,8 @@ def arrange(
     shares: Floats,
     turns: Indices,
     tie_turn: float,
+    small: Indices,
     prices: Floats,
-    band_ends: Indices,
     max_cost: float,
 ) -> tuple[Indices, bool, bool, float]:
     """A ranking; whether its seen ranks differ from the sort's; whether `max_cost` changed it;
@@ -111,14 +111,16 @@ def arrange(
         turns: (rotas, ranks) the hand whose turn it is. One that no group has is anyone's turn,
             and so are those past the end.
         tie_turn: from 0 to 1, how far each tie has moved on; negative to leave ties alone.
-        prices: (bands, n) by document, for the ranks up to each of `band_ends`; or empty.
+        small: for each small group, its attribute, number and code, and 1 if only its best hit
+            is lifted.
+        prices: (small groups, bands); or empty.
     """
     n, tiers = table.shape[1], table[TIER]
     start = _turned(table, tie_turn)
     fixed = np.zeros(n, np.bool_)
     for place in range(n):
         fixed[place] = table[IS_UNKNOWN, place] or (has_lead and place == 0)
-    order = _priced(start, fixed, tiers, prices, band_ends) if len(prices) else start
+    order = _priced(table, start, fixed, small, prices) if len(prices) else start
 
     hand_of = np.zeros((len(hands), n), np.int64)
     for rota in range(len(hands)):
@@ -166,7 +168,7 @@ def _turned(table: Indices, turn: float) -> Indices:
 
 @step()
 def _priced(
-    start: Indices, fixed: Flags, tiers: Indices, prices: Floats, band_ends: Indices
+    table: Indices, start: Indices, fixed: Flags, small: Indices, prices: Floats
 ) -> Indices:
     """Fill each band of ranks by price, less the log of the document's sorted rank.
 
@@ -176,11 +178,17 @@ def _priced(
     by_rank, scores = np.zeros(n), np.zeros(n)
     for rank in range(n):
         by_rank[start[rank]] = np.nan if fixed[start[rank]] else -math.log(rank + 0.5)
-    for band in range(len(band_ends)):
+    for band in range(len(BAND_STARTS)):
         for place in range(n):
-            scores[place] = by_rank[place] + prices[band, place]
-        first, end = band_ends[band - 1] if band else 0, band_ends[band]
-        order = refill(order, scores, tiers, min(first, n), n if band + 1 == len(prices) else end)
+            scores[place] = by_rank[place]
+        for row in range(len(small)):
+            for place in range(n):
+                if table[GROUP + small[row, 0], place] == small[row, 1]:
+                    scores[place] += prices[row, band]
+                    if small[row, 3]:
+                        break
+        end = BAND_STARTS[band + 1] if band + 1 < len(BAND_STARTS) else n
+        order = refill(order, scores, table[TIER], min(BAND_STARTS[band], n), end)
     return order
 
 

@@ -17,10 +17,9 @@ from reranker.core.groups import JOINER
 from reranker.fairness import FairExposure
 from reranker.features import ENGINE_SCORE, Definition
 from reranker.ledger import ExposureLedger
-from reranker.ledger.learning import COLUMNS
 from reranker.ledger.memory import warm_up_ledger
 from reranker.ledger.shared import Numbering
-from reranker.ledger.small_groups import SmallGroups, band_attributes
+from reranker.ledger.small_groups import SmallGroupBooks, band_attributes
 from reranker.ledger.standing import Reading
 from reranker.ledger.stores.contract import Booking
 from reranker.models import load_model
@@ -65,10 +64,6 @@ class Ranked:
     draw: str
     from_books: dict[str, Any] = field(default_factory=dict)  # what the log adds to the policy
     booking: Callable[[int, int], Booking] | None = None  # for the positions that are served
-
-    @classmethod
-    def of(cls, gathered: Gathered, plan: RankingDistribution, draw: str) -> "Ranked":
-        return cls(gathered, plan, *plan.at(seed_point(int(draw, 16))), draw)
 
     @property
     def candidates(self) -> Candidates:
@@ -131,29 +126,16 @@ class Ranker:
     def is_quick(self, gathered: Gathered) -> bool:
         return not gathered.is_large and self._reranker.is_quick(gathered.candidates)
 
-    def order(
-        self,
-        gathered: Gathered,
-        utilities: Floats,
-        draw: str,
-        small: SmallGroups | None = None,
-        balances: Floats | None = None,
-    ) -> Ranked:
-        """By the policy for each search, with the balances of the groups left to traffic."""
-        reranker = self._reranker
-        from_books: dict[str, Any] = {}
-        if isinstance(self.policy, FairExposure):
-            from_books["due"] = self.policy.due or None
-            if small and balances is not None:
-                prices = from_books["prices"] = small.prices(balances)
-                reranker = Reranker(policy=self.policy.with_books(prices=prices))
-        plan = reranker.plan(gathered.candidates, gathered.shares, utilities)
-        drawn = plan.at(seed_point(int(draw, 16)))
-        if small and balances is not None:
-            drawn = small.judged(drawn, balances)
-        ranked = Ranked(gathered, plan, *drawn, draw, from_books)
+    def plan(self, gathered: Gathered, utilities: Floats) -> RankingDistribution:
+        """By the policy for each search."""
+        return self._reranker.plan(gathered.candidates, gathered.shares, utilities)
+
+    def order(self, gathered: Gathered, plan: RankingDistribution, draw: str) -> Ranked:
+        ranked = Ranked(gathered, plan, *plan.at(seed_point(int(draw, 16))), draw)
         if self.settings.constraint == "none":
             ranked.status, ranked.reason = "skipped", "no_constraint"
+        elif isinstance(self.policy, FairExposure):
+            ranked.from_books["due"] = self.policy.due or None
         return ranked
 
     def window(self, gathered: Gathered, utilities: Floats) -> Candidates:
@@ -265,16 +247,13 @@ class Ranker:
             gathered = Gathered(Candidates(scores, groups, features, ids=list(map(str, scores))))
             self.is_quick(gathered)
             for utilities in (self.score(gathered), scores, scores.round()):  # the last has ties
-                ranked = self.order(gathered, utilities, "0")
-                ranked.plan.cost_of(ranked.order), ranked.plan.promise(ranked.order)
+                plan = self.plan(gathered, utilities)
+                if plan.left_to_traffic and isinstance(self.policy, FairExposure):
+                    SmallGroupBooks().draw(self.policy, plan, 0.0)
+                ranked = self.order(gathered, plan, "0")
+                plan.cost_of(ranked.order), plan.promise(ranked.order)
                 if self.settings.explain:
                     self._explanation(ranked)
-                if ranked.plan.left_to_traffic and isinstance(self.policy, FairExposure):
-                    small = SmallGroups(self.policy, ranked.plan)
-                    balances = np.ones((len(small.names), COLUMNS))
-                    small.entries(
-                        balances, self.order(gathered, utilities, "0", small, balances).order
-                    )
 
 
 def own_features(candidates: Candidates) -> dict[str, Any]:

@@ -5,7 +5,6 @@ group gets less than its target, and falls while it gets more. So a price stays 
 hold it, and a surplus buys no later neglect.
 """
 
-
 from reranker.core.distribution import Floats, Indices
 from reranker.core.kernels import kernel
 

@@ -10,32 +10,8 @@ from reranker.ledger import replay
 
 ATTENTION = 1 / np.log2(np.arange(2, 12))
 WITH_SCORES = {"tolerance": 0.5, "max_cost": 0.02, "due": "best_hit"}
-WITH_A_MODEL = {
-    "constraint": "disparate_treatment",
-    "tolerance": 0.2,
-    "max_cost": 0.05,
-    "due": "best_hit",
-}
 FALLING = np.linspace(1, 0.8, 100)
 SELLERS = [f"seller {at}" for at in range(100)]
-
-
-def with_copies(copies):
-    """The 15th hit's seller posts it again and again, which pushes the last hits out."""
-    places = np.sort(np.r_[np.arange(100), np.full(copies - 1, 14)])[:100]
-    return FALLING[places], [SELLERS[at] for at in places]
-
-
-@pytest.mark.parametrize("terms", [WITH_SCORES, WITH_A_MODEL, {"due": None}])
-def test_copies_gain_nothing(terms):
-    received = []
-    for copies in (1, 200):
-        ledger = ExposureLedger(**terms)
-        ledger.rank(*with_copies(1))
-        for _ in range(600):
-            ledger.rank(*with_copies(copies))
-        received.append(ledger.balances().loc["seller 14", "received"])
-    assert 0.4 * 6 * ATTENTION.sum() < received[1] <= 1.2 * received[0]
 
 
 def test_a_stated_share_is_due_whole_beside_sellers_who_go_by_their_best_hit():

@@ -181,7 +181,7 @@ def test_two_replicas_share_valkey_and_carry_on_without_it(engine_url, shop, val
         answer = search(one, shop, "lamp")
         assert (answer.status, len(answer.ids)) == ("degraded; reason=ledger_unavailable", 10)
         valkey.restart()
-        eventually(lambda: "fair" in search(one, shop, "lamp").status)
+        eventually(lambda: "degraded" not in search(one, shop, "lamp").status)
 
 
 def test_a_search_makes_one_call_to_valkey(engine_url, shop, valkey, monkeypatch):

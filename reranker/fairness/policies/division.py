@@ -57,7 +57,7 @@ def divide(
     """
     listed = np.frombuffer(surveyed, np.int64).reshape(-1, 2).tolist()
     given = shares_given or [(size, False) for _, size in listed]
-    entrants = [Entrant(*group, *share) for group, share in zip(listed, given, strict=True)]
+    entrants = [Entrant(code, size, *given[at]) for at, (code, size) in enumerate(listed)]
     small, small_shares, dealt, has_share = [], [], {}, np.zeros(len(entrants), np.int64)
     for attribute, has_many in enumerate(by_best_hit):
         groups = {

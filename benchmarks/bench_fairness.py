@@ -15,7 +15,7 @@ from reranker.fairness import FairExposure, FairStar, Policy
 
 Window = tuple[np.ndarray, np.ndarray]
 HIGHS = "HiGHS, compact LP"
-PARITY = "demographic_parity"
+DEFAULT, PARITY = "proportional", "demographic_parity"
 UNKNOWN = -1
 COPY_WITH_PANDAS = (
     "import pandas, sys; pandas.read_csv(sys.argv[1]).to_csv(sys.argv[2], index=False)"
@@ -51,20 +51,21 @@ def highs(constraint: str, depth: int, cases: list[Window]) -> float:
         attention = position_weights("log", depth, depth)
         labels = np.arange(n) if constraint == "individual" else groups
         members = (labels == np.unique(labels[labels != UNKNOWN])[:, None]).astype(float)
-        claims = members.sum(axis=1) if constraint == PARITY else members @ utilities
+        claims = members.sum(axis=1) if constraint in (PARITY, DEFAULT) else members @ utilities
         rates = members * (utilities if constraint == "disparate_impact" else 1) / claims[:, None]
         rows, targets = np.diff(rates, axis=0), np.zeros(len(rates) - 1)
         if UNKNOWN in labels:
             as_sorted = (labels == UNKNOWN)[np.argsort(-utilities)[:depth]] @ attention
             rows, targets = np.vstack([rows, labels == UNKNOWN]), np.r_[targets, as_sorted]
-        fair = sparse.kron(sparse.csr_array(rows), attention[None], "csr")
+        sums = np.eye(depth) if constraint == DEFAULT else attention[None]  # each rank, or all
+        fair = sparse.kron(sparse.csr_array(rows), sums, "csr")
         filled = sparse.kron(np.ones((1, n)), sparse.eye_array(depth), "csr")
         problem = (
             -np.outer(utilities, attention).ravel(),
             sparse.kron(sparse.eye_array(n), np.ones((1, depth)), "csr"),
             np.ones(n),
             sparse.vstack([filled, fair]),
-            np.r_[np.ones(depth), targets],
+            np.r_[np.ones(depth), targets.repeat(len(sums))],
         )
         solved = linprog(*problem)
         plan = FairExposure(constraint, depth=depth).solve(utilities, FORMS["a list"](groups))
@@ -81,10 +82,12 @@ def solver_rows(rng: np.random.Generator) -> Iterator[Row]:
         return Row(what, "Python", time, HIGHS, peer, faster_by=target)
 
     two = windows(rng, 100, 2)
+    yield row("The default, 100 documents, depth 10, 2 groups", DEFAULT, 10, two, 200)
+    yield row("The default, 3 groups", DEFAULT, 10, windows(rng, 100, 3), None)
     for form in FORMS:
         what = f"Parity, 100 documents, depth 10, 2 groups in {form}"
         peer = highs(PARITY, 10, two[:10])
-        yield Row(what, "Python", ours(FairExposure(), two, form), HIGHS, peer, faster_by=200)
+        yield Row(what, "Python", ours(FairExposure(PARITY), two, form), HIGHS, peer, faster_by=200)
     partly = [(one, np.where(rng.random(100) < 0.15, UNKNOWN, groups)) for one, groups in two]
     yield row("Parity, 2 groups, 15% of unknown group", PARITY, 10, partly, 200)
     yield row("Disparate treatment, 2 groups", "disparate_treatment", 10, two, 200)
@@ -96,22 +99,22 @@ def solver_rows(rng: np.random.Generator) -> Iterator[Row]:
     close = [(utilities + 1, groups) for utilities, groups in two]  # so that a fair plan exists
     yield row("Individual, depth 100", "individual", 100, close, 100)
 
-    plain = ours(FairExposure(), two)
+    plain = ours(FairExposure(PARITY), two)
     tiers = rng.random(100) > 0.8
     for what, time in (
-        ("two pins", ours(FairExposure(), two, pinned=[0, 3])),
-        ("two tiers", ours(FairExposure(), two, tiers=tiers)),
-        ("a `max_cost` that binds", ours(FairExposure(max_cost=0.005), two)),
+        ("two pins", ours(FairExposure(PARITY), two, pinned=[0, 3])),
+        ("two tiers", ours(FairExposure(PARITY), two, tiers=tiers)),
+        ("a `max_cost` that binds", ours(FairExposure(PARITY, max_cost=0.005), two)),
     ):
         yield Row(f"Parity, 2 groups, {what}", "Python", time, "without", plain, at_most=10)
 
     utilities, many = rng.random(100), [tuple(rng.permutation(250)[:5]) for _ in range(100)]
-    time = seconds(lambda: FairExposure().solve(utilities, many), repeats=1)
+    time = seconds(lambda: FairExposure(PARITY).solve(utilities, many), repeats=1)
     yield Row("Parity, each document in 5 of 250 groups", "Python", time, "2 groups", plain)
 
     for what, policy, groups in (
-        ("2 groups", FairExposure(), 2),
-        ("8 groups", FairExposure(), 8),
+        ("2 groups", FairExposure(PARITY), 2),
+        ("8 groups", FairExposure(PARITY), 8),
         ("individual, every rank", FairExposure("individual", depth=None), 2),
         ("FA*IR", FairStar(["group 0"]), 2),
     ):
@@ -140,6 +143,11 @@ def rerank_rows(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
         if (rows, size) == (10**6, 100):
             time, peak = command([*rerank, "--scope", "traffic"])
             what += ", `--scope traffic`"
+            yield Row(what, "command", time, "pandas read and write", peer, peak_mb=peak)
+            five = rng.choice(list("abcde"), rows, p=[0.55, 0.22, 0.13, 0.06, 0.04])
+            pd.DataFrame(table | {"group": five}).to_csv(source, index=False)
+            time, peak = command(rerank)
+            what = "The same by default, with two large groups and three small ones"
             yield Row(what, "command", time, "pandas read and write", peer, peak_mb=peak)
 
 

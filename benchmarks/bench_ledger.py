@@ -1,6 +1,8 @@
 """The ledger's time and memory. ledger_quality and ledger_served measure what it delivers."""
 
+import asyncio
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -8,12 +10,17 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+import redis
 from opensearchpy import OpenSearch
 
 from benchmarks import shop
 from benchmarks.harness import EVENRANK, Row, command, engine
 from benchmarks.load import Call, caller, free_port, listening, medians
 from reranker import ExposureLedger
+from reranker.ledger.bookkeeper import open_store
+from reranker.ledger.newcomers import LISTINGS
+from reranker.ledger.shared import SEPARATOR, book_name
+from reranker.ledger.stores.contract import Booking, Store
 from tests.engines.servers.valkey import TemporaryValkey
 
 INDEX = "bench-ledger"
@@ -21,8 +28,19 @@ SETTINGS = """
 cluster.url = "{url}"
 server = {{ port = {port}, admin_port = 0 }}
 ledger = {{ {ledger} }}
-indices.{index} = {{ group = "{group}", key = "sku", scope = "{scope}" }}
+indices.{index} = {{ key = "sku", {policy} }}
 """
+PARITY, TRAFFIC = 'constraint = "demographic_parity"', 'scope = "traffic"'
+SELLERS = f'{TRAFFIC}, due = "best_hit", max_cost = 0.02, tolerance = 0.5'
+LIMITS = 'max_per_page = 3, newcomers = { field = "listed_at", within = "30d", impressions = 100 }'
+# An attribute, a policy, the one that it is compared with, and the target on SQLite.
+COMPARISONS = {
+    "The default, two large groups": ("seller_size", 'scope = "query"', PARITY, 1.02),
+    "The default, with a small group": ("origin", 'scope = "query"', PARITY, 1.1),
+    "Traffic scope, two groups": ("seller_size", TRAFFIC, PARITY, 1.1),
+    "Traffic scope, 500 brands": ("brand", SELLERS, PARITY, 1.1),
+    "The same with a cap and newcomers": ("brand", f"{SELLERS}, {LIMITS}", SELLERS, 1.15),
+}
 FILL = """
 import sys, numpy
 from reranker import ExposureLedger
@@ -69,26 +87,48 @@ def through_http(rng: np.random.Generator, url: str, folder: Path) -> Iterator[R
         stack.callback(client.indices.delete, index=INDEX)
         valkey = stack.enter_context(TemporaryValkey())
         bodies = [shop.plain_search(text) for text in shop.texts(rng, words, np.full(200, 2))]
-        stores = {"query": "", "SQLite": "", "Valkey": f'url = "{valkey.url}"'}
-        for group, title in (("seller_size", "two groups"), ("brand", "500 brands")):
+        for what, (group, policy, other, target) in COMPARISONS.items():
+            on_valkey = f'url = "{valkey.url}"'
+            setups = {"other": (other, ""), "SQLite": (policy, ""), "Valkey": (policy, on_valkey)}
             with ExitStack() as proxies:
                 calls = {}
-                for name, ledger in stores.items():
-                    port, scope = free_port(), "query" if name == "query" else "traffic"
-                    file = folder / f"{port}.toml"
-                    values = {"url": url, "index": INDEX, "group": group, "scope": scope}
+                for name, (keys, ledger) in setups.items():
+                    port, own = free_port(), Path(tempfile.mkdtemp(dir=folder))
+                    values = {"url": url, "index": INDEX, "policy": f'group = "{group}", {keys}'}
+                    file = own / "evenrank.toml"
                     file.write_text(SETTINGS.format(port=port, ledger=ledger, **values))
-                    proxies.enter_context(
-                        listening([EVENRANK, "serve", "--config", file], port, folder)
-                    )
+                    serve = [EVENRANK, "serve", "--config", file]
+                    proxies.enter_context(listening(serve, port, own))
                     calls[name] = as_new_visitors(caller(port, f"/{INDEX}/_search"))
                 taken = medians(calls, bodies, warm=400, count=800)
-            for name, target in (("SQLite", 1.1), ("Valkey", None)):
-                what = f"A search in traffic scope, {title}, {name}"
-                yield Row(what, "HTTP", taken[name], "query scope", taken["query"], target)
+            peer = "parity in each search" if other == PARITY else "without", taken["other"]
+            yield Row(f"{what}, SQLite", "HTTP", taken["SQLite"], *peer, target)
+            yield Row(f"{what}, Valkey", "HTTP", taken["Valkey"], *peer)
+
+
+async def count_listings(store: Store) -> None:
+    """A million new listings, each with an id of 20 characters, have been shown once."""
+    for first in range(0, 1_000_000, 1000):
+        names = [f"{LISTINGS}{SEPARATOR}{number:020}" for number in range(first, first + 1000)]
+        entries = [[1.0, 0.0, 0.0, 0.01, 0.0]] * len(names)
+        page = Booking(book_name("shop"), str(first), 1.0, False, 1.0, names, [""] * 1000, entries)
+        await store.exchange([page], None, time.time())
+    await store.close()
+
+
+def in_stores(folder: Path) -> Iterator[Row]:
+    asyncio.run(count_listings(open_store(folder / "listings", None, 7)))
+    sizes = {"SQLite": sum(file.stat().st_size for file in (folder / "listings").iterdir())}
+    with TemporaryValkey() as valkey, redis.from_url(valkey.url) as client:
+        asyncio.run(count_listings(open_store(None, valkey.url, 7)))
+        sizes["Valkey"] = client.info("memory")["used_memory_rss"]
+    for name, size in sizes.items():
+        what = f"A million new listings' counts, {name}"
+        yield Row(what, "Python", size / 2**20, "limit", 300, 1, unit="MB")
 
 
 def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
     yield from in_python(rng)
+    yield from in_stores(folder)
     with engine() as url:
         yield from through_http(rng, url, folder)

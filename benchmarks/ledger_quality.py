@@ -53,6 +53,7 @@ class Case:
     @property
     def terms(self) -> dict:
         many = {"constraint": "disparate_treatment", "tolerance": 0.2}
+        many["due"] = "all_hits"  # as FairCo counts it, and the larger due
         return many if self.has_many else {"constraint": "demographic_parity"}
 
     def judge(self, pages: np.ndarray) -> Outcome:

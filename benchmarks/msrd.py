@@ -36,6 +36,12 @@ METHODS = {
     "Boosted DELTR": ["--method", "deltr-lightgbm"],
     "LambdaMART": ["--method", "lightgbm"],
 }
+POLICIES = {
+    "Sorted": 'constraint = "none"',
+    "The default": 'constraint = "proportional"',
+    "The paper's parity": 'constraint = "demographic_parity"',
+    "The ledger": 'scope = "traffic"',
+}
 HEADLINE = ("BM25", "DELTR", "LambdaMART")
 CROSS_FIELD = ("best_field", "any_words", "all_words", "phrase")
 
@@ -69,20 +75,21 @@ def measure(url: str, clause: dict, judged: pd.DataFrame) -> tuple[float, float]
 
 
 def served_row(name: str, table: str, judged: pd.DataFrame, folder: Path) -> str:
-    """Train on `table`, and search through the proxy with no constraint and with parity."""
+    """Train on `table`, and search through the proxy under each of `POLICIES`."""
     settings = (folder / "evenrank.toml").read_text()
     clause = tomllib.loads(settings)["indices"][INDEX]["query"]
     if METHODS[name] is not None:
         command([EVENRANK, "train", table, "--out", "model.json", *METHODS[name]], folder)
         settings = settings.replace("# model =", "model =")
     cells = []
-    for constraint in ("none", "demographic_parity"):
-        port, file = free_port(), folder / "served.toml"
+    for policy in POLICIES.values():
+        port, file = free_port(), Path(tempfile.mkstemp(".toml", dir=folder)[1])
         served = settings.replace("port = 9280", f"admin_port = 0\nport = {port}")
-        file.write_text(re.sub(r"(?m)^constraint = .*", f'constraint = "{constraint}"', served))
+        served = re.sub(r"(?m)^constraint = .*", policy, served)
+        file.write_text(f'ledger.path = "{file.stem}"\n{served}')
         with listening([EVENRANK, "serve", "--config", file], port, folder):
             ndcg, ratio = measure(f"http://127.0.0.1:{port}", clause, judged)
-        cells += [f"{ndcg:.3f}", f"{ratio:.2f}"]
+        cells.append(f"{ndcg:.3f}, {ratio:.2f}")
     return " | ".join(cells)
 
 
@@ -114,7 +121,7 @@ def main(data: Path, part: str, url: str, folder: Path) -> None:
     if part == "choices":
         compare_choices(read_table(folder / "development.parquet"))
         return
-    print("| Scorer | nDCG@10 | Ratio | With parity: nDCG@10 | Ratio |\n|---|---|---|---|---|")
+    print(f"| nDCG@10, exposure ratio | {' | '.join(POLICIES)} |\n|---|---|---|---|---|")
     for name in METHODS:
         if (name in HEADLINE) == (part == "headline"):
             row = served_row(name, "development.parquet", judged[is_aside], folder)

@@ -1,5 +1,7 @@
 """A generated shop, loaded as an existing cluster would have it: with nothing of evenrank's."""
 
+import time
+
 import msgspec
 import numpy as np
 from opensearchpy import OpenSearch
@@ -8,10 +10,11 @@ BATCH = 10_000
 KEYWORD, TEXT = {"type": "keyword"}, {"type": "text"}
 MAPPING = {
     "properties": {
-        **dict.fromkeys(("sku", "seller_size", "brand", "category"), KEYWORD),
+        **dict.fromkeys(("sku", "seller_size", "brand", "category", "origin"), KEYWORD),
         **dict.fromkeys(("title", "description"), TEXT),
         "price": {"type": "float"},
         "popularity": {"type": "integer"},
+        "listed_at": {"type": "date"},
     }
 }
 
@@ -34,6 +37,7 @@ def load_shop(
     """Small sellers write longer titles, so BM25 ranks them lower."""
     settings = {"number_of_shards": 2, "number_of_replicas": 0, "refresh_interval": -1}
     client.indices.create(index=name, body={"settings": settings, "mappings": MAPPING})
+    now = int(time.time() * 1000)
     for first in range(0, count, BATCH):
         size = min(BATCH, count - first)
         is_small = rng.random(size) < 0.4
@@ -46,6 +50,8 @@ def load_shop(
             "description": texts(rng, words, rng.integers(15, 45, size)),
             "price": rng.lognormal(3, 1, size).round(2).tolist(),
             "popularity": np.minimum(rng.pareto(1.2, size) * 20, 1e9).astype(int).tolist(),
+            "origin": ["home" if number % 10 else "abroad" for number in range(size)],
+            "listed_at": [now - number % 365 * 86_400_000 for number in range(size)],
         }
         lines = []
         for values in zip(*columns.values(), strict=True):

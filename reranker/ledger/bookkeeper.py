@@ -19,7 +19,7 @@ MAINTAIN_SECONDS = 1.0  # also the time between tries of a store that has failed
 PATIENT_SECONDS = 1.0  # for work that no search is waiting for
 TICKS = 50  # turns of the event loop that the store is given, at least, before it is too slow
 BATCH_ENTRIES = 500  # accounts booked in one exchange, unless one page has more
-MOST_WAITING_ENTRIES = 200_000  # about 50 MB; past that, new bookings are dropped
+MAX_WAITING_ENTRIES = 200_000  # about 50 MB; past that, new bookings are dropped
 # A write that changes no account. A store that is full, or is a replica, still answers reads.
 _PROBE = Booking("", "probe", 0.0, False, 0.0, [], [], [])
 
@@ -57,7 +57,7 @@ class Bookkeeper:
             return None if self.problem else await self._exchange(lookup, wait)
 
     def book(self, booking: Booking) -> None:
-        if self._waiting_entries > MOST_WAITING_ENTRIES:
+        if self._waiting_entries > MAX_WAITING_ENTRIES:
             self._count("dropped", 1)
             return
         self._waiting.append(booking)

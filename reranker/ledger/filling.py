@@ -71,12 +71,12 @@ def fill_page(
         if not in_reach[document] and prices[document] > 0:
             wanted[document] = 0.0
     # Cost rises with the prices, so halving finds the highest that the search can afford.
-    order, too_dear, part, change = start, full, 0.0, 1.0
+    order, over_budget, part, change = start, full, 0.0, 1.0
     for _ in range(HALVINGS):
         tried = refill(start, utilities + (part + change) * wanted, tiers, 0, depth)
         tried = spread(tried, limited, pinned, tiers, depth, most)
         if cost_of(tried, start, utilities, seen) > budget:
-            too_dear = tried
+            over_budget = tried
         else:
             order, part = tried, part + change
             if part == 1:
@@ -84,7 +84,7 @@ def fill_page(
         change /= 2
 
     # Among ties a hit jumps from nowhere to the top, so see how far down the next one would fit.
-    trimmed = within_budget(too_dear, start, np.isnan(prices), utilities, seen, tiers, budget)
+    trimmed = within_budget(over_budget, start, np.isnan(prices), utilities, seen, tiers, budget)
     trimmed = spread(trimmed, limited, pinned, tiers, depth, most)
     pays_more = cost_of(trimmed, order, utilities + np.nan_to_num(prices), seen) < 0
     if pays_more and cost_of(trimmed, start, utilities, seen) <= budget:

@@ -17,7 +17,7 @@ HIGHEST_PRICE = 1.0
 
 # A group in debt aims higher, by this many times the part of its due that it lacks. The limit
 # bounds what anyone can gain by running up a debt.
-CATCH_UP, MOST_AIM = 20.0, 2.0
+CATCH_UP, MAX_AIM = 20.0, 2.0
 # Where prices can be negative, the groups that are ahead give way too, so less is needed. A head
 # start keeps the first few pages from swinging from one group to the other.
 TWO_SIDED_CATCH_UP, LEAST_AIM, HEAD_START = 5.0, 0.5, 30.0
@@ -39,7 +39,7 @@ def learn(entries: Floats, balances: Floats, targets: Floats, steps: Floats, uni
                 aim = max(LEAST_AIM, 1 + TWO_SIDED_CATCH_UP * debt / (HEAD_START + due))
             else:
                 aim = max(1.0, 1 + CATCH_UP * debt / (1 + due))
-            aim = min(aim, MOST_AIM)
+            aim = min(aim, MAX_AIM)
             entry[PRICE] = steps[account] * (aim * target * entry[DUE] - entry[RECEIVED]) / unit
 
 

@@ -22,7 +22,7 @@ from reranker.ledger.stores.contract import ROUNDING, Booking, Lookup
 # A worker keeps the numbers of this many accounts, or of names this long, and then starts again.
 REMEMBERED, REMEMBERED_CHARACTERS = 250_000, 20_000_000
 LONGEST_NAME = 200
-MOST_ACCOUNTS = 2000  # in a window, unless it has more documents than that
+MAX_ACCOUNTS = 2000  # in a window, unless it has more documents than that
 SEPARATOR = "\t"  # between an account's attribute and its group
 
 
@@ -82,7 +82,7 @@ class Numbering:
             counts, self.accounts = self.accounts.counts, self._terms.new_accounts()
             self.accounts.counts = counts
         claims = self._terms.claims(self.accounts, window, shares)
-        most = max(MOST_ACCOUNTS, (len(window) + 1) * len(window.groups))
+        most = max(MAX_ACCOUNTS, (len(window) + 1) * len(window.groups))
         if len(claims.attributes) > most:  # or one search could keep the store from all others
             raise EvenrankError(f"The documents of one window are in more than {most:,} groups.")
         return claims, self.accounts.names(claims.numbers.tolist())

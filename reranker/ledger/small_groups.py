@@ -31,10 +31,10 @@ from reranker.ledger.learning import (
 
 BOOKED_RANKS = 20  # or two pages, if that is more
 # A price of p lets a document compete as if its rank were e^p times nearer to the top.
-MOST_LIFT = 6.0
+MAX_LIFT = 6.0
 # Enough to even a group that is three times ahead. A search that is repeated all day can then
 # move a small group's best candidate from first place to second, and never off the page.
-MOST_DROP = 1.2
+MAX_DROP = 1.2
 # A price moves by STEP / (HEAD_START + due) ** POWER for each place that a search left owing.
 STEP, HEAD_START, POWER = 1.0, 10.0, 0.75
 
@@ -52,7 +52,7 @@ class SmallGroups:
             self._pins, plan = plan if isinstance(plan, PinnedPlan) else self._pins, plan.inner
         assert isinstance(plan, ProportionalPlan), "no other plan leaves groups to traffic"
         self._plan, self._target = plan, 1 - policy.tolerance
-        self._most_drop = 0.0 if policy.tolerance or policy.protected else MOST_DROP
+        self._most_drop = 0.0 if policy.tolerance or policy.protected else MAX_DROP
         self.names: list[Name] = [
             (f"{attribute}, {band}", key, name)
             for attribute, key, name in plan.small_names
@@ -95,7 +95,7 @@ def _prices(balances: Floats, small: Indices, most_drop: float) -> Floats:
     prices = np.zeros((len(small), len(BAND_STARTS)))
     for account in range(len(balances)):
         group, band = divmod(account, len(BAND_STARTS))
-        price = max(balances[account, PRICE] * MOST_LIFT, 0.0 if small[group, 3] else -most_drop)
+        price = max(balances[account, PRICE] * MAX_LIFT, 0.0 if small[group, 3] else -most_drop)
         prices[group, band] = np.rint(price * 1000) / 1000
     return prices
 
@@ -130,8 +130,8 @@ def _entries(
         while best and window[TIER, best - 1] == window[TIER, best]:
             best -= 1
         entry[TAUGHT] = entry[DUE] if max(best, int(has_lead)) < end else 0.0
-        entry[LOWEST] = 0.0 if small[group, 3] else -most_drop / MOST_LIFT
-        steps[account] = STEP / MOST_LIFT / math.pow(HEAD_START + balances[account, TAUGHT], POWER)
+        entry[LOWEST] = 0.0 if small[group, 3] else -most_drop / MAX_LIFT
+        steps[account] = STEP / MAX_LIFT / math.pow(HEAD_START + balances[account, TAUGHT], POWER)
     learn(entries, balances, np.zeros(len(balances)) + target, steps, 1.0)
     return entries
 

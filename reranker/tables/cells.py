@@ -122,13 +122,8 @@ def holds_codes(column: pd.Series) -> bool:
     if not isinstance(column.dtype, pd.StringDtype):
         return False
     text = to_arrow(column)
-    if pc.match_substring(text.slice(0, PROBE_ROWS), ".").true_count:
-        return False
-    suspects = pc.or_(
-        pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1)),
-        pc.or_(pc.starts_with(text, "+"), pc.greater(pc.binary_length(text), 18)),
-    )
-    return bool(columns.matches(text.filter(suspects), CODE).true_count)
+    has_decimals = pc.match_substring(text.slice(0, PROBE_ROWS), ".").true_count
+    return not has_decimals and bool(columns.matches(text.unique(), CODE).true_count)
 
 
 def stray_cell(column: pd.Series) -> NotNumbers | None:

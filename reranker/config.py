@@ -241,7 +241,8 @@ def _section(table: object, kind: type[Section], title: str, folder: Path) -> Se
                 name: _section(index, IndexSettings, f"indices.{name}", folder)
                 for name, index in value.items()
             }
-        elif key == "policies" and isinstance(value, dict):
+        elif key == "policies" and isinstance(value, dict) and value:
+            _section(table | {key: {}, "split": {}}, kind, title, folder)  # what they inherit
             table[key] = {name: _named_policy(name, table, title, folder) for name in value}
         elif kind is Settings and key != "indices":
             table[key] = _section(value, hints[key], key, folder)

@@ -87,6 +87,7 @@ def test_an_unknown_policy_is_an_error_that_lists_the_names(named, jobs):
         ({"policies": {"a\r\nb": {}}}, "needs another name"),
         ({"policies": {"grid": {"key": "sku"}}}, "cannot set 'key'"),
         ({"policies": {"grid": {"depth": 0}}}, r"indices.jobs.policies.grid.*depth"),
+        ({"tolerance": "20%", "policies": {"grid": {}}}, r"in \[indices.jobs\],.*tolerance"),
     ],
 )
 def test_a_mistake_in_the_settings_is_named(settings, message):

@@ -5,6 +5,7 @@ evenrank did not build the index, and the settings are the ones that `evenrank i
 
 import json
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -18,7 +19,9 @@ from indexer.connection import connect
 DOCUMENTS = 1_000_000
 DEAR = {"range": {"price": {"gte": 400}}}
 FIELDS = ["seller_size", "sku"]
+# Ways to the window and the page in one request.
 WHOLE_WINDOW = {"size": 100, "docvalue_fields": FIELDS}
+BOTH = {"size": 25, "aggs": {"window": {"top_hits": WHOLE_WINDOW | {"stored_fields": "_none_"}}}}
 OPTED_OUT = {"ext": {"evenrank": {"policy": "none"}}}
 TIE_BREAKER = {"sort": ["_score", {"sku": "asc"}]}
 # No search finds enough of this group in its window, so each one is topped up.
@@ -57,37 +60,46 @@ def measure(url, name, rng, words, folder) -> Iterator[Row]:
 
     with listening([EVENRANK, "serve", "--config", settings], port, folder):
         calls = {"direct": caller(engine_port, path), "fair": caller(port, path, True)}
-        passing = caller(port, path)
         # Words are drawn by rank: the 20th is in a sixth of the documents, the 2,000th in 0.2%.
         for kind, pool in (("common", words[20:200]), ("rarer", words[200:2000])):
             texts = [" ".join(rng.choice(pool, 2, replace=False)) for _ in range(1000)]
             for what, build, bound, warm in (
-                ("A text search", plain_search, 1.6, 3000),
-                ("A shop's page", shop_page, 1.4, 500),
+                ("A text search", plain_search, 1.5, 3000),
+                ("A shop's page", shop_page, 1.25, 500),
             ):
                 took = medians(calls, list(map(build, texts)), warm, 1000)
                 what = f"{what}, {kind} words"
                 yield Row(what, "HTTP", took["fair"], "direct", took["direct"], bound)
-            bodies = list(map(plain_search, texts[:500]))
-            floor = {
-                "direct": calls["direct"],
-                "floor": both_requests(engine_port, name, bodies, FIELDS),
-                "one": lambda body: calls["direct"](body | WHOLE_WINDOW),
-                "passed": lambda body: passing(body | OPTED_OUT),
-            }
-            took = medians(floor, bodies, 500, 500)
-            what = f"Our two requests, sent straight to the engine, {kind} words"
-            yield Row(what, "HTTP", took["floor"], "direct", took["direct"])
-            what = f"One request for 100 whole hits, sent straight to the engine, {kind} words"
-            yield Row(what, "HTTP", took["one"], "direct", took["direct"])
-            what = f"A search that merely passes through, {kind} words"
-            yield Row(what, "HTTP", took["passed"], "direct", took["direct"])
+            bodies = list(map(plain_search, texts[:300]))
+            yield from floors(engine_port, port, name, bodies, f"{kind} words")
             if kind == "common":
                 yield from variations(calls, texts)
 
+        pages = [{"query": {"term": {"category": f"category-{number}"}}} for number in range(200)]
+        draws = ({"ext": {"evenrank": {"draw": number}}} for number in count())
+        calls["new"] = lambda body: calls["fair"](body | next(draws))
+        took, what = medians(calls, pages, 400, 400), "A category of 5,000 tied hits"
+        yield Row(what, "HTTP", took["fair"], "direct", took["direct"], 2.5)
+        yield Row(f"{what}, for a new draw", "HTTP", took["new"], "direct", took["direct"], 2.5)
+        yield from floors(engine_port, port, name, pages, "a category")
+
+
+def floors(engine_port, port, name, bodies, kind) -> Iterator[Row]:
+    """The least that each design could take. Only the first goes through the proxy."""
+    direct, proxied = (caller(at, f"/{name}/_search") for at in (engine_port, port))
+    designs = {
+        "A search that merely passes through": lambda body: proxied(body | OPTED_OUT),
+        "No proxy: the window, then the page": both_requests(engine_port, name, bodies, FIELDS),
+        "No proxy: 100 whole hits": lambda body: direct(body | WHOLE_WINDOW),
+        "No proxy: 25 whole hits, and the window as `top_hits`": lambda body: direct(body | BOTH),
+    }
+    took = medians({"direct": direct, **designs}, bodies, 300, 300)
+    for what in designs:
+        yield Row(f"{what}, {kind}", "HTTP", took[what], "direct", took["direct"])
+
 
 def variations(calls, texts) -> Iterator[Row]:
-    """What a tie-breaker, a cursor, a top-up, ties and the safe way each add."""
+    """What a tie-breaker, a cursor, a top-up and the safe way each add."""
     direct, fair = calls["direct"], calls["fair"]
     bodies = list(map(plain_search, texts[:500]))
     cursors = {
@@ -126,8 +138,3 @@ def variations(calls, texts) -> Iterator[Row]:
     yield Row("The safe way", "HTTP", took["widened"], "direct", took["direct"], 2.5)
     what = "The safe way, with highlights"
     yield Row(what, "HTTP", took["widened lit"], "direct", took["direct lit"], 2.5)
-
-    pages = [{"query": {"term": {"category": f"category-{number}"}}} for number in range(200)]
-    took = medians(calls, pages, 400, 400)
-    what = "A category of 5,000 tied hits"
-    yield Row(what, "HTTP", took["fair"], "direct", took["direct"], 2.5)

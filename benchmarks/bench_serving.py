@@ -144,23 +144,28 @@ def measure(url, name, label, texts, bodies, folder) -> Iterator[Row]:
 def foreign(url, name, bodies, folder) -> Iterator[Row]:
     """Copies of the index without the indexer's key, as an existing cluster would have them."""
     client, port = connect(url), free_port()
-    copies = {f"{name}-one": (1, ""), f"{name}-keyed": (2, 'key = "id"'), f"{name}-bare": (2, "")}
+    # Shards, and how `id` is mapped. As a keyword it is a copy of `_id`, which the proxy finds.
+    kinds = ((2, "keyword"), (1, "text"), (2, "text"))
+    copies = {f"{name}-{shards}-{kind}": (shards, kind) for shards, kind in kinds}
     settings = f'[cluster]\nurl = "{url}"\n[server]\nport = {port}\nadmin_port = 0\n'
     with ExitStack() as stack:
-        for copy, (shards, key) in copies.items():
-            client.indices.create(index=copy, body={"settings": {"number_of_shards": shards}})
+        for copy, (shards, kind) in copies.items():
+            mappings = {"properties": {"id": {"type": kind}}}
+            body = {"settings": {"number_of_shards": shards}, "mappings": mappings}
+            client.indices.create(index=copy, body=body)
             stack.callback(client.indices.delete, index=copy)
             client.reindex(body={"source": {"index": name}, "dest": {"index": copy}}, refresh=True)
-            settings += f'[indices.{copy}]\ngroup = "group"\n{key}\n'
+            settings += f'[indices.{copy}]\ngroup = "group"\n'
         (folder / "foreign.toml").write_text(settings)
         stack.enter_context(
             listening([EVENRANK, "serve", "--config", folder / "foreign.toml"], port, folder)
         )
-        for copy, (shards, key) in copies.items():
+        for copy, (shards, kind) in copies.items():
             path = f"/{copy}/_search"
             calls = {"ours": caller(port, path, True), "direct": caller(urlsplit(url).port, path)}
             took = medians(calls, bodies, 1000, 1000)
-            what = f"Your own index, 0.3 KB, shards: {shards}, {'a' if key else 'no'} `key`"
+            copied = "a field" if kind == "keyword" else "nothing"
+            what = f"Your own index, no `key`, shards: {shards}, {copied} copies `_id`"
             yield Row(what, "HTTP", took["ours"], "direct", took["direct"], 2.5)
 
 

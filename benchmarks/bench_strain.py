@@ -38,7 +38,7 @@ def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
         settings = folder / "evenrank.toml"
         settings.write_text(
             f'cluster.url = "{url}"\nserver.port = {port}\nindices.{name}.group = "group"\n'
-            'log.path = "log"\n'
+            f'log.path = "log"\nindices.{name}.policies.traffic.scope = "traffic"\n'
         )
         with listening([EVENRANK, "serve", "--config", settings], port, folder) as proxy:
             yield from measure(rng, name, port, psutil.Process(proxy.pid))
@@ -56,6 +56,13 @@ def measure(rng: np.random.Generator, name: str, port: int, proxy: psutil.Proces
     peak = max(meanwhile(lambda: worker.memory_info().rss, port, f"/{name}/_msearch", batch))
     what = "Memory added by an `_msearch` of 2,000 searches of size 100"
     yield Row(what, "HTTP", (peak - before) / 2**20, "limit", MAX_ADDED_MB, at_most=1, unit="MB")
+
+    before = worker.memory_info().rss
+    for policy in ("default", "traffic") * 750:
+        named = [{"id": n, "score": -n, "group": rng.bytes(500).hex()} for n in range(100)]
+        caller(port, f"/_evenrank/rerank/{name}")({"candidates": named, "policy": policy})
+    added, what = worker.memory_info().rss - before, "Memory added by 150,000 names of 1 kB"
+    yield Row(what, "HTTP", added / 2**20, "limit", MAX_ADDED_MB, at_most=1, unit="MB")
 
     def cheap() -> float:
         start = time.perf_counter()
@@ -93,6 +100,10 @@ def costly_requests(rng: np.random.Generator, name: str) -> Iterator[tuple[str, 
     rerank, find = f"/_evenrank/rerank/{name}", f"/{name}/_search"
     yield "100 candidates, each in 5 of 250 groups", rerank, candidates(100, 5)
     yield "100 candidates, each in 200 groups", rerank, candidates(100, 200)
+    sellers = [{"id": n, "score": MAX_WINDOW - n, "group": f"s{n}"} for n in range(MAX_WINDOW)]
+    for policy in ("default", "traffic"):
+        call = text({"candidates": sellers, "policy": policy})
+        yield f"10,000 candidates in as many groups, under {policy}", rerank, call
     features = MAX_VALUES // MAX_WINDOW - 4
     yield f"10,000 candidates of {features} features", rerank, candidates(MAX_WINDOW, 1, features)
     yield "15 MB of `{}` in gzip", find, b'{"wrong":[%s{}]}' % (b"{}," * 5_000_000)
@@ -113,6 +124,8 @@ def costly_requests(rng: np.random.Generator, name: str) -> Iterator[tuple[str, 
     yield "a group of 4 MB", rerank, text({"candidates": [one]})
     page = text({"size": MAX_WINDOW})
     yield "a filtered page of 10,000 hits", f"{find}?pretty&filter_path=**._id,**.body", page
+    patterns = text({"index": [name, *(f"{n}*" for n in range(800))]})
+    yield "an `_msearch` with 800 patterns", "/_msearch", patterns + b'\n{"size":0}\n'
     yield "an `_msearch` of 10,000 searches", f"/{name}/_msearch", b'{}\n{"size":0}\n' * MAX_ITEMS
 
 

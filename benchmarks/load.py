@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import re
 import socket
 import statistics
 import subprocess
@@ -16,6 +17,7 @@ import numpy as np
 import uvloop
 
 Call = Callable[[dict], object]
+UNRANKED = re.compile(rb"(skipped|degraded); reason=")
 
 
 def free_port() -> int:
@@ -53,7 +55,7 @@ def caller(port: int, path: str, must_be_ranked: bool = False) -> Call:
         )
         response = connection.getresponse()
         content, status = response.read(), response.headers.get("X-Evenrank-Status", "")
-        if response.status != 200 or (must_be_ranked and "reason" in status):
+        if response.status != 200 or (must_be_ranked and UNRANKED.search(status.encode())):
             raise RuntimeError(f"{response.status} {status} {content[:300]!r}")
         return content
 
@@ -108,7 +110,7 @@ def under_load(
             request, start = job[0], job[1] or time.perf_counter()
             writer.write(request)
             headers = (await reader.readuntil(b"\r\n\r\n")).lower()
-            if not headers.startswith(b"http/1.1 200") or b"reason=" in headers:
+            if not headers.startswith(b"http/1.1 200") or UNRANKED.search(headers):
                 raise RuntimeError(headers.decode())
             await reader.readexactly(int(headers.partition(b"content-length:")[2].split()[0]))
             latencies.append(time.perf_counter() - start)

@@ -52,6 +52,19 @@ def find_key(client: OpenSearch, reader: WindowReader) -> FoundKey | None:
         return None
 
 
+def find_copy_of_id(
+    client: OpenSearch, schema: Schema, fields: Sequence[str] | None = None
+) -> str | None:
+    """One of `fields`, or any field, that seems to copy `_id`. Quick enough for each start-up."""
+    fields = fields or _possible_fields(schema, ())
+    body = {"size": 100, "_source": False, "docvalue_fields": fields}
+    hits = msgspec.convert(schema.search(client, body)["hits"]["hits"], list[Hit])
+    for field in fields if hits else ():
+        if all(tuple(map(str, hit.fields.get(field, ()))) == (hit.id,) for hit in hits):
+            return field
+    return None
+
+
 def _find_key(client: OpenSearch, reader: WindowReader) -> FoundKey | None:
     schema = reader.schema
     fields = _possible_fields(schema, reader.attributes)

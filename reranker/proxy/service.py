@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Coroutine
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 REFRESH_SECONDS = 5.0
 # Bookkeeping costs a third as much a search in batches, while its code is in the cache.
 RECORD_SECONDS = 0.01
+RECORDING_SECONDS = 0.005  # at a stretch, since many may have waited behind a slow one
 QUIET_SECONDS = 10.0  # between log lines about one kind of fault
 Result = TypeVar("Result")
 
@@ -116,14 +118,17 @@ class Service:
     def _record_soon(self) -> None:
         if self._recording is None:
             loop = asyncio.get_running_loop()
-            self._recording = loop.call_later(RECORD_SECONDS, self._record_all)
+            self._recording = loop.call_later(RECORD_SECONDS, self._record_all, RECORDING_SECONDS)
 
-    def _record_all(self) -> None:
-        self._recording = None
+    def _record_all(self, seconds: float = math.inf) -> None:
+        self._recording, until = None, time.monotonic() + seconds
         while self._unrecorded:
             record = self._unrecorded[0]
             if isinstance(record, asyncio.Task) and not record.done():
                 self._record_soon()
+                return
+            if time.monotonic() > until:
+                asyncio.get_running_loop().call_soon(self._record_all, seconds)
                 return
             self._unrecorded.popleft()
             try:

@@ -31,6 +31,10 @@ class Answer:
         return self.headers["X-Evenrank-Status"]
 
     @property
+    def is_ranked(self):
+        return not self.status.startswith(("skipped", "degraded"))
+
+    @property
     def hits(self):
         return self.json["hits"]["hits"]
 

@@ -179,7 +179,7 @@ def test_a_repeated_id_is_told_apart(engine_url, load, client, new_index_name):
     with proxy_for(engine_url, {alias: {"group": "g"}}) as url:
         answer = search(url, alias)
     direct = send(engine_url, f"/{alias}/_search", BY_POINTS)
-    assert "reason" not in answer.status
+    assert answer.is_ranked
     assert len(direct.hits) > 2
     assert sorted(h["_source"]["points"] for h in answer.hits) == sorted(
         h["_source"]["points"] for h in direct.hits

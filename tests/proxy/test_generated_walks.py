@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from opensearchpy import helpers
 
+from reranker.proxy.indices import inspection
 from tests.proxy import walks
 from tests.proxy.support import point_in_time, proxy_for, send
 
@@ -18,8 +19,9 @@ WALKS = int(os.environ.get("EVENRANK_WALKS", 150))
 INDICES = {
     "no key": (90, 2, None, 0.3),
     "one shard": (90, 1, None, 0.25),
-    "a key": (90, 3, "sku", 0.3),
-    "many hits": (1200, 1, None, 0.05),
+    "a key": (90, 3, "sku", 0.29),
+    "many hits": (1200, 1, None, 0.03),
+    "many hits and a key": (2400, 2, "sku", 0.03),
     "written to": (90, 2, "sku", 0.1),
 }
 
@@ -55,7 +57,7 @@ def take(walk, rng, engine_url, proxies, client, index):
         direct = send(engine_url, path, walk.page(turn, theirs) | pit)
         answer = send(rng.choice(proxies), path, walk.page(turn, ours) | pit, headers=headers)
         assert (answer.code, direct.code) == (200, 200), answer.raw + direct.raw
-        assert "reason" not in answer.status or answer.status.endswith("beyond_window")
+        assert answer.is_ranked or answer.status.endswith("beyond_window")
         assert [hit["_score"] for hit in answer.hits] == [hit["_score"] for hit in direct.hits]
         assert {**answer.json["hits"], "hits": 0} == {**direct.json["hits"], "hits": 0}
         assert answer.json.get("aggregations") == direct.json.get("aggregations")
@@ -81,8 +83,12 @@ def take(walk, rng, engine_url, proxies, client, index):
 
 
 @pytest.mark.parametrize("kind", INDICES)
-def test_a_walk_shows_each_of_the_engines_hits_once(kind, engine_url, client, load, tmp_path):
+def test_a_walk_shows_each_of_the_engines_hits_once(
+    kind, engine_url, client, load, tmp_path, monkeypatch
+):
     count, shards, key, share = INDICES[kind]
+    if not key:  # `sku` would be found
+        monkeypatch.setattr(inspection, "find_copy_of_id", lambda *_: None)
     index, moved = load(walks.listings(count), walks.MAPPING, shards), []
     if count > 1000:
         client.indices.forcemerge(index=index, max_num_segments=1)

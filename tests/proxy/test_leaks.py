@@ -39,7 +39,7 @@ def test_tenants_with_the_same_ids_stay_apart(side, by, engine_url, client, load
             }
             for shown in ({}, {"version": True}):
                 answer = send(url, f"/{target}/_search", body | shown)
-                assert "reason" not in answer.status
+                assert answer.is_ranked
                 assert [hit["_source"]["tenant"] for hit in answer.hits] == [tenant] * 10
 
 
@@ -100,7 +100,7 @@ def test_a_collapsing_pipeline_gives_its_hits(engine_url, load, with_pipeline):
         answer = send(url, f"/{index}/_search", {"query": Q})
     direct = send(engine_url, f"/{index}/_search", {"query": Q})
     assert (len(direct.ids), sorted(answer.ids)) == (6, sorted(direct.ids))
-    assert "reason" not in answer.status
+    assert answer.is_ranked
     assert answer.json["ext"]["evenrank"]["window"] == 6
 
 
@@ -214,7 +214,7 @@ def test_a_clause_that_we_do_not_know_shows_what_it_shows_without_us(
         answer = send(url, path, drawn)
         sent = [request for request in shim.seen if request.method == "POST"]
         assert answer.ids == send(url, path, drawn | {"version": True}).ids
-    assert ("/_mget" in sent[-1].path, "reason" in answer.status) == (is_by_id, False)
+    assert ("/_mget" in sent[-1].path, answer.is_ranked) == (is_by_id, True)
     assert not is_by_id or len(sent) == 2
     direct = send(engine_url, path, body | {"from": 0, "size": 100})
     theirs = [{**hit, "_score": 0} for hit in direct.hits]

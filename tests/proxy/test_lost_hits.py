@@ -111,7 +111,7 @@ def test_a_point_in_time_outlives_its_alias(client, load, serve, new_index_name)
             moved = [{"remove": {"index": old, "alias": alias}}]
             moved += [{"add": {"index": new, "alias": alias}}]
             client.indices.update_aliases(body={"actions": moved})
-            eventually(lambda: "reason" not in send(url, f"/{new}/_search").status)
+            eventually(lambda: send(url, f"/{new}/_search").is_ranked)
 
         body = {**SORTED, "size": 10, "pit": point_in_time(client, alias)}
         assert walk(url, "/_search", body, by_sort, move) == [f"p{n:04}" for n in range(150)]

@@ -52,7 +52,7 @@ def test_a_fusion_is_widened_only_to_its_own_window(options, size, sent_for):
     body = {"retriever": {"rrf": {"retrievers": parts, **options}}}
     sent, answer = sent_for(body)
     assert sent == {**body, "size": size}
-    assert (answer.status, answer.json["ext"]["evenrank"]["window"]) == ("fair", size)
+    assert (answer.is_ranked, answer.json["ext"]["evenrank"]["window"]) == (True, size)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_model_runs_once_and_finds_the_callers_own_matches(query, size, sent_f
     """Elasticsearch looks for max(size, 10) neighbours in a dense field."""
     sent, answer = sent_for({"query": query, "size": 5, **HIGHLIGHTED})
     assert sent == {"query": query, "size": size, **HIGHLIGHTED}
-    assert ("reason" in answer.status, len(answer.hits)) == (False, 5)
+    assert (answer.is_ranked, len(answer.hits)) == (True, 5)
 
 
 def test_a_page_past_the_neighbours_is_the_engines_own(sent_for):

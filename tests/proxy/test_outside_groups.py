@@ -122,6 +122,8 @@ def test_what_outside_groups_cannot_do_is_refused_at_the_start(
 @pytest.mark.parametrize("shares", ["matches", {"new": 0.1, "old": 0.9}])
 def test_new_listings_below_the_window_get_their_share(engine_url, shop, shares):
     index = {"group": "age", "derived": {"age": AGE}, "window": 40, "shares": shares}
+    if shares == "matches":  # or so small a group is evened only over many searches
+        index["constraint"] = "demographic_parity"
     with proxy_for(engine_url, {shop: index}) as proxy:
         assert share(proxy, shop, lambda n: n >= 0.9 * COUNT) == pytest.approx(0.1, abs=0.03)
 
@@ -144,7 +146,7 @@ def test_every_worker_takes_new_groups_and_keeps_them_if_the_next_are_bad(
     ]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE) as process:
         try:
-            started = next(event for event in map(json.loads, process.stderr) if "url" in event)
+            started = json.loads(next(line for line in process.stderr if b'"url"' in line))
 
             def owners_of_the_best():
                 body = {**LAMPS, "ext": {"evenrank": {"explain": True}}}

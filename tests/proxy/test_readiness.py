@@ -37,6 +37,17 @@ def test_elasticsearchs_runtime_field_serves_as_the_group(engine, engine_url, lo
     assert pages[0][0] == "fair"
 
 
+@pytest.mark.parametrize("one_lacks_it", [False, True])
+def test_a_copy_of_the_id_is_found_and_spares_the_stored_documents(one_lacks_it, shim, load):
+    documents = [job | {"sku": job["_id"]} for job in generated_jobs()]
+    index = load(documents + [{"gender": "group-f"}] * one_lacks_it, MAPPING, shards=2)
+    with proxy_for(shim.url, {index: BY_GENDER}) as url:
+        shim.seen.clear()
+        assert send(url, f"/{index}/_search", BODY).is_ranked
+    [window] = [request for request in shim.seen if request.is_window]
+    assert (b'"_none_"' not in window.body, shim.way()) == (one_lacks_it, "by id")
+
+
 def test_other_traffic_goes_on_when_the_only_index_is_deleted(
     client, shim, load, jobs, monkeypatch
 ):

@@ -47,7 +47,7 @@ def test_a_filtered_alias_stays_filtered(client, proxy, jobs, new_index_name):
     for path, body in (("_search", {"size": 200}), ("_msearch", ndjson({}, {"size": 200}))):
         answer = send(proxy, f"/{alias}/{path}", body)
         hits = answer.json.get("responses", [answer.json])[0]["hits"]["hits"]
-        assert "reason" not in answer.status
+        assert answer.is_ranked
         assert {hit["_source"]["city"] for hit in hits} == {"north"}
 
 
@@ -149,7 +149,7 @@ def test_elasticsearchs_client_works(shim, jobs, modelled):
 
     shim.before = as_elasticsearch
     shim.headers = {"X-Elastic-Product": "Elasticsearch", "Content-Type": media_type}
-    with proxy_for(shim.url, {jobs: modelled}) as url:
+    with proxy_for(shim.url, {jobs: modelled | {"constraint": "demographic_parity"}}) as url:
         for body in ({"query": shapes.Q}, {"q": "python"}):
             found = elasticsearch.Elasticsearch(url, http_compress=True).search(index=jobs, **body)
             assert found.meta.headers["Content-Type"] == media_type

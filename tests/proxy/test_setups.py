@@ -155,11 +155,11 @@ def check(setup, name, engine_url, shim, proxy, target):
 
     start = int((body or {}).get("from", 0))
     if not ours.hits or start >= 40:
-        assert ours.status == "skipped; reason=beyond_window" or "reason" not in ours.status
+        assert ours.status == "skipped; reason=beyond_window" or ours.is_ranked
     elif way == "the engine's":
         assert ours.status == "skipped; reason=stored_fields"
     else:
-        assert "reason" not in ours.status
+        assert ours.is_ranked
         assert way in expected_ways(setup, params, body)
     return way
 

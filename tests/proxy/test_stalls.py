@@ -1,9 +1,13 @@
 """Requests that once held up a worker, or made it grow. benchmarks/bench_strain.py times them."""
 
-import pytest
+from fnmatch import fnmatchcase
 
-from reranker.proxy.protocol import clauses
-from tests.proxy.support import send
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reranker.proxy.protocol import clauses, wire
+from tests.proxy.support import ndjson, send
 
 
 def test_no_more_query_syntax_is_read_than_one_text_may_hold(monkeypatch):
@@ -42,3 +46,15 @@ def test_the_rerank_endpoint_refuses_what_is_past_its_limits(candidate, rest, me
 def test_a_search_with_too_many_keys_or_filters_is_left_to_the_engine(params, body, proxy, jobs):
     answer = send(proxy, f"/{jobs}/_search?{params}", body)
     assert (answer.status, len(answer.hits)) == ("skipped; reason=too_complex", 10)
+
+
+def test_so_is_a_batch_that_names_more_indices_than_a_url_can(proxy, jobs):
+    named = [jobs, *(f"absent-{number}*" for number in range(500))]
+    answer = send(proxy, "/_msearch", ndjson({"index": named}, {}))
+    assert answer.status == "skipped; reason=too_complex"
+    assert len(answer.json["responses"][0]["hits"]["hits"]) == 10
+
+
+@given(st.text("ab", max_size=6), st.text("ab*", max_size=6))
+def test_patterns_need_no_compiling(name, pattern):
+    assert wire.fits(name, pattern) == fnmatchcase(name, pattern)

@@ -214,7 +214,8 @@ def test_a_large_solve_holds_up_nobody_and_keeps_the_deadline(engine_url, jobs, 
             release.wait(10)
         return order(ranker, gathered, *rest)
 
-    with proxy_for(engine_url, {jobs: BY_GENDER}, server={"deadline": 0.3}) as url:
+    parity = BY_GENDER | {"constraint": "demographic_parity"}
+    with proxy_for(engine_url, {jobs: parity}, server={"deadline": 0.3}) as url:
         monkeypatch.setattr(Ranker, "order", stuck)
         costly = send(url, f"/_evenrank/rerank/{jobs}", {"candidates": candidates})
         cheap = send(url, f"/_evenrank/rerank/{jobs}", {"candidates": candidates[:3]})

@@ -80,7 +80,7 @@ def walk(url, path, body, steps):
         size, by_cursor = steps[turn % len(steps)]
         where = {"search_after": hits[-1]["sort"]} if by_cursor and hits else {"from": len(hits)}
         answer = send(url, path, {**body, **where, "size": size})
-        assert "reason" not in answer.status or answer.status.endswith("beyond_window")
+        assert answer.is_ranked or answer.status.endswith("beyond_window")
         if not answer.hits:
             return hits
         hits += answer.hits
@@ -215,7 +215,7 @@ def test_a_rescore_that_lowers_scores_keeps_its_hits_ahead(explain, engine_url, 
     lowering = {"rescore_query": {"match_all": {"boost": 0.001}}, "score_mode": "multiply"}
     body = {"query": by("points"), "rescore": {"query": lowering}, "explain": explain}
     direct, answer = (send(url, f"/{rated}/_search", body) for url in (engine_url, rated_proxy))
-    assert "reason" not in answer.status
+    assert answer.is_ranked
     assert [hit["_score"] for hit in answer.hits] == [hit["_score"] for hit in direct.hits]
     assert len(set(answer.ids) & set(direct.ids)) >= 7
 
@@ -230,7 +230,7 @@ def test_a_rescore_that_lowers_scores_keeps_its_hits_ahead(explain, engine_url, 
 def test_the_summary_is_that_of_the_callers_own_page(extra, engine_url, rated_proxy, rated):
     body = {"query": by("points"), **extra}
     direct, answer = (send(url, f"/{rated}/_search", body) for url in (engine_url, rated_proxy))
-    assert "reason" not in answer.status
+    assert answer.is_ranked
     assert {**answer.json["hits"], "hits": 0} == {**direct.json["hits"], "hits": 0}
 
 
@@ -252,13 +252,16 @@ def test_a_pinned_score_stays_with_its_hit(engine_url, proxies, shop):
         assert max(hit["_score"] for hit in answer.hits[1:]) <= 200
 
 
-@pytest.mark.parametrize("shares", [{"new": 0.1}, "matches"])
-def test_a_group_below_the_window_gets_its_share(shares, shim, load):
+@pytest.mark.parametrize(
+    "policy",
+    [{"shares": {"new": 0.1}}, {"shares": "matches", "constraint": "demographic_parity"}],
+)
+def test_a_group_below_the_window_gets_its_share(policy, shim, load):
     documents = [
         {"g": "new" if n >= 300 and n % 7 == 0 else "old", "points": 2000 - n} for n in range(1000)
     ]
     index, seen = load(documents, MAPPING, shards=2), Counter()
-    with proxy_for(shim.url, {index: {"group": "g", "shares": shares}}) as url:
+    with proxy_for(shim.url, {index: {"group": "g", **policy}}) as url:
         for seed in sorted(range(100_000), key=seed_point)[500::1000]:  # evenly spaced draws
             answer = send(url, f"/{index}/_search", {"query": by("points"), **ours(f"{seed:016x}")})
             assert answer.status == "fair"

@@ -10,7 +10,7 @@ WORDS = ["lamp", "desk", "sofa", "rug", "vase", "shelf"]
 KEYWORD = {"type": "keyword"}
 MAPPING = {
     "properties": {
-        **dict.fromkeys(("sku", "g", "colour"), KEYWORD),
+        **dict.fromkeys(("sku", "g", "colour", "seller"), KEYWORD),
         **{name: {"type": "integer"} for name in ("number", "price", "sold")},
         "title": {"type": "text"},
         "listed": {"type": "date"},
@@ -25,6 +25,11 @@ POLICIES = {
     "stated": {"shares": {"rare": 0.4}},
     "matches": {"shares": "matches"},
     "traffic": {"scope": "traffic"},
+    "limited": {"max_per_page": 4},
+    "limited-parity": {"constraint": "demographic_parity", "max_per_page": 4},
+    "sellers": {"group": "seller"},
+    "marketplace": {"group": "seller", "scope": "traffic", "max_per_page": 2, "max_cost": 0.1},
+    "two-attributes": {"group": ["g", "colour"]},
 }
 SORTS = [
     [],
@@ -53,6 +58,7 @@ def listing(rng, number, prefix="p"):
         "sku": f"{prefix}{number:04}",
         "number": number,
         "g": group,
+        "seller": f"seller-{int(40 * rng.random() ** 3)}",
         "title": " ".join(rng.choices(WORDS, k=3) + ["x"] * (rng.randrange(3) + 3 * is_rare)),
         "colour": rng.choice(["red", "green", "grey"]),
         "price": rng.randrange(1000),
@@ -177,5 +183,5 @@ def generated_walk(rng, count, may_write):
             body["query"] = {"function_score": {"query": body["query"], **boost}}
     if writes == "last":  # they are among the matches, and so would change those shares
         body["sort"], is_backward = rng.choice([SORTS[1], SORTS[5]]), False
-        policy = rng.choice(["default", "parity", "traffic"])
+        policy = rng.choice([name for name in ("default", *POLICIES) if name != "matches"])
     return Walk(body, sizes, pagings, is_backward, policy, writes)

@@ -19,10 +19,12 @@ from reranker.proxy.indices.concrete import resolve
 from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.indices.inspection import Layout, assumed_layout, inspect
 from reranker.proxy.protocol.outcomes import Skipped
+from reranker.proxy.protocol.wire import fits
 
 log = logging.getLogger(__name__)
 
 MAX_TARGETS = 4096
+LONGEST_TARGET = 4096  # characters; the engines take no longer a URL, and we search by URL
 LOOKUP_SECONDS = 0.25
 
 
@@ -99,6 +101,8 @@ class Catalog:
     async def reached_by(self, target: str) -> FairIndex:
         if target in self.indices:
             return self.indices[target]
+        if len(target) > LONGEST_TARGET:
+            raise Skipped("too_complex")
         reached = self._targets.get(target)
         if reached is None:
             if not self._reached(target) and self.is_ready:  # it may be a new alias
@@ -118,7 +122,7 @@ class Catalog:
             matched = {part} & self.indices.keys() or {
                 name
                 for name, names in self._names.items()
-                if any(fnmatchcase(known, pattern.removeprefix("-")) for known in names)
+                if any(fits(known, pattern.removeprefix("-")) for known in names)
             }
             reached = reached - matched if part.startswith("-") else reached | matched
         return list(reached)

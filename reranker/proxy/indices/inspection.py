@@ -5,7 +5,7 @@ The result is a `Layout`: how to read the index's groups, and the quickest safe 
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +21,7 @@ from reranker.core.groups import check_protected
 from reranker.engine.counts import count_groups
 from reranker.engine.groups import GroupCounts, names_in
 from reranker.engine.hits import Hit, WindowReader, shard_failure
+from reranker.engine.keys import find_copy_of_id
 from reranker.engine.schema import Schema, engine_version, read_schema
 from reranker.fairness import FairExposure
 from reranker.fairness.solver.rates import MAX_GROUPS_IN_A_SEARCH
@@ -35,8 +36,6 @@ MAX_TAGGED_SHARDS = 32  # finding a routing for each takes a few searches
 # shard and a field's value, so over a field that is the same in every document it tags the shard.
 _TAG_NAME = "evenrank-shard"
 _TAG = {"function_score": {"_name": _TAG_NAME, "random_score": {"seed": 1, "field": "_index"}}}
-
-Ask = Callable[[dict[str, Any], dict[str, str]], dict[str, Any]]  # a body and its parameters
 
 
 @dataclass(frozen=True)
@@ -113,14 +112,6 @@ def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) 
     """Raises `EvenrankError` if the index does not fit its settings."""
     schema, engine = read_schema(client, index.name), engine_version(client)
     layout = Layout(_readers(index, schema), indices, engine)
-    no_pipeline = {"search_pipeline": "_none"} if layout.has_pipeline else {}
-
-    def ask(body: dict[str, Any], params: dict[str, str]) -> dict[str, Any]:
-        found: dict[str, Any] = client.search(
-            index=index.name, body=body, params=params | no_pipeline
-        )
-        return found
-
     for name, ranker in index.rankers.items():
         reader = layout.readers[name]
         _check_model(ranker, engine)
@@ -131,12 +122,14 @@ def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) 
         doing = f"fetch a window of {ranker.settings.window} hits with its groups and features"
         with explained(client, doing):
             search = {"size": ranker.settings.window, "track_total_hits": False}
-            response = ask(reader.request(search, "test"), reader.params)
+            response = schema.search(client, reader.request(search, "test"), **reader.params)
         if failure := shard_failure(response):
             raise EvenrankError(f"Cannot {doing}: {failure}")
         counts = count_groups(client, reader)
         with explained(client, "search by the groups"):
-            masked = {a for a in counts if _is_masked(ask, reader, a, counts[a], _hits(response))}
+            masked = {
+                a for a in counts if _is_masked(client, reader, a, counts[a], _hits(response))
+            }
         _check_groups(ranker, reader, counts, _hits(response), bool(masked))
         ranker.note_groups({name: len(count.documents) for name, count in counts.items()})
         layout.blank_attributes |= {name for name, c in counts.items() if not c.documents}
@@ -144,15 +137,15 @@ def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) 
             layout.real_groups[attribute].update(counts[attribute].documents)
 
     with explained(client, "read the key"):
-        layout.has_sequence_numbers = _has_sequence_numbers(ask)
-        layout.key = _key(ask, index, schema)
+        layout.has_sequence_numbers = _has_sequence_numbers(client, schema)
+        layout.key = _key(client, schema, index.settings.key)
     # Within one shard, the sequence number names one version of one document.
     is_opensearch = bool(engine and engine.startswith("opensearch"))
     if layout.key is None and response["_shards"]["total"] == 1 and is_opensearch:
         layout.key = Key(SEQ_NO)
     if layout.key and layout.key.is_id and len(indices) == 1:
         with suppress(TransportError):  # pages are then searched for, which is only slower
-            _find_shards(client, layout, no_pipeline)
+            _find_shards(client, layout, schema.no_pipeline)
     return layout
 
 
@@ -187,12 +180,12 @@ def _drops_bm25_factor(engine: str) -> bool:
 
 
 def _is_masked(
-    ask: Ask, reader: WindowReader, attribute: str, counts: GroupCounts, sample: list[Hit]
+    client: OpenSearch, reader: WindowReader, attribute: str, counts: GroupCounts, sample: list[Hit]
 ) -> bool:
     query = finding_a_group(reader, attribute, sample)
     if query is None:
         return counts.look_masked
-    return not _hits(ask({"query": query, "size": 1, "_source": False}, {}))
+    return not _hits(reader.schema.search(client, {"query": query, "size": 1, "_source": False}))
 
 
 def _check_groups(
@@ -231,24 +224,29 @@ def _check_groups(
             )
 
 
-def _has_sequence_numbers(ask: Ask) -> bool:
+def _has_sequence_numbers(client: OpenSearch, schema: Schema) -> bool:
+    body = {"_source": False, "seq_no_primary_term": True}
     try:
-        return not shard_failure(ask({"_source": False, "seq_no_primary_term": True}, {}))
+        return not shard_failure(schema.search(client, body))
     except RequestError:
         return False
 
 
-def _key(ask: Ask, index: FairIndex, schema: Schema) -> Key | None:
-    named = index.settings.key
-    if not named:
-        return Key(schema.id_field, is_id=True) if schema.id_field else None
-    location = schema.locate(named, "the key")
-    if location.in_source:
-        raise EvenrankError(f"The key {named!r} has no doc values. Name a keyword or a number.")
-    sample = _hits(ask({"size": 100, "_source": False, "docvalue_fields": [location.path]}, {}))
-    # If it only seems to copy `_id`, the page's checks fail and `_id` is read.
-    copies = [tuple(map(str, hit.fields.get(location.path, ()))) == (hit.id,) for hit in sample]
-    return Key(location.path, is_id=bool(copies) and all(copies))
+def _key(client: OpenSearch, schema: Schema, named: str | None) -> Key | None:
+    """If it only seems to copy `_id`, the page's checks fail and `_id` is read."""
+    if named:
+        location = schema.locate(named, "the key")
+        if location.in_source:
+            raise EvenrankError(f"The key {named!r} has no doc values. Name a keyword or a number.")
+        return Key(location.path, is_id=bool(find_copy_of_id(client, schema, [location.path])))
+    if schema.id_field:
+        return Key(schema.id_field, is_id=True)
+    with suppress(TransportError):  # nobody asked for it
+        if copy := find_copy_of_id(client, schema):
+            # A window in which one hit lacks it would be asked for twice.
+            lacking = {"query": {"bool": {"must_not": {"exists": {"field": copy}}}}, "size": 1}
+            return None if _hits(schema.search(client, lacking)) else Key(copy, is_id=True)
+    return None
 
 
 def _find_shards(client: OpenSearch, layout: Layout, no_pipeline: dict[str, str]) -> None:

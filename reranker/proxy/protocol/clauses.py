@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
 from operator import itemgetter
 from typing import Any
 
 import msgspec
 
 from reranker.features import CLAUSES_WITH_FIELD_LIST, MATCH_CLAUSES
+from reranker.proxy.protocol.wire import fits
 
 LONGEST_TEXT = 10_000  # characters of a query that features and the log get
 
@@ -123,7 +123,7 @@ def semantic_fields_in(query: object, mapped: Mapping[str, bool]) -> dict[str, b
         elif kind == "multi_match" and isinstance(fields := clause.get("fields"), list | str):
             patterns += [fields] if isinstance(fields, str) else map(str, fields)
     for name, is_dense in mapped.items():
-        if any(fnmatchcase(name, pattern.partition("^")[0]) for pattern in patterns):
+        if any(fits(name, pattern.partition("^")[0]) for pattern in patterns):
             found[name] = is_dense
     return found
 

@@ -13,7 +13,7 @@ from reranker.proxy.protocol.clauses import is_plain
 from reranker.proxy.protocol.outcomes import Skipped
 from reranker.proxy.protocol.sorts import Sort, SortKey, relevance_order, sort_keys
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.protocol.wire import is_on, whole_number, write_object
+from reranker.proxy.protocol.wire import is_on, whole_number, without, write_object
 
 DEFAULT_RESCORE_WINDOW = DEFAULT_RANK_WINDOW = 10
 # What each hit shows, as opposed to which hits there are.
@@ -50,7 +50,6 @@ _PLAIN_AGGREGATIONS = frozenset(
     | {"geo_distance", "geo_bounds", "geo_centroid", "geohash_grid", "geotile_grid", "meta"}
 )
 _PLAIN_SUGGESTERS = frozenset({"text", "term", "phrase"})
-_OURS_TO_APPLY = ("from", "size", "search_after", "sort")
 _Q_OPTIONS = {
     "df": "default_field",
     "analyzer": "analyzer",
@@ -148,9 +147,8 @@ class Search:
 def normalise(visit: Visit, fair_sorts: Collection[str]) -> Search:
     """Read a search as the engine would. Raises `Skipped` if it is not one page of top hits."""
     sent = visit.plain_body
-    not_passed_on = ("from", "size", "sort", "filter_path", "pretty")
-    params = {name: value for name, value in visit.params.items() if name not in not_passed_on}
-    body = {name: value for name, value in sent.items() if name not in _OURS_TO_APPLY}
+    params = without(visit.params, ("from", "size", "sort", "filter_path", "pretty"))
+    body = without(sent, ("from", "size", "sort", "search_after"))
     for name in ("scroll", "slice"):
         if name in params or name in body:
             raise Skipped(name)

@@ -13,7 +13,7 @@ from indexer.errors import did_you_mean
 from reranker.config import MAX_WINDOW
 from reranker.proxy.protocol.clauses import LONGEST_TEXT, asked_text, words_of
 from reranker.proxy.protocol.outcomes import Refused
-from reranker.proxy.protocol.wire import as_float, whole_number
+from reranker.proxy.protocol.wire import as_float, whole_number, without
 
 # What chooses the hits, in the body and in the URL.
 _SELECTING_KEYS = frozenset(
@@ -84,7 +84,7 @@ class Visit:
         if body.get("filter"):
             must = {"must": body["query"]} if "query" in body else {}
             body["query"] = {"bool": {**must, "filter": body["filter"]}}
-        return {key: body[key] for key in body if key not in ("retriever", "filter", "_name")}
+        return without(body, ("retriever", "filter", "_name"))
 
     @cached_property
     def selection(self) -> dict[str, Any]:
@@ -126,8 +126,8 @@ class Visit:
             return replace(self, query_id=query_id_for(self.ubi)) if logged else self
         _check_options(ext.get("evenrank"))
         options, ubi = _convert(ext, "evenrank", Options), _convert(ext, "ubi", Ubi)
-        body = {name: value for name, value in self.body.items() if name != "ext"}
-        if theirs := {name: value for name, value in ext.items() if name not in _OURS}:
+        body = without(self.body, ("ext",))
+        if theirs := without(ext, _OURS):
             body["ext"] = theirs
         return replace(
             self,

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from typing import Any, NamedTuple
 from urllib.parse import unquote, unquote_plus
 
@@ -71,6 +72,23 @@ def write_object(value: object, *, sort_keys: bool = False) -> bytes:
         return msgspec.json.encode(value, order="sorted" if sort_keys else None)
     except UnicodeError:  # half of a surrogate pair, which the engine accepts if it is escaped
         return json.dumps(value, default=as_float, sort_keys=sort_keys).encode()
+
+
+def without(request: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in request.items() if name not in names}
+
+
+def fits(name: str, pattern: str) -> bool:
+    """Only `*` is special, as in the engine. Compiling a caller's many patterns would be slow."""
+    first, *rest = pattern.split("*")
+    if not (rest and name.startswith(first)):
+        return name == pattern
+    name = name.removeprefix(first)
+    for piece in filter(None, rest[:-1]):
+        _, is_found, name = name.partition(piece)
+        if not is_found:
+            return False
+    return name.endswith(rest[-1])
 
 
 def as_float(decimal: Raw) -> float:

@@ -16,7 +16,7 @@ from reranker.proxy.protocol.body import SMALL_BYTES, check_size, off_loop, text
 from reranker.proxy.protocol.outcomes import Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.routes.searching import index_of, start, text_without, without_extension
-from reranker.proxy.routes.single import is_of_concern, unpack, visit_of
+from reranker.proxy.routes.single import is_of_concern, text_of_concern, unpack, visit_of
 from reranker.proxy.search.run import Run
 from reranker.proxy.service import Service
 
@@ -92,11 +92,7 @@ async def read_batch(
 
 async def without_our_keys(request: web.BaseRequest, sent: bytes, limit: int) -> bytes | None:
     """A batch that passes through, less what the engine would reject. None if it has no such."""
-    try:
-        text = await text_start(request, sent, limit)
-    except Skipped:
-        return None
-    if max(len(sent), len(text)) > limit or not await is_of_concern(text):
+    if not (text := await text_of_concern(request, sent, limit)):
         return None
 
     def stripped() -> bytes:
@@ -151,7 +147,7 @@ async def _as_run(service: Service, batch: Visit, item: Item) -> Run:
     header = await off_loop(size, wire.parse_object, item.header)
     if not header.pop("index", None):
         header.pop("indices", None)
-    params = {k: v for k, v in batch.params.items() if k not in _ONLY_FOR_THE_BATCH}
+    params = wire.without(batch.params, _ONLY_FOR_THE_BATCH)
     params |= {name: _text(value) for name, value in header.items()}
     body = await off_loop(size, wire.parse_object, item.body)
     headers = _as_json(batch.headers)

@@ -1,10 +1,11 @@
 """Apply `filter_path` to a response that we assembled, as the engine would have."""
 
 import re
-from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
+
+from reranker.proxy.protocol.wire import fits
 
 MAX_FILTERS = 100
 
@@ -51,7 +52,6 @@ def _step(paths: Paths, key: str) -> Paths:
         if path[0] == "**":
             onward.add(path)
             path = path[1:] or path
-        only_stars = re.sub(r"[?\[]", r"[\g<0>]", path[0])  # `?` and `[` stand for themselves
-        if fnmatchcase(key, only_stars):
+        if fits(key, path[0]):
             onward.add(path[1:])
     return onward

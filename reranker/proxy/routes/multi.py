@@ -142,8 +142,7 @@ class _MultiAnswer:
         rest = [item for item, outcome in tried if not isinstance(outcome, Page)]
         theirs, started = [], time.perf_counter()
         if rest:
-            params = {k: v for k, v in self._batch.params.items() if k not in LAYOUT}
-            body = await self._ask_engine(rest, params)
+            body = await self._ask_engine(rest, wire.without(self._batch.params, LAYOUT))
             try:
                 theirs = msgspec.json.decode(body, type=_Responses).responses
             except UNREADABLE:  # a document with comments in it, so the engine must lay them out

@@ -13,7 +13,7 @@ from reranker.proxy.indices.fair_index import FairIndex
 from reranker.proxy.protocol.body import off_loop
 from reranker.proxy.protocol.outcomes import NotReranked, Refused, Skipped
 from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.protocol.wire import parse_object, write_object
+from reranker.proxy.protocol.wire import parse_object, without, write_object
 from reranker.proxy.routes.responses import with_extensions
 from reranker.proxy.search.answers import ONE_LEVEL, shown_ids
 from reranker.proxy.search.path import OwnPage, fall_back
@@ -80,7 +80,7 @@ def engines_answer(run: Run, outcome: NotReranked, reply: Reply, seconds: float)
 def without_extension(body: dict[str, Any], *names: str) -> bytes:
     """The text of a search, less keys of `ext` that the engine would reject."""
     if isinstance(body.get("ext"), dict):
-        body = {**body, "ext": {k: v for k, v in body["ext"].items() if k not in names}}
+        body = {**body, "ext": without(body["ext"], names)}
     return write_object(body)
 
 

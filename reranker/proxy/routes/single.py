@@ -56,7 +56,7 @@ async def search(
         sent = await read_body(request, limit)
     except Skipped as skipped:
         sent = await read_start(request, limit)
-        if not await _concerns_us(request, sent, limit):
+        if not await text_of_concern(request, sent, limit):
             return await relay(service.upstream, request, body=sent, status=skipped.header)
     try:
         text = await text_start(request, sent, limit)
@@ -127,13 +127,13 @@ async def _respond_as_engine(
     )
 
 
-async def _concerns_us(request: web.BaseRequest, sent: bytes, limit: int) -> bool:
-    """Whether a search that names no configured index may hold a point in time, or keys of ours."""
-    try:
+async def text_of_concern(request: web.BaseRequest, sent: bytes, limit: int) -> bytes | None:
+    """The text of a body that would pass through, if it may hold a point in time or our keys."""
+    with suppress(Skipped):
         text = await text_start(request, sent, limit)
-    except Skipped:
-        return False
-    return max(len(sent), len(text)) <= limit and await is_of_concern(text)
+        if max(len(sent), len(text)) <= limit and await is_of_concern(text):
+            return text
+    return None
 
 
 async def is_of_concern(text: bytes) -> bool:

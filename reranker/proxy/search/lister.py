@@ -8,6 +8,7 @@ from typing import Any
 
 from reranker.proxy.indices.inspection import SEQ_NO, Key, shard_tag, tagged
 from reranker.proxy.protocol.search import DISPLAY, SUMMARIES
+from reranker.proxy.protocol.wire import without
 from reranker.proxy.search import matches
 from reranker.proxy.search.answers import LISTED_HITS, Answer, Listed
 from reranker.proxy.search.in_cluster import InCluster
@@ -23,16 +24,16 @@ class StaleWindow(Exception):
 class Lister:
     """Lists the hits of one search.
 
-    With a `key`, each hit's `id` is its key. If shards must be told apart, each hit also gets a
-    `routing` that leads to its own.
+    With a `key`, each hit's `id` is its key, since reading `_id` takes decompressing the document.
+    For a page that will be got `by_id`, each hit also gets a `routing` that leads to its shard.
     """
 
-    def __init__(self, source: InCluster, key: Key | None, by_shard: bool) -> None:
+    def __init__(self, source: InCluster, key: Key | None, by_id: bool) -> None:
         self.source, self.key = source, key
-        self._shard_tags = by_shard and key is not None and bool(source.layout.routing_by_tag)
+        self._shard_tags = by_id and key is not None and bool(source.layout.routing_by_tag)
         search = source.search
-        self._params = _without(search.params, DISPLAY)
-        self.body = _without(search.body, DISPLAY)
+        self._params = without(search.params, DISPLAY)
+        self.body = without(search.body, DISPLAY)
         if b"inner_hits" in search.reveals:
             self.body = _without_inner_hits(self.body)
         if search.collapse_field:
@@ -66,32 +67,40 @@ class Lister:
     async def chosen(self, changes: dict[str, Any], **params: str) -> list[Listed]:
         """Hits of the same search in another order or choice. None in `changes` removes a key."""
         unwanted = SUMMARIES | {"track_total_hits"}
-        body = _without(self.body, unwanted) | changes | {"track_total_hits": False}
+        body = without(self.body, unwanted) | changes | {"track_total_hits": False}
         kept = {name: value for name, value in body.items() if value is not None}
-        return (await self.ask(params | _without(self._params, unwanted), kept)).hits
+        return (await self.ask(params | without(self._params, unwanted), kept)).hits
 
     def _bare(self) -> tuple[dict[str, str], dict[str, Any]]:
         """The search without its summaries."""
-        body = _without(self.body, SUMMARIES)
+        body = without(self.body, SUMMARIES)
         if self.source.search.has_aggregations or self.source.counts_matches:
             body |= _CHEAPEST_AGGREGATION
-        return _without(self._params, SUMMARIES), body
+        return without(self._params, SUMMARIES), body
 
-    async def ask(self, params: dict[str, str], body: dict[str, Any]) -> Answer[Listed]:
+    async def ask(
+        self, params: dict[str, str], body: dict[str, Any], versions: bool = True
+    ) -> Answer[Listed]:
         """Send a search with what we read of its hits in place of what it displays."""
         source, reader, key = self.source, self.source.reader, self.key
         body = reader.request(body, source.visit.text if reader.params else "")
-        body["seq_no_primary_term"] = True
+        if versions:
+            body["seq_no_primary_term"] = True
         params = params | reader.params
         if self._shard_tags:
             params, body = tagged(params, body)
         if source.id_field:
             body["_source"] = [*reader.source_paths, source.id_field]
-        answer = await source.ask(params, by_key(body, key), LISTED_HITS)
+        if key:
+            body["stored_fields"] = "_none_"
+            if key.field not in (SEQ_NO, *reader.doc_values):
+                body["docvalue_fields"] = [*reader.doc_values, key.field]
+        answer = await source.ask(params, body, LISTED_HITS)
         if self._shard_tags:
             for hit in answer.hits:
                 hit.routing = source.layout.routing_by_tag.get(shard_tag(hit))
-        named_by_key(answer, key)
+        if key:
+            _name_by_key(answer, key)
         return answer
 
 
@@ -100,51 +109,18 @@ def usable_key(source: InCluster) -> Key | None:
     key = source.layout.key
     if key is None or source.reader.source_paths or source.id_field:
         return None
-    if key.field == SEQ_NO and source.layout.routing_by_tag and not _may_ask_each_shard(source):
-        return None
     needs_ids = source.pins or source.reader.needs_ids or source.reports_ids
     return key if key.is_id or not needs_ids else None
 
 
-def _may_ask_each_shard(source: InCluster) -> bool:
-    """Whether a hit shows the same when its shard is searched alone."""
-    search = source.search
-    return (
-        source.visit.target == source.run.index.name
-        and "collapse" not in search.body
-        and "search_type" not in search.params
-    )
-
-
-def by_key(body: dict[str, Any], key: Key | None) -> dict[str, Any]:
-    """The same request for a key in place of `_id`, which takes decompressing each document."""
-    if key is None:
-        return body
-    fields = body["docvalue_fields"]
-    has_key = key.field == SEQ_NO or key.field in fields
-    return body | {
-        "stored_fields": "_none_",
-        "docvalue_fields": fields if has_key else [*fields, key.field],
-    }
-
-
-def named_by_key(answer: Answer[Listed], key: Key | None) -> list[Listed]:
-    """Give each hit its key as its `id`."""
-    if key is None:
-        return answer.hits
-    is_ambiguous = key.field == SEQ_NO and answer.parsed.shards.total > 1
-    if is_ambiguous and not all(hit.routing for hit in answer.hits):
+def _name_by_key(answer: Answer[Listed], key: Key) -> None:
+    if key.field == SEQ_NO and answer.parsed.shards.total > 1:  # each shard counts its own
         raise StaleWindow
     try:
         for hit in answer.hits:
             hit.id = str(hit.seq_no if key.field == SEQ_NO else hit.fields[key.field][0])
     except KeyError:
         raise StaleWindow from None
-    return answer.hits
-
-
-def _without(request: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
-    return {name: value for name, value in request.items() if name not in names}
 
 
 def _without_inner_hits(node: Any, parent: str = "") -> Any:

@@ -4,7 +4,6 @@ These requests carry none of our groups or features, so none can reach the calle
 must be the very documents that the caller's own search found, and each way below proves that.
 """
 
-import asyncio
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from reranker.proxy.cluster.upstream import address
 from reranker.proxy.indices.inspection import SEQ_NO, Key
 from reranker.proxy.protocol.outcomes import Skipped
 from reranker.proxy.protocol.search import DISPLAY, SUMMARIES, Search, both
+from reranker.proxy.protocol.wire import without
 from reranker.proxy.search.answers import PAGE_HITS, Listed, PageHit, Parsed
 from reranker.proxy.search.in_cluster import InCluster, with_these_ids
 from reranker.proxy.search.lister import StaleWindow
@@ -109,24 +109,8 @@ async def search_page(
 
     Raises `StaleWindow` if one is gone, or if the key leads to two documents.
     """
-    if not (key and key.field == SEQ_NO and wanted[0].routing):
-        return await _search_for(source, key, wanted, {})
-    # Each shard counts its own sequence numbers, so each is asked for its own hits.
-    by_shard: dict[str, list[Listed]] = {}
-    for hit in wanted:
-        by_shard.setdefault(str(hit.routing), []).append(hit)
-    searches = (_search_for(source, key, hits, {"routing": to}) for to, hits in by_shard.items())
-    found = dict(zip(by_shard, map(iter, await asyncio.gather(*searches)), strict=True))
-    return [next(found[str(hit.routing)]) for hit in wanted]
-
-
-async def _search_for(
-    source: InCluster, key: Key | None, wanted: Sequence[Listed], routing: dict[str, str]
-) -> list[PageHit]:
     search = source.search
-    params = {name: value for name, value in search.params.items() if name not in _NOT_FOR_A_PAGE}
-    params |= routing
-    body = {name: value for name, value in search.body.items() if name not in _NOT_FOR_A_PAGE}
+    params, body = without(search.params, _NOT_FOR_A_PAGE), without(search.body, _NOT_FOR_A_PAGE)
     hidden = _reveal_identity(params, body)
     _restrict(search, body, key, wanted)
     # A key may repeat, and the count shows whether it led to more documents than we want.

@@ -65,7 +65,7 @@ async def _as_on_first_page(
     told = await source.run.service.ledgers.first_told(f"tie {source.name_in_books(window)}", marks)
     if told == marks:
         return sample
-    wider = await _sample(lister, window, first, min(2 * len(window), MAX_WINDOW))
+    wider = await _sample(lister, window, first, 2 * len(window))
     by_mark = {_mark(hit): hit for hit in wider + sample}
     starts = range(0, len(marks), MARK_BYTES)
     kept = [by_mark.pop(told[at : at + MARK_BYTES], None) for at in starts]
@@ -99,7 +99,7 @@ async def _sample(lister: Lister, window: list[Listed], first: int, size: int) -
         "query": {"function_score": shuffled},
         "sort": [*sort.keys[:kept], SCORE, *tie_breakers],
         "min_score": None,
-        "size": size + len(source.pins),
+        "size": min(size + len(source.pins), MAX_WINDOW),
     }
 
     def as_listed(hit: Listed) -> Listed:

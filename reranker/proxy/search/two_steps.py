@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from reranker.core.candidates import Candidates
 from reranker.impressions import Matches
-from reranker.proxy.indices.inspection import SEQ_NO
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.protocol.outcomes import Degraded
 from reranker.proxy.protocol.search import DISPLAY, SUMMARIES
+from reranker.proxy.protocol.wire import without
 from reranker.proxy.search import matches
 from reranker.proxy.search.answers import LISTED_HITS, PAGE_HITS, Answer, Listed, shown_ids
 from reranker.proxy.search.in_cluster import InCluster
@@ -61,8 +61,7 @@ async def engines_window(source: InCluster) -> tuple[Candidates, Matches | None]
 async def count_matches(source: InCluster) -> Matches:
     """For the log: a search of its own, with the caller's query and filters."""
     search = source.search
-    params = {name: value for name, value in search.params.items() if name not in _NOT_FOR_A_COUNT}
-    body = {name: value for name, value in search.body.items() if name not in _NOT_FOR_A_COUNT}
+    params, body = without(search.params, _NOT_FOR_A_COUNT), without(search.body, _NOT_FOR_A_COUNT)
     body = matches.with_counts(body, source.reader, intersect=False)
     answer = await source.ask(params, body | {"size": 0, "track_total_hits": False}, LISTED_HITS)
     return matches.matches_in(answer.reply.body, source.reader)
@@ -72,9 +71,8 @@ async def _by_any_key(source: InCluster, work: Callable[[Lister], Awaitable[Resu
     """The cheap key comes first, and then `_id`, which always exists."""
     cheap = usable_key(source)
     for key in [*filter(None, [cheap]), *[None] * ATTEMPTS_BY_ID]:
-        by_shard = key is not None and (key.field == SEQ_NO or can_look_up(source, key))
         with suppress(StaleWindow):
-            return await work(Lister(source, key, by_shard))
+            return await work(Lister(source, key, can_look_up(source, key)))
     raise Degraded("index_changing")
 
 

@@ -1,8 +1,8 @@
 """Choose the way to a search's fair page, or say why it keeps the engine's order."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from traceback import format_exception
 
 from indexer.errors import EvenrankError
@@ -77,15 +77,9 @@ def check_policy_ranks(run: Run) -> None:
 @asynccontextmanager
 async def guarded(run: Run) -> AsyncIterator[None]:
     """Keep to the deadline, and turn every fault into `Degraded`: fairness never stops search."""
-    with _faults_degrade():
+    try:
         async with asyncio.timeout(run.server.deadline):
             yield
-
-
-@contextmanager
-def _faults_degrade() -> Iterator[None]:
-    try:
-        yield
     except NotReranked:
         raise
     except Refused as refusal:

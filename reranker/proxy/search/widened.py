@@ -23,7 +23,6 @@ from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.search import rank_window
 from reranker.proxy.search import matches
 from reranker.proxy.search.answers import (
-    LISTED_HITS,
     PAGE_HITS,
     Answer,
     Listed,
@@ -33,7 +32,7 @@ from reranker.proxy.search.answers import (
 )
 from reranker.proxy.search.in_cluster import InCluster, with_these_ids
 from reranker.proxy.search.lineup import Lineup
-from reranker.proxy.search.lister import Lister, StaleWindow, by_key, named_by_key, usable_key
+from reranker.proxy.search.lister import Lister, StaleWindow, usable_key
 from reranker.proxy.search.page import can_look_up, look_up
 from reranker.proxy.search.paging import SAFE_PARTS, FairList, as_page, needs_own_summary, page_of
 from reranker.proxy.search.run import Page
@@ -82,7 +81,7 @@ def _bare_lister(source: InCluster) -> Lister | None:
         and search.start + search.size <= _widest(source)
         and search.can_leave_out_display(our_fields)
     )
-    return Lister(source, key, by_shard=True) if is_bare else None
+    return Lister(source, key, by_id=True) if is_bare else None
 
 
 async def _page_by_id(lister: Lister) -> Page:
@@ -214,19 +213,14 @@ async def _described(source: InCluster, placed: list[_Placed]) -> list[Listed]:
         return []
     if not all(hit.id for hit in placed):
         raise Skipped("stored_fields")
-    reader = source.reader
-    search = source.own_body({"query": with_these_ids(placed), "size": len(placed)})
-    body = reader.request(search, source.visit.text if reader.params else "")
-    if placed[0].seq_no >= 0:
-        body["seq_no_primary_term"] = True
-    if source.id_field:
-        body["_source"] = [*reader.source_paths, source.id_field]
+    body = source.own_body({"query": with_these_ids(placed), "size": len(placed)})
     # Only stored fields hold a routing, and reading them is slow.
     key = None if any(hit.routing for hit in placed) else _copy_of_id(source)
     for named_by in dict.fromkeys([key, None]):
         with suppress(StaleWindow, KeyError):
-            answer = await source.ask(source.own_params(), by_key(body, named_by), LISTED_HITS)
-            found = {hit.identity: hit for hit in named_by_key(answer, named_by)}
+            lister = Lister(source, named_by, by_id=False)
+            answer = await lister.ask(source.own_params(), body, versions=placed[0].seq_no >= 0)
+            found = {hit.identity: hit for hit in answer.hits}
             return [replace(found[hit.identity], score=hit.score, sort=hit.sort) for hit in placed]
     raise Degraded("index_changing")
 

@@ -4,7 +4,7 @@ Whatever comes from a log reaches it as Arrow data, and never as part of a state
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -73,6 +73,12 @@ def temporary_database() -> Iterator[Database]:
 def insert(database: Database, table: str, rows: Any) -> None:
     """Add `rows`, anything that `pyarrow.table` takes, with the table's columns in order."""
     database.from_arrow(pa.table(rows)).insert_into(table)
+
+
+def insert_rows(database: Database, table: str, rows: Sequence[object]) -> None:
+    """The same for a tuple or a dict for each row."""
+    columns = pa.struct(pa.table(database.table(table).limit(0)).schema)
+    insert(database, table, pa.RecordBatch.from_struct_array(pa.array(rows, columns)))
 
 
 def batches(database: Database, query: str) -> Iterator[pa.RecordBatch]:

@@ -15,8 +15,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 from indexer.errors import EvenrankError
-from reranker.clicks.position_bias import PositionBias, fit_position_bias
-from reranker.core.measures import Floats, Ints, discounts, rank_order, ratio, top_rows
+from reranker.clicks.position_bias import fit_position_bias
+from reranker.core.measures import Floats, Ints, rank_order, ratio, top_rows
 from reranker.core.policy import Attention
 from reranker.features import LoggedAttention
 
@@ -76,7 +76,7 @@ class ClickModel:
                 "corrected with a usual curve, and their intervals widened. State your own "
                 "with --attention."
             )
-        curve, error = attention_and_error(bias)
+        curve, error = bias.with_doubt()
         attention = np.array([curve, curve * np.exp(-error)])
         looks = np.array([_sums(pairs, shown * row[ranks], len(queries)) for row in attention])
         return cls(attention, queries, _sums(pairs, clicks, len(queries)), looks, note)
@@ -158,16 +158,6 @@ def change_if_sorted(
     for new, old in zip(looks, logged, strict=True):  # a query keeps the looks that it had
         new *= np.nan_to_num(ratio(_sums(queries, old), _sums(queries, new)))[queries]
     return model.change(looks)
-
-
-def attention_and_error(bias: PositionBias) -> tuple[Floats, Floats]:
-    """Each rank's attention, and the standard error of its logarithm."""
-    if not bias.reason:
-        return bias.attention, bias.error
-    # The log cannot tell: halfway between the two usual curves, each one standard error away.
-    gentle = discounts(len(bias.attention))
-    steep = 1 / np.arange(1, len(gentle) + 1)
-    return np.sqrt(gentle * steep), np.log(gentle / steep) / 2
 
 
 def _sums(classes: Ints, values: Floats, size: int = 0) -> Floats:

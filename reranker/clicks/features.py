@@ -1,6 +1,7 @@
 """Decide where a click table's features come from: the log, the index, or both."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -58,11 +59,8 @@ def with_features(
             f"The index describes none of the log's documents, such as {table['docno'][0]!r}. The "
             "log needs query text, and ids that are `_id`s or values of its `object_id_field`."
         )
-    undescribed = int((~described).sum())
-    if undescribed:
-        tally.skipped["query-document pairs with no features in the log or the index"] += (
-            undescribed
-        )
+    reason = "query-document pairs with no features in the log or the index"
+    tally.skipped += Counter({reason: int((~described).sum())})
     return table[described], provenance
 
 

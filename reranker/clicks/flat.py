@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from indexer.basics.fields import name_key
+from indexer.basics.groups import folded
 from indexer.errors import EvenrankError
 from indexer.formats.numbers import NotNumbers
 from reranker.clicks.database import Database, insert, number
@@ -52,6 +53,8 @@ def count_flat(
         if positions.hasnans:
             tally.skipped["rows without a position"] += int(positions.isna().sum())
             batch, positions = batch[positions.notna()], positions.dropna()
+        if "query" in batch:
+            batch = batch.assign(qid=_qids(batch))
         features = _features(batch, tally, options)
         kept = ["qid", "docno", "query", *filter(is_group, batch.columns), "score", *features]
         described = by_pair(batch[[name for name in kept if name in batch]])
@@ -69,6 +72,13 @@ def count_flat(
     tally.searches += number(database, "SELECT count(*) FROM flat_searches")
     tally.skipped += Counter({"repeated rows": number(database, "SELECT sum(repeats) FROM merged")})
     database.execute("DROP TABLE shown; DROP TABLE flat_searches; DROP TABLE merged")
+
+
+def _qids(batch: pd.DataFrame) -> pd.Series:
+    """A query's text that serves as its id is folded, as in UBI records."""
+    is_text = batch["qid"] == batch["query"]
+    texts = batch["qid"][is_text].astype("category")
+    return batch["qid"].mask(is_text, texts.map(folded).astype("str"))
 
 
 def _features(batch: pd.DataFrame, tally: ClickTally, options: ReadOptions) -> list[str]:
@@ -105,7 +115,7 @@ def _positions(column: pd.Series, source: str, base: int | None) -> pd.Series:
     positions = _numbers(column, source) + (1 - first)
     wrong = positions.notna() & ~(positions.between(1, MAX_POSITION) & (positions % 1 == 0))
     if wrong.any():
-        row = int(wrong[wrong].index[0])
+        row = int(wrong.index[wrong][0])
         advice = " If yours start at 0, add --position-base 0." if positions[row] == 0 else ""
         raise EvenrankError(
             f"{source}, row {row}: the position is {column[row]}, but positions are whole numbers "
@@ -135,9 +145,8 @@ def _actions(
     for bit, action in enumerate(options.actions):
         if action in columns:
             counts = _numbers(batch[columns[action]], source)
-            negative = counts < 0
-            if negative.any():
-                row = int(negative[negative].index[0])
+            if counts.min() < 0:
+                row = int(counts.index[counts < 0][0])
                 raise EvenrankError(
                     f"{source}, row {row}: {action!r} is {counts[row]:g}. Write 1 or 0."
                 )

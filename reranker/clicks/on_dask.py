@@ -1,74 +1,60 @@
-"""Count a log on Dask: a task reads each part, and records are shuffled by query_id and joined."""
+"""Count a log on Dask: a task reads each part, and records are dealt out by query_id and joined."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 
-from reranker.clicks.database import temporary_database
+from reranker.clicks.database import insert, temporary_database
 from reranker.clicks.join import finish_counting
 from reranker.clicks.sources import Part, read_parts
 from reranker.clicks.tally import ClickTally, ReadOptions
 from reranker.core.scheduler import connected
 
-_MERGED_AT_ONCE = 8
+Records = dict[str, pa.Table]  # by the database's table
 
-# Dask shuffles one table, and no lists. Records go back in the order that one machine reads them.
-_TAKE_OUT = """
-SELECT query_id, qid, time, to_json(ids)::TEXT AS ids, above, rowid AS arrival FROM pages
-UNION ALL BY NAME SELECT *, rowid AS arrival FROM events
-"""
-_PUT_BACK = """
-INSERT INTO pages SELECT query_id, qid, time, ids::JSON::TEXT[], above, true
-FROM records WHERE action IS NULL ORDER BY part, arrival;
-INSERT INTO events SELECT query_id, qid, time, action, object_id, ordinal
-FROM records WHERE action IS NOT NULL ORDER BY part, arrival;
-"""
+_MAX_JOINS = 100  # each takes a share of every part
+_MERGED_AT_ONCE = 8
 
 
 def tally_on_dask(parts: Sequence[Part], options: ReadOptions, scheduler: str) -> ClickTally:
     with connected(scheduler) as client:
-        import dask
-        import dask.dataframe
+        from dask.delayed import delayed
 
         parts = [part.absolute() if isinstance(part, Path) else part for part in parts]
-        first = [
-            dask.delayed(partial(_read, [part], options), nout=2)(number)
-            for number, part in enumerate(parts)
-        ]
-        with dask.config.set({"dataframe.convert-string": False}):
-            _, no_records = _read([], options, 0)
-            records = dask.dataframe.from_delayed([one for _, one in first], meta=no_records)
-            shuffled = records.shuffle("query_id")
-            pieces = shuffled.to_delayed(optimize_graph=False)
-            tallies = [tally for tally, _ in first]
-            tallies += [dask.delayed(partial(_join, options))(piece) for piece in pieces]
-            while len(tallies) > 1:
-                starts = range(0, len(tallies), _MERGED_AT_ONCE)
-                tallies = [
-                    dask.delayed(_merge)(tallies[at : at + _MERGED_AT_ONCE]) for at in starts
-                ]
-            tally: ClickTally = client.compute(tallies[0]).result()
+        joins = min(len(parts), _MAX_JOINS)
+        read = [delayed(partial(_read, part, options), nout=1 + joins)(joins) for part in parts]
+        tallies, *shares = map(list, zip(*read, strict=True))
+        tallies += [delayed(partial(_join, options))(share) for share in shares]
+        while len(tallies) > 1:
+            starts = range(0, len(tallies), _MERGED_AT_ONCE)
+            tallies = [delayed(_merge)(tallies[at : at + _MERGED_AT_ONCE]) for at in starts]
+        tally: ClickTally = client.compute(tallies[0]).result()
     return tally
 
 
-def _read(parts: list[Part], options: ReadOptions, number: int) -> tuple[ClickTally, pd.DataFrame]:
-    """What one part tells by itself, and its UBI records, which need those of the other parts."""
+def _read(part: Part, options: ReadOptions, joins: int) -> list[Any]:
+    """The tally of what one part tells by itself, and then its UBI records for each join."""
+    shares: list[Records] = [{} for _ in range(joins)]
     with temporary_database() as database:
-        tally = read_parts(parts, database, options)
-        records = pa.table(database.sql(_TAKE_OUT))
-        database.execute("DELETE FROM pages; DELETE FROM events")
+        tally = read_parts([part], database, options)
+        for table in ("pages", "events"):
+            for at, share in enumerate(shares):
+                rows = f"FROM {table} WHERE hash(query_id) % {joins} = {at}"
+                share[table] = pa.table(database.sql(rows))
+            database.execute(f"DELETE FROM {table}")
         finish_counting(database, tally, options)
-    return tally, records.to_pandas(types_mapper=pd.ArrowDtype).assign(part=number)
+    return [tally, *shares]
 
 
-def _join(options: ReadOptions, records: pd.DataFrame) -> ClickTally:
+def _join(options: ReadOptions, share: list[Records]) -> ClickTally:
     tally = ClickTally()
     with temporary_database() as database:
-        database.register("records", pa.table(records))
-        database.execute(_PUT_BACK)
+        for records in share:  # in the order that one machine reads them
+            for table, rows in records.items():
+                insert(database, table, rows)
         finish_counting(database, tally, options)
     return tally
 

@@ -9,15 +9,13 @@ curve on sparse logs; this one has no relevance to guess.
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from threadpoolctl import threadpool_limits
 
-from reranker.clicks.tally import PositionCounts
+from reranker.core.measures import Floats, Ints, discounts
 from reranker.core.policy import Attention, position_weights
-
-Vector = NDArray[np.float64]
 
 MAX_FITTED_RANK = 200
 # The largest standard error, of the log of a ratio of attention, that still counts as knowing it.
@@ -37,22 +35,31 @@ MAX_LABEL = 10.0
 class PositionBias:
     """How often each rank is seen, and how well the log could tell."""
 
-    attention: Vector  # from rank 1: starts at 1 and never rises
+    attention: Floats  # from rank 1: starts at 1 and never rises
     estimated: NDArray[np.bool_]  # whether the log told the fall to this rank from the one above
-    error: Vector  # the relative standard error of the estimated falls down to this rank
+    error: Floats  # the relative standard error of the estimated falls down to this rank
     reason: str | None = None  # why the log could not tell
 
     @classmethod
-    def stated(cls, attention: Vector, reason: str | None = None) -> "PositionBias":
+    def stated(cls, attention: Floats, reason: str | None = None) -> "PositionBias":
         ranks = len(attention)
         return cls(attention / attention[0], np.zeros(ranks, bool), np.zeros(ranks), reason)
 
+    def with_doubt(self) -> tuple[Floats, Floats]:
+        """The attention that estimates of clicks use, and the standard error of its logarithm."""
+        if not self.reason:
+            return self.attention, self.error
+        # The log cannot tell: halfway between the two usual curves, each one standard error away.
+        gentle = discounts(len(self.attention))
+        steep = 1 / np.arange(1, len(gentle) + 1)
+        return np.sqrt(gentle * steep), np.log(gentle / steep) / 2
+
 
 def fit_position_bias(
-    pair: NDArray[np.int64],
-    position: NDArray[np.int64],
-    shown: Vector,
-    clicks: Vector,
+    pair: Ints,
+    position: Ints,
+    shown: Floats,
+    clicks: Floats,
     attention: Attention = None,
 ) -> PositionBias:
     """How often each rank is seen. The arrays have one entry for each pair and position.
@@ -69,21 +76,29 @@ def fit_position_bias(
     curve = np.maximum(curve, curve[curve > 0].min())
     if attention is not None:
         return PositionBias.stated(curve)
-    return _estimate(PositionCounts(pair, position, shown, clicks, clicks), curve)
+    ranks = min(len(curve), MAX_FITTED_RANK)
+    kept = position <= ranks
+    # Only a pair that moved and was clicked says something about attention.
+    useful = (np.bincount(pair, kept) > 1) & (np.bincount(pair, clicks * kept) > 0)
+    if not useful.any():
+        return PositionBias.stated(curve, "no clicked document was shown at two ranks")
+    kept &= useful[pair]
+    where, shape = ((useful.cumsum() - 1)[pair[kept]], position[kept] - 1), (useful.sum(), ranks)
+    shown_at, clicks_at = (sparse.csr_array((one[kept], where), shape) for one in (shown, clicks))
+    return _estimate(shown_at, clicks_at, curve)
 
 
-def corrected_labels(
-    counts: PositionCounts, attention: NDArray[np.float64], clip: float
-) -> NDArray[np.float64]:
+def corrected_labels(counts: pd.DataFrame, attention: Floats, clip: float) -> Floats:
     """Each pair's gain for each time that it was seen, on the scale of graded judgments.
 
     One factor scales all labels, so ratios hold. It puts the typical clicked document at 1,
     however rare clicks are, unless that would lift another above `MAX_LABEL`.
     """
-    seen = np.maximum(attention, clip)[counts.position - 1]
+    seen = np.maximum(attention, clip)[counts["position"] - 1]
+    shown = counts["shown"]
     looks, squares, clicks, gain = (
-        np.bincount(counts.pair, weights)
-        for weights in (counts.shown * seen, counts.shown * seen**2, counts.clicks, counts.gain)
+        np.bincount(counts["pair"], weights)
+        for weights in (shown * seen, shown * seen**2, counts["clicks"], counts["gain"])
     )
     # How often a clicked document is clicked again, per further look. Unlike the mean rate of
     # clicked documents, this is not inflated by those that were shown only once or twice.
@@ -99,18 +114,14 @@ def corrected_labels(
     return np.asarray(np.round(relevance / unit, 12), np.float64)
 
 
-def _estimate(counts: PositionCounts, stated: Vector) -> PositionBias:
-    """Fit attention where the log identifies it; elsewhere it falls as `stated` does."""
-    ranks = min(len(stated), MAX_FITTED_RANK)
-    shown, clicks = _moved_and_clicked(counts, ranks)
-    if not shown.shape[0]:
-        return PositionBias.stated(stated, "no clicked document was shown at two ranks")
-
+def _estimate(shown: sparse.csr_array, clicks: sparse.csr_array, stated: Floats) -> PositionBias:
+    """Fit counts by pair and rank. Where they cannot tell, attention falls as `stated` does."""
+    ranks = shown.shape[1]
     with threadpool_limits(1, "blas"):  # threads slow down matrices this small
         slopes, covariance = _fit(shown, clicks)
     widths = _widths(ranks)
-    _, component = connected_components(shown.T @ shown, directed=False)
-    known = component[1:] == component[:-1]
+    # Whether a chain of documents that moved leads from each rank to the next.
+    known = np.linalg.matrix_power((shown.T @ shown).toarray() > 0, ranks).diagonal(1).copy()
     known &= widths * np.sqrt(covariance.diagonal()) <= MAX_ERROR
     paths = np.tri(ranks, ranks - 1, -1) * (widths * known)
     error = np.sqrt(((paths @ covariance) * paths).sum(axis=1))
@@ -136,28 +147,11 @@ def _estimate(counts: PositionCounts, stated: Vector) -> PositionBias:
     )
 
 
-def _moved_and_clicked(
-    counts: PositionCounts, ranks: int
-) -> tuple[sparse.csr_array, sparse.csr_array]:
-    """Showings and clicks by pair and rank, for the pairs that say something about attention."""
-    kept = counts.position <= ranks
-    pairs = int(counts.pair.max()) + 1
-    moved = np.bincount(counts.pair, kept, pairs) > 1
-    useful = moved & (np.bincount(counts.pair, counts.clicks * kept, pairs) > 0)
-    kept &= useful[counts.pair]
-    where = ((np.cumsum(useful) - 1)[counts.pair[kept]], counts.position[kept] - 1)
-    shape = (int(useful.sum()), ranks)
-    return (
-        sparse.csr_array((counts.shown[kept], where), shape=shape),
-        sparse.csr_array((counts.clicks[kept], where), shape=shape),
-    )
-
-
-def _widths(ranks: int) -> Vector:
+def _widths(ranks: int) -> Floats:
     return np.log1p(1 / np.arange(1, ranks, dtype=np.float64))
 
 
-def _fit(shown: sparse.csr_array, clicks: sparse.csr_array) -> tuple[Vector, Vector]:
+def _fit(shown: sparse.csr_array, clicks: sparse.csr_array) -> tuple[Floats, Floats]:
     """The curve's downward slopes between ranks on log-log axes, and their covariance.
 
     Neighbouring slopes are drawn together, as strongly as the marginal likelihood supports. Thin
@@ -173,7 +167,7 @@ def _fit(shown: sparse.csr_array, clicks: sparse.csr_array) -> tuple[Vector, Vec
     gradient, information = likelihood.derivatives(rough)
     pull = gradient + information @ rough
 
-    def evidence(prior: Vector) -> float:
+    def evidence(prior: Floats) -> float:
         fit = pull @ np.linalg.solve(information + prior, pull)
         return float(fit + np.linalg.slogdet(prior)[1] - np.linalg.slogdet(information + prior)[1])
 
@@ -188,17 +182,17 @@ class _Likelihood:
     def __init__(self, shown: sparse.csr_array, clicks: sparse.csr_array) -> None:
         ranks = shown.shape[1]
         self.shown = shown
-        self.by_pair: Vector = clicks.sum(axis=1)
-        self.by_rank: Vector = clicks.sum(axis=0)
+        self.by_pair: Floats = clicks.sum(axis=1)
+        self.by_rank: Floats = clicks.sum(axis=0)
         self.to_log_attention = -np.tri(ranks, ranks - 1, -1) * _widths(ranks)
 
-    def value(self, slopes: Vector) -> float:
+    def value(self, slopes: Floats) -> float:
         logs = self.to_log_attention @ slopes
         logs -= logs.max()
         seen = self.shown @ np.exp(np.maximum(logs, -300))
         return float(self.by_rank @ logs - self.by_pair @ np.log(seen))
 
-    def derivatives(self, slopes: Vector) -> tuple[Vector, Vector]:
+    def derivatives(self, slopes: Floats) -> tuple[Floats, Floats]:
         """The gradient, and the Hessian with its sign turned."""
         attention = np.exp(self.to_log_attention @ slopes)
         seen = self.shown @ attention
@@ -208,10 +202,10 @@ class _Likelihood:
         basis = self.to_log_attention
         return basis.T @ (self.by_rank - expected), basis.T @ (np.diag(expected) - shared) @ basis
 
-    def maximise(self, prior: Vector, slopes: Vector) -> Vector:
+    def maximise(self, prior: Floats, slopes: Floats) -> Floats:
         """Newton's method with step halving; the objective is strictly concave."""
 
-        def objective(at: Vector) -> float:
+        def objective(at: Floats) -> float:
             return self.value(at) - float(at @ prior @ at) / 2
 
         for _ in range(100):

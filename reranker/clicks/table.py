@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.clicks.database import temporary_database
-from reranker.clicks.estimate import attention_and_error
 from reranker.clicks.features import with_features
 from reranker.clicks.join import finish_counting
 from reranker.clicks.position_bias import (
@@ -22,7 +21,7 @@ from reranker.clicks.position_bias import (
     fit_position_bias,
 )
 from reranker.clicks.sources import Log, find_parts, read_parts
-from reranker.clicks.tally import ClickTally, PositionCounts, ReadOptions, actions_seen
+from reranker.clicks.tally import ClickTally, ReadOptions
 from reranker.config import Settings
 from reranker.core.measures import Floats
 from reranker.core.policy import position_weights
@@ -124,7 +123,8 @@ def click_table(
     _check_usable(tally, options)
     table, counts = tally.table_and_counts()
 
-    bias = fit_position_bias(counts.pair, counts.position, counts.shown, counts.clicks, attention)
+    pair, position, shown, clicks, _ = (column.to_numpy() for _, column in counts.items())
+    bias = fit_position_bias(pair, position, shown, clicks, attention)
     table["label"] = corrected_labels(counts, bias.attention, clip)
     logged, seen = _logged_order(counts, bias, tally.searches)
     table = table.assign(**logged)
@@ -142,27 +142,26 @@ def click_table(
         bias,
         provenance,
         tally.searches,
-        int(counts.shown.sum()),
-        int(counts.clicks.sum()),
+        int(shown.sum()),
+        int(clicks.sum()),
         dict(sorted(tally.skipped.items(), key=lambda item: (-item[1], item[0]))),
         tally.left_out,
     )
 
 
 def _logged_order(
-    counts: PositionCounts, bias: PositionBias, searches: int
+    counts: pd.DataFrame, bias: PositionBias, searches: int
 ) -> tuple[dict[str, Floats], LoggedAttention]:
     """What `train` needs to tell whether its model would earn more clicks than the log did."""
-    curve, error = attention_and_error(bias)
-    looks = counts.shown * curve[counts.position - 1]
-    showings = np.bincount(counts.pair, counts.shown)
+    pair, position, shown, clicks, gain = (column.to_numpy() for _, column in counts.items())
+    curve, error = bias.with_doubt()
+    looks = shown * curve[position - 1]
     columns = {
-        "logged_rank": np.bincount(counts.pair, counts.shown * counts.position) / showings,
-        "logged_clicks": np.bincount(counts.pair, counts.gain)
-        * (counts.clicks.sum() / counts.gain.sum()),
-        "logged_looks": np.bincount(counts.pair, looks),
+        "logged_rank": np.bincount(pair, shown * position) / np.bincount(pair, shown),
+        "logged_clicks": np.bincount(pair, gain) * (clicks.sum() / gain.sum()),
+        "logged_looks": np.bincount(pair, looks),
     }
-    by_rank = np.bincount(counts.position - 1, looks) / searches
+    by_rank = np.bincount(position - 1, looks) / searches
     # Rounding hides the order of summation, so that equal records give equal tables.
     seen = LoggedAttention(by_rank.round(9).tolist(), error.round(9).tolist())
     return {name: column.round(9) for name, column in columns.items()}, seen
@@ -179,10 +178,10 @@ def _check_usable(tally: ClickTally, options: ReadOptions) -> None:
     seen = [name for name, count in tally.actions.most_common() if count]
     absent = [name for name in options.actions if name not in seen]
     if seen and len(absent) == len(options.actions):
+        commonest = ", ".join(f"{name[:40]!r} ({tally.actions[name]:,})" for name in seen[:30])
         raise EvenrankError(
             f"No event has the action {' or '.join(map(repr, absent))}."
-            f"{did_you_mean(absent[0], seen)} Actions seen: {actions_seen(tally.actions)}. "
-            "Choose with --action NAME."
+            f"{did_you_mean(absent[0], seen)} Actions seen: {commonest}. Choose with --action NAME."
         )
     if tally.counts.empty:
         problem = "shows no results" if skipped or seen else "is empty"

@@ -48,22 +48,11 @@ class ReadOptions:
         )
 
 
-@dataclass(frozen=True)
-class PositionCounts:
-    """One entry per pair (a query and a document) and position."""
-
-    pair: NDArray[np.int64]
-    position: NDArray[np.int64]
-    shown: NDArray[np.float64]
-    clicks: NDArray[np.float64]  # showings that drew any counted action
-    gain: NDArray[np.float64]  # the actions' weights, summed
-
-
 @dataclass
 class ClickTally:
     """What has been read so far. A pair is a query and a document."""
 
-    # Rows of the database's table `counts`.
+    # By `pair` and `position`: `shown`, the `clicks` that drew any action, and their `gain`.
     counts: pd.DataFrame = field(default_factory=pd.DataFrame)
     # `qid`, `docno`, and any text, groups and features, indexed by pair. Earlier frames come first.
     descriptions: list[pd.DataFrame] = field(default_factory=list)
@@ -102,7 +91,7 @@ class ClickTally:
         self.left_out = later.left_out | self.left_out
         return self
 
-    def table_and_counts(self) -> tuple[pd.DataFrame, PositionCounts]:
+    def table_and_counts(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         """A sorted row for each pair that was shown, and the counts, in which pair i is row i."""
         table = pd.concat(self.descriptions)
         self.descriptions.clear()  # to free their memory
@@ -116,8 +105,7 @@ class ClickTally:
         if self.texts:
             texts = table["qid"].map(self.texts).astype("str")
             table["query"] = texts.fillna(table["query"]) if "query" in table else texts
-        totals = (self.counts[name].to_numpy(np.float64) for name in ("shown", "clicks", "gain"))
-        return table, PositionCounts(numbers, self.counts["position"].to_numpy(np.int64), *totals)
+        return table, self.counts.assign(pair=numbers)
 
 
 def hashes(rows: pd.DataFrame, *columns: str) -> NDArray[np.uint64]:
@@ -131,11 +119,6 @@ def hashes(rows: pd.DataFrame, *columns: str) -> NDArray[np.uint64]:
 def by_pair(rows: pd.DataFrame) -> pd.DataFrame:
     """The rows, indexed by a hash of their `qid` and `docno`."""
     return rows.set_axis(pd.Index(hashes(rows, "qid", "docno")))
-
-
-def actions_seen(actions: Counter[str]) -> str:
-    """The commonest actions with their counts, for a message."""
-    return ", ".join(f"{name[:40]!r} ({n:,})" for name, n in actions.most_common(30) if n) or "none"
 
 
 def _first_values(rows: pd.DataFrame) -> pd.DataFrame:

@@ -6,12 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from indexer.basics.groups import folded
-from reranker.clicks.database import ROWS_AT_ONCE, Database, insert
+from reranker.clicks.database import ROWS_AT_ONCE, Database, insert_rows
 from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions, by_pair
 from reranker.clicks.ubi import Id, LoggedWindow, ServedSearch, UbiRecord, decode_record
 from reranker.core.candidates import GroupValue
@@ -33,60 +31,7 @@ _values = msgspec.json.Decoder(list[float | str | None]).decode
 _numbers = msgspec.json.Decoder(list[float | None]).decode
 _groups = msgspec.json.Decoder(list[GroupValue]).decode
 
-_TEXT, _INTEGER = pa.string(), pa.int32()
-_RECORD = {"query_id": _TEXT, "qid": _TEXT, "time": _TEXT}
-_PAGE = pa.struct(_RECORD | {"ids": pa.list_(_TEXT), "above": _INTEGER, "is_only_page": pa.bool_()})
-_EVENT = pa.struct(_RECORD | {"action": _INTEGER, "object_id": _TEXT, "ordinal": _INTEGER})
-
-
-class _NewDocuments:
-    """Documents first seen in windows with one set of attributes and features."""
-
-    def __init__(self) -> None:
-        self._seen: defaultdict[str, set[str]] = defaultdict(set)  # docnos by qid
-        self._start()
-
-    def add(self, qid: str, window: LoggedWindow, shown: list[str]) -> None:
-        seen = self._seen[qid]
-        if seen.issuperset(shown):
-            return
-        ids, new = _ids(window.ids), set(shown) - seen
-        places = [place for place, docno in enumerate(ids) if docno in new]
-        if not places:  # a page beyond the window
-            return
-        # Decode everything first, so that a damaged record leaves no half row.
-        groups = {name: _groups(raw) for name, raw in window.groups.items()}
-        features: dict[str, list[Any]] = {}
-        if window.engine_scores:
-            features[ENGINE_SCORE] = _numbers(window.engine_scores)
-        features |= {name: _values(raw) for name, raw in window.features.items()}
-        if {len(ids), *map(len, groups.values()), *map(len, features.values())} != {len(ids)}:
-            raise msgspec.ValidationError("the window's lists differ in length")
-        for name, members in groups.items():
-            self.groups[name] += [members[place] for place in places]
-        for name, values in features.items():
-            self.features[name] += [values[place] for place in places]
-        self.pairs += [(qid, ids[place]) for place in places]
-        seen.update(ids[place] for place in places)
-
-    def move_to(self, tally: ClickTally) -> None:
-        if not self.pairs:
-            return
-        columns = group_frame(self.groups)
-        for name, values in self.features.items():
-            if str in set(map(type, values)):
-                tally.categories.add(name)
-                columns[name] = pd.array(values, dtype="str")
-            else:
-                columns[name] = np.array(values, float)
-        pairs = pd.DataFrame(self.pairs, columns=["qid", "docno"], dtype="str")
-        tally.describe(by_pair(pd.concat([pairs, pd.DataFrame(columns)], axis=1)))
-        self._start()
-
-    def _start(self) -> None:
-        self.pairs: list[tuple[str, str]] = []
-        self.groups: defaultdict[str, list[GroupValue]] = defaultdict(list)
-        self.features: defaultdict[str, list[float | str | None]] = defaultdict(list)
+Layout = tuple[tuple[str, ...], tuple[str, ...]]  # the names of a window's attributes and features
 
 
 class UbiReader:
@@ -98,14 +43,14 @@ class UbiReader:
         self._events: list[tuple[object, ...]] = []
         self._qids: dict[Id | None, str] = {}  # by the text as it was typed
         self._bits = {name: 1 << bit for bit, name in enumerate(options.actions)}
-        self._new_documents: defaultdict[tuple[str, ...], _NewDocuments] = defaultdict(
-            _NewDocuments
-        )
+        self._seen: defaultdict[tuple[object, ...], set[str]] = defaultdict(set)  # docnos
+        self._documents: defaultdict[Layout, list[tuple[Any, ...]]] = defaultdict(list)
+        self._new_documents = 0
 
     def read(self, lines: Iterable[tuple[int, bytes]], source: str) -> None:
         """Take numbered JSON records, queries and events in any order."""
-        for count, (number, line) in enumerate(lines, 1):
-            if count % ROWS_AT_ONCE == 0:
+        for number, line in lines:
+            if len(self._pages) + len(self._events) + self._new_documents > ROWS_AT_ONCE:
                 self._store()
             try:
                 record = decode_record(line)
@@ -124,8 +69,6 @@ class UbiReader:
                 if not self._tally.first_unreadable:
                     self._tally.first_unreadable = f"{source}, line {number}: {error}"
         self._store()
-        for documents in self._new_documents.values():
-            documents.move_to(self._tally)
 
     def _event(self, record: UbiRecord, action: str) -> None:
         tally, target = self._tally, record.target
@@ -178,11 +121,24 @@ class UbiReader:
         self._pages.append((query_id, qid, record.time, ids, offset, True))
 
     def _describe(self, qid: str, window: LoggedWindow, shown: list[str]) -> None:
-        columns = (*window.groups, ENGINE_SCORE if window.engine_scores else "", *window.features)
-        documents = self._new_documents[columns]
-        documents.add(qid, window, shown)
-        if len(documents.pairs) > ROWS_AT_ONCE:
-            documents.move_to(self._tally)
+        """Note the documents that are shown for the first time with these columns."""
+        scores = {ENGINE_SCORE: window.engine_scores} if window.engine_scores else {}
+        features = scores | window.features
+        layout = (tuple(window.groups), tuple(features))
+        seen = self._seen[qid, layout]
+        if seen.issuperset(shown):
+            return
+        ids, new = _ids(window.ids), set(shown) - seen
+        if new.isdisjoint(ids):  # a page beyond the window
+            return
+        columns: list[list[Any]] = [ids, *map(_groups, window.groups.values())]
+        columns += [*map(_numbers, scores.values()), *map(_values, window.features.values())]
+        if set(map(len, columns)) != {len(ids)}:
+            raise msgspec.ValidationError("the window's lists differ in length")
+        places = [place for place, docno in enumerate(ids) if docno in new]
+        self._documents[layout] += [(qid, *[one[place] for one in columns]) for place in places]
+        self._new_documents += len(places)
+        seen.update(new.intersection(ids))
 
     def _reason_to_leave_out(self, served: ServedSearch | None, offset: int, hits: int) -> str:
         if served and self._index not in (None, served.index):
@@ -204,7 +160,18 @@ class UbiReader:
         return self._qids[text]
 
     def _store(self) -> None:
-        for table, rows, kind in (("pages", self._pages, _PAGE), ("events", self._events, _EVENT)):
+        for table, rows in (("pages", self._pages), ("events", self._events)):
             if rows:
-                insert(self._database, table, pa.Table.from_struct_array(pa.array(rows, kind)))
+                insert_rows(self._database, table, rows)
                 rows.clear()
+        for (attributes, features), documents in self._documents.items():
+            qids, docnos, *values = zip(*documents, strict=True)
+            columns = group_frame(dict(zip(attributes, values, strict=False)))
+            for name, column in zip(features, values[len(attributes) :], strict=True):
+                is_text = str in set(map(type, column))
+                if is_text:
+                    self._tally.categories.add(name)
+                columns[name] = pd.Series(column, dtype="str" if is_text else float)
+            self._tally.describe(by_pair(pd.DataFrame({"qid": qids, "docno": docnos, **columns})))
+        self._documents.clear()
+        self._new_documents = 0

@@ -156,6 +156,13 @@ def test_each_feature_keeps_its_first_known_value():
     assert table[["votes", "group"]].to_numpy().tolist() == [[0.1, "x"], [0.3, "x"]]
 
 
+def test_a_text_that_serves_as_qid_is_one_query_in_any_case():
+    typed = pd.concat([small(query="Red lamp"), small(query="red  LAMP", search_id="t")])
+    table = click_table(typed.drop(columns="qid")).table
+    assert table[["qid", "query"]].to_numpy().tolist() == [["red lamp", "Red lamp"]] * 2
+    assert set(click_table(typed.assign(qid=["Q", "Q", "q", "q"])).table["qid"]) == {"Q", "q"}
+
+
 def test_search_ids_may_restart_in_each_file():
     assert click_table([small(), small()]).searches == 2
 

@@ -22,7 +22,7 @@ from reranker.ledger.standing import Reading, Standing
 from reranker.ledger.stores.contract import Lookup, Store
 from reranker.ledger.stores.sqlite import writable_in_place_of
 from reranker.proxy.indices.catalog import Catalog
-from reranker.proxy.indices.ranker import SOURCES, Gathered, Ranked, Ranker
+from reranker.proxy.indices.ranker import SOURCES, Gathered, PolicyRanker, Ranked
 from reranker.proxy.telemetry.metrics import Metrics
 
 SHARED_SHOWINGS = 1000  # booked for a draw that many visitors may share; a visitor's own has 1
@@ -99,7 +99,7 @@ class Ledgers:
 
     async def rank(
         self,
-        ranker: Ranker,
+        ranker: PolicyRanker,
         gathered: Gathered,
         utilities: Floats,
         draw: str,
@@ -240,14 +240,14 @@ def _has_traffic_scope(catalog: Catalog) -> bool:
     return any(ranker.terms for ranker, _, _ in _books(catalog))
 
 
-def _books(catalog: Catalog) -> Iterator[tuple[Ranker, Reading, str]]:
+def _books(catalog: Catalog) -> Iterator[tuple[PolicyRanker, Reading, str]]:
     for index in catalog.indices.values():
         for ranker in index.rankers.values():
             if ranker.reading:
                 yield from ((ranker, ranker.reading, source) for source in SOURCES)
 
 
-def _name_of_books(ranker: Ranker, source: str) -> str:
+def _name_of_books(ranker: PolicyRanker, source: str) -> str:
     """Debts mean nothing under another constraint, and nobody saw the pages of shadow mode."""
     settings = ranker.settings
     return book_name(ranker.index, ranker.name, settings.constraint, settings.shadow, source)

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.load import free_port
 from indexer.errors import EvenrankError
-from reranker.proxy.indices.ranker import Ranker
+from reranker.proxy.indices.ranker import PolicyRanker
 from tests.proxy.conftest import MAPPING, generated_jobs
 from tests.proxy.shapes import Q
 from tests.proxy.support import ndjson, proxy_for, send, shim_for
@@ -41,7 +41,7 @@ def test_a_failed_step_gives_the_engines_own_answer(step, reason, engine_url, sh
 @pytest.mark.parametrize("on_error", ["degrade", "fail"])
 def test_a_fault_in_our_code(on_error, engine_url, jobs, monkeypatch):
     with proxy_for(engine_url, {jobs: {"group": "gender"}}, server={"on_error": on_error}) as url:
-        monkeypatch.setattr(Ranker, "order", lambda *_: 1 / 0)
+        monkeypatch.setattr(PolicyRanker, "order", lambda *_: 1 / 0)
         answer = send(url, f"/{jobs}/_search", BODY)
         batch = send(url, f"/{jobs}/_msearch", ndjson({}, BODY))
         assert (

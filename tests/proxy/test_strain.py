@@ -20,7 +20,7 @@ from indexer.errors import EvenrankError
 from reranker.config import parse_settings
 from reranker.proxy.cluster import breaker
 from reranker.proxy.cluster.pool import Reply
-from reranker.proxy.indices.ranker import Ranker
+from reranker.proxy.indices.ranker import PolicyRanker
 from reranker.proxy.protocol import body as bodies
 from reranker.proxy.protocol.outcomes import Degraded, Refused
 from reranker.proxy.routes import multi
@@ -206,7 +206,7 @@ def test_a_real_cluster_loses_a_node_and_then_has_one_freeze():
 
 
 def test_a_large_solve_holds_up_nobody_and_keeps_the_deadline(engine_url, jobs, monkeypatch):
-    rng, release, order = random.Random(1), threading.Event(), Ranker.order
+    rng, release, order = random.Random(1), threading.Event(), PolicyRanker.order
     candidates = [{"id": n, "score": -n, "group": rng.sample(range(250), 5)} for n in range(100)]
 
     def stuck(ranker, gathered, *rest):
@@ -216,7 +216,7 @@ def test_a_large_solve_holds_up_nobody_and_keeps_the_deadline(engine_url, jobs, 
 
     parity = BY_GENDER | {"constraint": "demographic_parity"}
     with proxy_for(engine_url, {jobs: parity}, server={"deadline": 0.3}) as url:
-        monkeypatch.setattr(Ranker, "order", stuck)
+        monkeypatch.setattr(PolicyRanker, "order", stuck)
         costly = send(url, f"/_evenrank/rerank/{jobs}", {"candidates": candidates})
         cheap = send(url, f"/_evenrank/rerank/{jobs}", {"candidates": candidates[:3]})
         release.set()

@@ -4,7 +4,7 @@ from indexer.errors import EvenrankError
 from reranker.config import DEFAULT_POLICY, ClusterSettings, IndexSettings
 from reranker.core.kernels import always_compile
 from reranker.engine.outside import load_outside_groups
-from reranker.proxy.indices.ranker import Ranker
+from reranker.proxy.indices.ranker import PolicyRanker
 
 
 class FairIndex:
@@ -13,10 +13,10 @@ class FairIndex:
     ) -> None:
         always_compile()  # as each ranker warms up, and not in the middle of a later search
         self.name, self.settings, self.logged = name, settings, logged
-        self.rankers: dict[str, Ranker] = {}  # by policy
+        self.rankers: dict[str, PolicyRanker] = {}  # by policy
         for policy, own_settings in settings.every_policy.items():
             try:
-                self.rankers[policy] = Ranker(name, policy, own_settings, logged)
+                self.rankers[policy] = PolicyRanker(name, policy, own_settings, logged)
             except EvenrankError as error:
                 if policy == DEFAULT_POLICY:
                     raise

@@ -27,7 +27,7 @@ from reranker.fairness import FairExposure
 from reranker.fairness.solver.rates import MAX_GROUPS_IN_A_SEARCH
 from reranker.proxy.indices.concrete import Concrete
 from reranker.proxy.indices.fair_index import FairIndex
-from reranker.proxy.indices.ranker import LISTED, RELEVANCE, Ranker
+from reranker.proxy.indices.ranker import LISTED, RELEVANCE, PolicyRanker
 
 SEQ_NO = "_seq_no"
 MAX_TAGGED_SHARDS = 32  # finding a routing for each takes a few searches
@@ -165,7 +165,7 @@ def _check_listed(schema: Schema, name: str) -> None:
         raise EvenrankError(f"`newcomers` needs the date of each listing, and {name!r} is no date.")
 
 
-def _check_model(ranker: Ranker, engine: str | None) -> None:
+def _check_model(ranker: PolicyRanker, engine: str | None) -> None:
     trained_on = ranker.model and ranker.model.provenance.engine
     if trained_on and engine and _drops_bm25_factor(trained_on) != _drops_bm25_factor(engine):
         raise EvenrankError(
@@ -189,7 +189,7 @@ def _is_masked(
 
 
 def _check_groups(
-    ranker: Ranker,
+    ranker: PolicyRanker,
     reader: WindowReader,
     counts: dict[str, GroupCounts],
     sample: list[Hit],

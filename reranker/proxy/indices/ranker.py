@@ -74,7 +74,7 @@ class Ranked:
         return status_header(self.status, self.reason)
 
 
-class Ranker:
+class PolicyRanker:
     def __init__(self, index: str, name: str, settings: IndexSettings, logged: bool) -> None:
         self.index, self.name, self.settings = index, name, settings
         self.policy = build_policy(settings)

@@ -17,7 +17,7 @@ from reranker.core.order import check_order
 from reranker.engine.hits import transformed
 from reranker.features import ENGINE_SCORE
 from reranker.impressions import Matches
-from reranker.proxy.indices.ranker import LISTED, RELEVANCE, Gathered, Ranker
+from reranker.proxy.indices.ranker import LISTED, RELEVANCE, Gathered, PolicyRanker
 from reranker.proxy.protocol.outcomes import Degraded, Refused
 from reranker.proxy.protocol.visit import Pins, Ubi
 from reranker.proxy.search.run import Page, Run, off_the_loop
@@ -143,7 +143,7 @@ def _candidates(call: Call, run: Run) -> Candidates:
     )
 
 
-def _features(window: list[Candidate], ranker: Ranker) -> dict[str, Any]:
+def _features(window: list[Candidate], ranker: PolicyRanker) -> dict[str, Any]:
     features = {}
     for name, definition in ranker.features.items():
         sent_as = definition["field"] if name in (RELEVANCE, LISTED) else name
@@ -170,7 +170,7 @@ def _features(window: list[Candidate], ranker: Ranker) -> dict[str, Any]:
 
 
 def _groups(
-    window: list[Candidate], ranker: Ranker, attribute: str, attributes_sent: int
+    window: list[Candidate], ranker: PolicyRanker, attribute: str, attributes_sent: int
 ) -> list[GroupValue]:
     values = []
     for candidate in window:

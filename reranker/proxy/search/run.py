@@ -12,7 +12,7 @@ from reranker.impressions import Matches
 from reranker.proxy.cluster.pool import Headers
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.indices.fair_index import FairIndex
-from reranker.proxy.indices.ranker import Gathered, Ranked, Ranker
+from reranker.proxy.indices.ranker import Gathered, PolicyRanker, Ranked
 from reranker.proxy.ledgers import Showing
 from reranker.proxy.protocol.identity import SearchIdentity, identify, whole_split
 from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused
@@ -57,7 +57,7 @@ class Run:
     identity: SearchIdentity
     policy: str
     split: dict[str, float]  # each arm's share, if a split chose the policy
-    ranker: Ranker  # under the policy `none`, the one that the visitor would otherwise have had
+    ranker: PolicyRanker  # under the policy `none`, the one that would otherwise have served
     watch: Stopwatch
 
     @classmethod

@@ -16,7 +16,7 @@ from reranker.features import ENGINE_SCORE
 from reranker.impressions import FORMAT_VERSION, Impression, Matches, Served, Window
 from reranker.ledger import PricedOrder
 from reranker.proxy.indices.fair_index import FairIndex
-from reranker.proxy.indices.ranker import Ranked, Ranker, own_features
+from reranker.proxy.indices.ranker import PolicyRanker, Ranked, own_features
 from reranker.proxy.protocol.outcomes import NotReranked
 from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.telemetry.metrics import Metrics
@@ -35,7 +35,7 @@ class Record:
 
     index: FairIndex
     visit: Visit
-    ranker: Ranker  # under the policy `none`, the one that the visitor would otherwise have had
+    ranker: PolicyRanker  # under the policy `none`, the one that would otherwise have served
     policy: str
     split: dict[str, float]  # each arm's share, if a split chose the policy
     visitor: str | None  # a hash

@@ -6,7 +6,12 @@ import pytest
 
 # By module or plugin: pieces of the ids of the tests that need it.
 NEEDED_BY = {
-    "lang-painless": ["script fields", "test_export.py", "test_a_field_that_the_search_defines"],
+    "lang-painless": [
+        "script fields",
+        "script_score",
+        "test_export.py",
+        "test_a_field_that_the_search_defines",
+    ],
     "lang-mustache": ["template"],
     "search-pipeline-common": ["no pipeline", "test_a_default_pipeline_chooses"],
     "mapper-extras": ["scaled_float", "flat object"],

@@ -8,7 +8,6 @@ import subprocess
 from contextlib import closing
 from urllib.parse import urlsplit
 
-import elasticsearch
 import pytest
 
 from reranker.config import ServerSettings
@@ -133,30 +132,6 @@ def test_an_upload_streams_through(jobs):
                         received += connection.recv(4096)
             caller.close()
         assert received.endswith(b"\r\n\r\nfirst")
-
-
-def test_elasticsearchs_client_works(shim, jobs, modelled):
-    media_type = "application/vnd.elasticsearch+json;compatible-with=9"
-
-    def as_elasticsearch(request):
-        kind, accept = (request.headers.get(name, "") for name in ("content-type", "accept"))
-        if request.body and ("vnd." in kind) != ("vnd." in accept):
-            return 400, b'{"error": "a compatible version is required on both headers"}'
-        if request.body and ("ndjson" in kind) != ("_msearch" in request.path):
-            return 406, b'{"error": "wrong media type"}'
-        request.headers["content-type"] = "application/json"
-        return None
-
-    shim.before = as_elasticsearch
-    shim.headers = {"X-Elastic-Product": "Elasticsearch", "Content-Type": media_type}
-    with proxy_for(shim.url, {jobs: modelled | {"constraint": "demographic_parity"}}) as url:
-        for body in ({"query": shapes.Q}, {"q": "python"}):
-            found = elasticsearch.Elasticsearch(url, http_compress=True).search(index=jobs, **body)
-            assert found.meta.headers["Content-Type"] == media_type
-            assert (found["ext"]["evenrank"]["status"], len(found["hits"]["hits"])) == ("fair", 10)
-        batch = elasticsearch.Elasticsearch(url).msearch(index=jobs, searches=[{}, BODY])
-        assert batch["responses"][0]["ext"]["evenrank"]["status"] == "fair"
-        assert elasticsearch.Elasticsearch(url).count(index=jobs)["count"] == 240
 
 
 def test_a_stranger_can_probe_and_scrape_but_not_reload_or_read_groups(

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reranker.core.distribution import seed_point
-from tests.proxy.support import proxy_for, send
+from tests.proxy.support import point_in_time, proxy_for, send
 
 COUNT, WINDOW = 90, 20
 KEYWORD = {"type": "keyword"}
@@ -125,9 +125,9 @@ def test_a_point_in_time_walks_the_same_order(setup, engine, proxies, shop):
     assert whole != sorted(whole)
 
 
-def test_a_point_in_time_finds_its_index_among_several(engine_url, opensearch_only, shop, jobs):
+def test_a_point_in_time_finds_its_index_among_several(engine_url, client, shop, jobs):
     with proxy_for(engine_url, {shop: {"group": "g"}, jobs: {"group": "gender"}}) as url:
-        pit = send(url, f"/{jobs}/_search/point_in_time?keep_alive=1m").json["pit_id"]
+        pit = point_in_time(client, jobs)["id"]
         answer = send(url, "/_search", {"query": {"match": {"title": "java"}}, "pit": {"id": pit}})
     assert (answer.status, answer.json["pit_id"]) == ("fair", pit)
 

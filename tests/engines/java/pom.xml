@@ -1,4 +1,4 @@
-<!-- Only a class path: test_java_clients.py runs the programs beside this file from their source. -->
+<!-- Only a class path: test_clients.py runs the programs beside this file from their source. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>evenrank</groupId>

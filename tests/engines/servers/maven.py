@@ -22,9 +22,10 @@ def with_java(version="2.19.1"):
 def mvn(*arguments):
     if not shutil.which("mvn"):
         raise RuntimeError("`make test-engines` needs Maven. Install it, so that `mvn` is on PATH.")
+    java_options = f"-XX:TieredStopAtLevel=1 {os.environ.get('MAVEN_OPTS', '')}"
     done = subprocess.run(
         ["mvn", "--batch-mode", "--quiet", *map(str, arguments)],
-        env=os.environ | {"MAVEN_OPTS": " ".join(native.QUICK_START)},
+        env=os.environ | {"MAVEN_OPTS": java_options},
         capture_output=True,
         text=True,
     )

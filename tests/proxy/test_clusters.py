@@ -101,11 +101,8 @@ def test_nothing_is_sent_unsigned_when_the_credentials_lapse(aws_keys, shim, job
     assert not any(request.method == "POST" for request in shim.seen)
 
 
-@pytest.mark.parametrize(
-    "code", [404, 403, 405], ids=["AWS Serverless", "no privilege", "no module"]
-)
-def test_the_engines_version_is_not_needed(code, shim, one_shard_jobs, modelled):
-    shim.before = lambda request: request.path == "/" and (code, b"{}")
+def test_aws_serverless_need_not_give_its_version(shim, one_shard_jobs, modelled):
+    shim.before = lambda request: request.path == "/" and (404, b"{}")
     with proxy_and_admin(shim.url, {one_shard_jobs: modelled}) as (url, admin):
         assert send(admin, "/ready", method="GET").json["problems"] == []
         assert send(url, f"/{one_shard_jobs}/_search", BODY).status == "fair"

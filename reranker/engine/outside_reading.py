@@ -180,11 +180,9 @@ class ArrayWriter:
         self, hashes: NDArray[np.uint64], values: dict[str, NDArray[Any]]
     ) -> tuple[NDArray[np.uint64], dict[str, NDArray[Any]]]:
         """Sort the rows by hash. An id may come twice only with the same values."""
-        order = _sorting_order(hashes)
-        hashes.sort()
         for name in values:
-            values[name] = values[name][order]
-        del order
+            values[name] = _sorted_by(hashes, values[name])
+        hashes.sort()
         repeats = 1 + np.flatnonzero(hashes[1:] == hashes[:-1])
         if not len(repeats):
             return hashes, values
@@ -212,14 +210,14 @@ class ArrayWriter:
         raise listed_twice(next(found, ""), self._source.name)
 
 
-def _sorting_order(hashes: NDArray[np.uint64]) -> NDArray[np.uint32]:
-    """What `np.argsort` gives, in half the memory: a sixteenth of the hashes at a time."""
-    order, done = np.empty(len(hashes), np.uint32), 0
+def _sorted_by(hashes: NDArray[np.uint64], values: NDArray[Any]) -> NDArray[Any]:
+    """`values[np.argsort(hashes)]` in less memory: a sixteenth of the hashes at a time."""
+    in_order, done = np.empty_like(values), 0
     for lowest in range(0, 2**64, 2**60):
         rows = np.flatnonzero((hashes >= lowest) & (hashes <= lowest + 2**60 - 1))
-        order[done : done + len(rows)] = rows[np.argsort(hashes[rows])]
+        in_order[done : done + len(rows)] = values[rows[np.argsort(hashes[rows])]]
         done += len(rows)
-    return order
+    return in_order
 
 
 class _WithoutPandas:

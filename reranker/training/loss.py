@@ -67,7 +67,7 @@ def _exp(x: float) -> float:
     return value
 
 
-@kernel(fastmath=True, error_model="numpy")
+@kernel(fastmath=True)
 def _listwise(
     scores: Floats,
     offsets: Ints,

@@ -70,19 +70,18 @@ class Report:
         orders = {self.verdict.old_name: self.verdict.before, "model": self.chosen}
         columns = {name: figures for name, figures in orders.items() if figures}
         rows = {
-            "": list(columns),
+            "": [*columns, "chance"] if self.chosen.ratios else list(columns),
             f"nDCG@{self.ndcg_depth}": [f"{one.ndcg:.3f}" for one in columns.values()],
         }
         for group in filter(self.chosen.ratios.__contains__, self.shown_groups):
-            ratios = (one.ratios.get(group, math.nan) for one in columns.values())
-            rows[f"exposure of {group} ({ranks}; 1 is even)"] = [f"{one:.3f}" for one in ratios]
+            ratios = [f"{one.ratios.get(group, math.nan):.3f}" for one in columns.values()]
+            chance = f"±{self.chosen.margins[group]:.2f}"
+            rows[f"exposure of {group} ({ranks}; 1 is even)"] = [*ratios, chance]
         for attribute in self.chosen.sellers_behind:
             counts = (one.sellers_behind[attribute] for one in columns.values())
             rows[f"{attribute}: how many are short of their due"] = [f"{one:,}" for one in counts]
-        lines = {
-            name: "  ".join(map(str.rjust, cells, map(len, columns)))
-            for name, cells in rows.items()
-        }
+        widths = [len(heading) for heading in rows[""]]
+        lines = {name: "  ".join(map(str.rjust, cells, widths)) for name, cells in rows.items()}
         return _table(title, lines)
 
     def _favours(self) -> str:

@@ -29,6 +29,7 @@ class Figures:
 
     ndcg: float
     ratios: dict[str, float]  # each group's exposure over the rest's; a seller's over its due
+    margins: dict[str, float]  # how far chance may move each ratio; a smaller fall goes unnoticed
     sellers_behind: dict[str, int]  # by attribute, how many are clearly short of their due
 
     @classmethod
@@ -38,6 +39,7 @@ class Figures:
         return cls(
             mean_ndcg(scores, rows, ndcg_depth(rows)),
             {group: ratio for group, ratio in ratios if not math.isnan(ratio)},
+            dict(zip(groups.full_names, exposure.margins.tolist(), strict=True)),
             {
                 groups.attributes[at]: int(np.count_nonzero(behind == at))
                 for at in np.unique(groups.attribute_of[groups.is_seller])

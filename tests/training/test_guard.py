@@ -136,6 +136,15 @@ def test_level_groups_seldom_set_off_the_guard():
     assert acted <= 1
 
 
+def test_the_summary_says_how_large_a_fall_its_rows_could_hide():
+    tables = [by_gender(candidates(40, seed, bias=0)) for seed in range(30)]
+    reports = [DELTR(gamma=0, features=["exam"]).fit(table).report_ for table in tables]
+    spread = np.std([report.chosen.ratios["female"] for report in reports])
+    margin = reports[0].chosen.margins["female"]
+    assert margin == pytest.approx(2.33 * spread, rel=0.3)  # a false alarm in 1% for each group
+    assert f"±{margin:.2f}" in str(reports[0])
+
+
 @pytest.mark.parametrize(
     ("estimator", "advice"),
     [

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from indexer.errors import EvenrankError
 from reranker.core.candidates import GroupValue
-from reranker.core.kernels import kernel
 from reranker.core.measures import Floats
 from reranker.training.datasets.lists import CodedColumn, Input, Lists
 from reranker.training.datasets.parts import Parts
@@ -117,21 +116,14 @@ def _levels(labels: Floats) -> Floats:
     return levels[kept.round().astype(np.int64)]
 
 
-@kernel()
 def _moments(values: Floats) -> tuple[float, float, float]:
-    # Sums are taken around a real value, so that large ones such as timestamps do not cancel.
-    origin = 0.0
-    for row in range(len(values)):
-        if values[row] == values[row]:
-            origin = values[row]
-            break
-    count, total, squares = 0.0, 0.0, 0.0
-    for row in range(len(values)):
-        distance = values[row] - origin
-        present = values[row] == values[row]
-        distance = distance if present else 0.0
-        count += 1.0 if present else 0.0
-        total += distance
-        squares += distance * distance
-    shift = total / count if count else 0.0
-    return count, origin + shift, squares - total * shift
+    """How many values are present, their mean, and their summed squared distance from it."""
+    missing = np.isnan(values)
+    present = values[~missing] if missing.any() else values
+    if not len(present):
+        return 0, 0.0, 0.0
+    with np.errstate(all="ignore"):  # the caller refuses what is not finite
+        # Sums are taken around a real value, so that large ones such as timestamps do not cancel.
+        distances = present - present[0]
+        shift, squares = distances.mean(), np.einsum("i,i", distances, distances)
+        return len(present), present[0] + shift, squares - len(present) * shift**2

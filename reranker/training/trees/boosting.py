@@ -13,7 +13,7 @@ from reranker.models.trees import Forest
 from reranker.training.datasets.parts import ClusterParts, LocalParts
 from reranker.training.datasets.prepare import TrainingData
 from reranker.training.learner import Fit, Scored, Scorer
-from reranker.training.trees.growing import Grower, Grown, LocalGrower, Rows
+from reranker.training.trees.growing import Grown, LocalGrower, Rows
 from reranker.training.trees.objectives import Objective
 from reranker.training.trees.settings import default_settings
 
@@ -28,13 +28,12 @@ class TreeLearner:
         defaults = default_settings(data.summary.rows, len(data.encoding.feature_names), seed)
         parameters = {**objective.parameters(), **defaults, **settings}
         self._most_trees = parameters.pop("n_estimators")
-        self._grower: Grower
         if isinstance(rows, ClusterParts):
             from reranker.training.trees.cluster_growing import ClusterGrower
 
-            self._grower = ClusterGrower(rows, objective, parameters)
+            self._boost = ClusterGrower(rows, objective, parameters).grow
         else:
-            self._grower = LocalGrower(rows, objective, parameters)
+            self._boost = LocalGrower(rows, objective, parameters).grow
         self._objective, self._rows = objective, data.summary.rows
         folds = range(data.encoding.folds.tried)
         held_out = Rows.join(rows.collect(Rows.within, folds))
@@ -50,7 +49,7 @@ class TreeLearner:
     def stop_early(self, costs: Floats) -> tuple[Floats, int]:
         """The best held-out scores, and their number of trees. The folds grow in step."""
         loss = self._objective.held_out_loss(self.held_out.with_costs(costs))
-        forests = [self._grower.grow(costs, [fold]) for fold in range(len(self._by_fold))]
+        forests = [self._boost(costs, [fold]) for fold in range(len(self._by_fold))]
         scores = np.zeros(len(self.held_out.labels))
         best_loss, best_count, best_scores = np.inf, 0, scores
         rounds = islice(zip(*forests, strict=False), self._most_trees)
@@ -68,7 +67,7 @@ class TreeLearner:
         return best_scores, best_count
 
     def grow(self, costs: Floats, count: int, held_out: Collection[int] = ()) -> list[Grown]:
-        trees = islice(self._grower.grow(costs, held_out), count)
+        trees = islice(self._boost(costs, held_out), count)
         grown = list(tqdm(trees, "Boosting", count, unit=" trees", leave=False, disable=None))
         if not grown:
             raise self._no_split()

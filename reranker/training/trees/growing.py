@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import lightgbm
 import numpy as np
@@ -53,11 +53,6 @@ class Rows:
         return self.take(np.flatnonzero(np.isin(self.judgments.folds, list(folds), invert=invert)))
 
 
-class Grower(Protocol):
-    def grow(self, costs: Floats, held_out: Collection[int]) -> Iterator[Grown]:
-        """Boost on the rows outside these folds, for as long as a split can be found."""
-
-
 class LocalGrower:
     def __init__(self, rows: Parts[Rows], objective: Objective, parameters: dict[str, Any]) -> None:
         self._rows = Rows.join(rows.collect(lambda part: part))
@@ -66,6 +61,7 @@ class LocalGrower:
         self._parameters = parameters | {"num_threads": threads}
 
     def grow(self, costs: Floats, held_out: Collection[int]) -> Iterator[Grown]:
+        """Boost on the rows outside these folds, for as long as a split can be found."""
         rows = self._rows.within(held_out, invert=True) if held_out else self._rows
         objective, judgments = self._objective, rows.judgments.with_costs(costs)
         labels, sizes = objective.labels_and_sizes(judgments)

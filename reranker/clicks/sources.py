@@ -1,7 +1,6 @@
 """Find a log's parts, tell flat tables from UBI records, and stream either."""
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +22,7 @@ from reranker.config import ClusterSettings
 from reranker.impressions import read_lines
 from reranker.tables import AnyFrame, as_pandas, is_frame, read_batches, standardize
 from reranker.tables.names import SPELLINGS, is_group
+from reranker.tables.reading import read_ahead
 
 Lines = Iterator[tuple[int, bytes]]
 
@@ -85,18 +85,9 @@ def _flat_batches(part: Part, source: str, options: ReadOptions) -> Iterator[pd.
         "features": ["rating", *kept_fields],  # with no judgments, a rating is the document's own
     }
     if not isinstance(part, pd.DataFrame):
-        return _read_ahead(read_batches(source, **naming))
+        return read_ahead(read_batches(source, **naming))
     table = standardize(part, source=source, **naming)
     return (table.iloc[at : at + _ROWS_AT_ONCE] for at in range(0, len(table), _ROWS_AT_ONCE))
-
-
-def _read_ahead(batches: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-    """Another thread reads the next batch while this one is counted."""
-    with ThreadPoolExecutor(1) as thread:
-        reading = thread.submit(next, batches, None)
-        while (batch := reading.result()) is not None:
-            reading = thread.submit(next, batches, None)
-            yield batch
 
 
 def _files(path: Path, options: ReadOptions) -> list[Path]:

@@ -3,8 +3,9 @@
 import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,8 @@ from reranker.tables.headerless import read_headerless
 from reranker.tables.names import Naming, may_be_feature
 from reranker.tables.pages import Paging
 from reranker.tables.standard import Standardizer
+
+T = TypeVar("T")
 
 
 def read_table(
@@ -91,7 +94,7 @@ def standard_batches(path: Path, naming: Naming) -> Iterator[pd.DataFrame]:
         batches = source.document_batches() if naming.of_documents else source.batches()
         frames = (
             cells.frame_from_arrow(table, read_only=True).set_axis(lines)
-            for table, lines in batches
+            for table, lines in read_ahead(batches)
         )
         standardizer = Standardizer(naming, str(path), source.unit, source.decimal_mark)
     done = 0
@@ -100,6 +103,15 @@ def standard_batches(path: Path, naming: Naming) -> Iterator[pd.DataFrame]:
         yield batch.set_axis(pd.RangeIndex(done, done + len(batch)))
         done += len(batch)
     standardizer.report()
+
+
+def read_ahead(batches: Iterator[T]) -> Iterator[T]:
+    """Another thread reads the next batch while this one is used."""
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(next, batches, None)
+        while (batch := reading.result()) is not None:
+            reading = thread.submit(next, batches, None)
+            yield batch
 
 
 class _Column:

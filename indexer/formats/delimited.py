@@ -15,7 +15,7 @@ from indexer.errors import EvenrankError
 from indexer.formats import source
 from indexer.formats.json_files import as_record
 from indexer.formats.numbers import NO_NUMBER, decimal_mark
-from indexer.formats.source import ESCAPED, Batch, FileRecord, Source
+from indexer.formats.source import ESCAPED, ArrowBatch, FileRecord, Source
 
 SEPARATORS = ",\t;|"
 SAMPLE_LINES = 50
@@ -74,7 +74,7 @@ class DelimitedFile(Source):
             elif document:
                 yield as_record(line, document, None)
 
-    def batches(self, reject: Reject | None = None) -> Iterator[Batch]:
+    def batches(self, reject: Reject | None = None) -> Iterator[ArrowBatch]:
         from indexer.formats.regular import from_rows, parse_regular, without_rows
 
         header, done = self._header, self._header_end
@@ -90,7 +90,7 @@ class DelimitedFile(Source):
                     break
                 done += len(batch.lines)
                 table, lines = without_rows(without_rows(batch, header), [""] * len(header))
-                yield Batch(table.select(list(self._named.values())), lines)
+                yield ArrowBatch(table.select(list(self._named.values())), lines)
         rows = self._rows(done, reject or self.refuse) if block else iter(())
         if done == self._header_end:  # a table with no rows still has its columns
             yield from_rows(list(islice(rows, source.BATCH_ROWS)), self._named)

@@ -12,7 +12,7 @@ import msgspec
 from indexer.basics.files import MAX_RECORD_CHARACTERS, Reject, open_text, read_lines
 from indexer.errors import EvenrankError
 from indexer.formats import source
-from indexer.formats.source import Batch, FileRecord, Source
+from indexer.formats.source import ArrowBatch, FileRecord, Source
 
 # (line, object, its text on one line)
 JsonRecord = tuple[int, dict[str, Any], str]
@@ -75,16 +75,16 @@ class JsonFile(Source):
             return _bulk(chain(first, objects), reject)
         return starmap(as_record, chain(first, objects))
 
-    def batches(self, reject: Reject | None = None) -> Iterator[Batch]:
+    def batches(self, reject: Reject | None = None) -> Iterator[ArrowBatch]:
         return self._batches(found[:2] for found in self._objects(reject or self.refuse))
 
-    def document_batches(self) -> Iterator[Batch]:
+    def document_batches(self) -> Iterator[ArrowBatch]:
         return self._batches(
             (r.line, r.document if r.given_id is None else {"_id": r.given_id} | r.document)
             for r in self.records()
         )
 
-    def _batches(self, objects: Iterator[tuple[int, dict[str, Any]]]) -> Iterator[Batch]:
+    def _batches(self, objects: Iterator[tuple[int, dict[str, Any]]]) -> Iterator[ArrowBatch]:
         import numpy as np
         import pyarrow as pa
 
@@ -98,7 +98,7 @@ class JsonFile(Source):
                 self.refuse(lines[-1], f"the objects up to here have over {MAX_COLUMNS:,} keys.")
             if names:
                 table = {name: from_values([row.get(name) for row in rows]) for name in names}
-                yield Batch(pa.record_batch(table), np.array(lines))
+                yield ArrowBatch(pa.record_batch(table), np.array(lines))
         if not names:
             raise EvenrankError(f"{self.path} is empty. It needs one JSON object per row.")
 

@@ -16,7 +16,7 @@ from indexer.basics.files import Reject
 from indexer.errors import EvenrankError
 from indexer.formats import source
 from indexer.formats.json_files import as_record, to_json
-from indexer.formats.source import Batch, FileRecord, Source
+from indexer.formats.source import ArrowBatch, FileRecord, Source
 
 BATCH_CELLS = 2**20
 DOCUMENTS_AT_ONCE = 1000
@@ -39,10 +39,10 @@ class ParquetFiles(Source):
                     self.refuse(row, f"{error}. Convert that column.")
                 yield as_record(row, msgspec.json.decode(text), text.decode())
 
-    def batches(self, reject: Reject | None = None) -> Iterator[Batch]:
+    def batches(self, reject: Reject | None = None) -> Iterator[ArrowBatch]:
         return self._batches(source.BATCH_ROWS)
 
-    def _batches(self, rows: int) -> Iterator[Batch]:
+    def _batches(self, rows: int) -> Iterator[ArrowBatch]:
         done = 0
         for part in _parts(self.path) if self.path.is_dir() else [self.path]:
             # A partitioned folder keeps a column in its names, as in day=2025-01-31/part.0.parquet.
@@ -57,7 +57,7 @@ class ParquetFiles(Source):
                     cell = None if value == "__HIVE_DEFAULT_PARTITION__" else value
                     column = pa.repeat(pa.scalar(cell, pa.large_string()), len(table))
                     table = table.append_column(name, column)
-                yield Batch(table, done + 1 + np.arange(len(table)))
+                yield ArrowBatch(table, done + 1 + np.arange(len(table)))
                 done += len(table)
 
 

@@ -6,10 +6,10 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from indexer.formats.columns import TEXT, has_byte, matches
-from indexer.formats.source import ESCAPED, Batch
+from indexer.formats.source import ESCAPED, ArrowBatch
 
 
-def parse_regular(block: bytes, separator: str, header: list[str], after: int) -> Batch | None:
+def parse_regular(block: bytes, separator: str, header: list[str], after: int) -> ArrowBatch | None:
     """A row for each line; None unless each is a whole row, with its quotes where they belong."""
     ends = rf"{separator}\r\n"
     cell = rf'''(?:"(?:[^"\r\n]|"")*"|[^"{ends}][^{ends}]*|)'''
@@ -37,21 +37,21 @@ def parse_regular(block: bytes, separator: str, header: list[str], after: int) -
     for at, text in enumerate(columns if b"'" in block else ()):
         if has_byte(text, "'"):
             columns[at] = pc.replace_substring_regex(text, ESCAPED.pattern, r"\1")
-    return Batch(pa.record_batch(columns, header), after + 1 + np.arange(len(table)))
+    return ArrowBatch(pa.record_batch(columns, header), after + 1 + np.arange(len(table)))
 
 
-def without_rows(batch: Batch, cells: list[str]) -> Batch:
+def without_rows(batch: ArrowBatch, cells: list[str]) -> ArrowBatch:
     """Leave out the rows that have just these cells."""
     found = np.ones(len(batch.lines), bool)
     for text, cell in zip(batch.table.columns, cells, strict=True):
         found &= np.asarray(pc.equal(text, cell).fill_null(False) if cell else text.is_null())
         if not found.any():
             return batch
-    return Batch(batch.table.filter(~found), batch.lines[~found])
+    return ArrowBatch(batch.table.filter(~found), batch.lines[~found])
 
 
-def from_rows(rows: list[tuple[int, list[str]]], named: dict[str, int]) -> Batch:
+def from_rows(rows: list[tuple[int, list[str]]], named: dict[str, int]) -> ArrowBatch:
     table = {
         name: pa.array([row[at] or None for _, row in rows], TEXT) for name, at in named.items()
     }
-    return Batch(pa.record_batch(table), np.array([line for line, _ in rows], np.int64))
+    return ArrowBatch(pa.record_batch(table), np.array([line for line, _ in rows], np.int64))

@@ -27,7 +27,7 @@ class FileRecord(msgspec.Struct, gc=False):
     given_id: Any = None  # an `_id` that came with the document
 
 
-class Batch(NamedTuple):
+class ArrowBatch(NamedTuple):
     table: Any  # an Arrow record batch
     lines: Any  # a NumPy array, with the line on which each row starts
 
@@ -56,10 +56,10 @@ class Source(ABC):
         """The documents. A spreadsheet's cells are text, and blank ones are left out."""
 
     @abstractmethod
-    def batches(self, reject: Reject | None = None) -> Iterator[Batch]:
+    def batches(self, reject: Reject | None = None) -> Iterator[ArrowBatch]:
         """The rows, in at least one batch. A spreadsheet's cells are text, and blanks are null."""
 
-    def document_batches(self) -> Iterator[Batch]:
+    def document_batches(self) -> Iterator[ArrowBatch]:
         """`batches`, in which a search hit gives its `_id` and the fields of its `_source`."""
         return self.batches()
 

@@ -15,7 +15,7 @@ from indexer.errors import EvenrankError
 from indexer.formats import columns
 from indexer.formats.numbers import NotNumbers
 from indexer.formats.reader import open_file
-from indexer.formats.source import Batch
+from indexer.formats.source import ArrowBatch
 from reranker.engine.groups import RangeGroups
 from reranker.engine.hits import Hit, WindowReader, every_hit, read_field
 from reranker.engine.outside import ReadingJob
@@ -55,7 +55,7 @@ class TableSource:
                     self._file.refuse(batch.lines[row], problem)
             yield ids.fill_null("").to_pylist(), cells
 
-    def _cells(self, batch: Batch, attribute: str) -> Sequence[Any]:
+    def _cells(self, batch: ArrowBatch, attribute: str) -> Sequence[Any]:
         field, derived = self._job.fields[attribute], self._job.attributes[attribute]
         if name := find_name([field], self.fields):
             column = batch.table[name]

@@ -43,7 +43,8 @@ class UbiReader:
         self._events: list[tuple[object, ...]] = []
         self._qids: dict[Id | None, str] = {}  # by the text as it was typed
         self._bits = {name: 1 << bit for bit, name in enumerate(options.actions)}
-        self._seen: defaultdict[tuple[object, ...], set[str]] = defaultdict(set)  # docnos
+        # The docnos that have been described, by the columns' names and then by qid.
+        self._seen: defaultdict[object, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         self._documents: defaultdict[Layout, list[tuple[Any, ...]]] = defaultdict(list)
         self._new_documents = 0
 
@@ -122,15 +123,14 @@ class UbiReader:
 
     def _describe(self, qid: str, window: LoggedWindow, shown: list[str]) -> None:
         """Note the documents that are shown for the first time with these columns."""
-        scores = {ENGINE_SCORE: window.engine_scores} if window.engine_scores else {}
-        features = scores | window.features
-        layout = (tuple(window.groups), tuple(features))
-        seen = self._seen[qid, layout]
+        seen = self._seen[*window.groups, bool(window.engine_scores), *window.features][qid]
         if seen.issuperset(shown):
             return
         ids, new = _ids(window.ids), set(shown) - seen
         if new.isdisjoint(ids):  # a page beyond the window
             return
+        scores = {ENGINE_SCORE: window.engine_scores} if window.engine_scores else {}
+        layout = (tuple(window.groups), (*scores, *window.features))
         columns: list[list[Any]] = [ids, *map(_groups, window.groups.values())]
         columns += [*map(_numbers, scores.values()), *map(_values, window.features.values())]
         if set(map(len, columns)) != {len(ids)}:

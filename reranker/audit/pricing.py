@@ -1,24 +1,19 @@
-"""Estimate what closing a gap would cost, by trying equal exposure on a sample of the searches."""
+"""Estimate what closing a gap would cost, by trying the default policy on some of the searches."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import isnan, nan
-from typing import Any
+from math import nan
 
 import pandas as pd
 
 from indexer.errors import EvenrankError
-from reranker.audit.inputs.runs import RunTable
-from reranker.audit.measures.concentration import MANY_GROUPS
-from reranker.audit.measures.estimates import Roster, estimate, rosters
-from reranker.audit.measures.rules import FOUR_FIFTHS, Rules
+from reranker.audit.inputs.table import Table
+from reranker.audit.measures.measuring import measure
 from reranker.audit.result import Result
-from reranker.audit.table_meter import TableMeter
 from reranker.core.policy import PolicyDescription
 
 SEARCHES = 200
 LEDGER_SEARCHES = 1000  # a ledger acts only once it has seen a group fall behind
-LEDGER_TOLERANCE = 0.2  # enough to lift every group over three quarters of its due
+LEDGER_TOLERANCE = 0.1  # enough to lift every group over four fifths of its due
 
 
 @dataclass(frozen=True)
@@ -27,65 +22,57 @@ class CostEstimate:
 
     options: str  # these make the command measure it on every search
     searches: int  # in the sample
+    places_changed: float  # how many results of the top k are new, on an average page
     relative_cost: float  # the share of the score that it gives up
     relative_ndcg_change: float
-    ratio_reached: float  # the exposure ratio, or the impact ratio if that was the only gap
-
-
-def sample_size(groups: Mapping[str, Roster]) -> int:
-    """How many searches to keep for `estimate_cost`."""
-    most = max(len(roster.names) for roster in groups.values())
-    return LEDGER_SEARCHES if most > MANY_GROUPS else SEARCHES
+    ratio_reached: float  # the exposure ratio
 
 
 def estimate_cost(result: Result) -> CostEstimate | None:
-    """For a real ranking that has a gap. None if the data has nothing to price it with."""
-    sample = result.sample
-    if sample is None:
+    """None if reordering cannot close the gap, or a policy has already been tried on it."""
+    source, rules = result.measured.source, result.rules
+    gaps = [
+        g for g in result.verdicts[result.main_stage].gaps if g.measure not in ("outcome", "window")
+    ]
+    has_policy = any(result.rates(s).by_list["with cost_of_fairness"].any() for s in result.stages)
+    is_measuring_only = result.rates().is_pages_only or result.rates().members.weights is not None
+    if not (gaps and result.real) or has_policy or is_measuring_only:
         return None
-    policy, measure, options = _remedy(result)
-    # The solver refuses scores that disagree with the ranks. The labels may still give a price.
+    policy = PolicyDescription(depth=result.k or "all", attention=rules.attention)  # type: ignore[arg-type]
+    policy.protected, policy.shares = list(rules.protected) or None, dict(rules.shares) or "window"
+    options = f"--constraint {policy.constraint}"
+    if result.crowded:
+        policy = PolicyDescription(depth=policy.depth, attention=policy.attention, scope="traffic")
+        policy.tolerance, options = (
+            LEDGER_TOLERANCE,
+            f"--scope traffic --tolerance {LEDGER_TOLERANCE}",
+        )
+    sample = result.measured.kept.sample(source, LEDGER_SEARCHES if result.crowded else SEARCHES)
+    # A policy refuses scores that disagree with the ranks. The ranks alone still give a price.
     for table in (sample, sample.drop(columns="score", errors="ignore")):
-        if table.empty or not ("score" in table or "label" in table):
-            return None
         try:
-            real, fair = _tried(table, policy, result.rules)
+            real, fair = _tried(table, policy, result)
         except EvenrankError:
             continue
-        cost = fair["relative_cost"] if "score" in table else nan
-        ndcg_change = fair["ndcg"] / real["ndcg"] - 1 if real["ndcg"] > 0 else nan
-        if isnan(cost) and isnan(ndcg_change):
-            return None
-        reached = nan if result.crowded else fair[measure]
-        return CostEstimate(options, table["qid"].nunique(), cost, ndcg_change, reached)
+        return CostEstimate(
+            options,
+            table["qid"].nunique(),
+            fair["places_changed"],
+            fair["relative_cost"] if "score" in table else nan,
+            fair["ndcg"] / real["ndcg"] - 1 if real["ndcg"] > 0 else nan,
+            nan if result.crowded else fair["within_query_ratio"],
+        )
     return None
 
 
-def _remedy(result: Result) -> tuple[PolicyDescription, str, str]:
-    """The policy for this kind of gap, the ratio that it evens, and its options on the command."""
-    attention: Any = result.rules.attention
-    policy = PolicyDescription(depth=result.k or "all", attention=attention)
-    if result.crowded:
-        policy.scope, policy.tolerance = "traffic", LEDGER_TOLERANCE
-        return policy, "exposure_ratio", f"--scope traffic --tolerance {LEDGER_TOLERANCE}"
-    policy.intersect = len(result.attributes) > 1
-    options = "--constraint demographic_parity" + (" --intersect" if policy.intersect else "")
-    groups = result.stage_rows(result.real)
-    exposure_is_even = groups[["exposure_ratio", "within_query_ratio"]].min().min() >= FOUR_FIFTHS
-    if result.k and exposure_is_even:  # the gap is in who reaches the top
-        policy.attention = [1.0] * result.k
-        return policy, "impact_ratio", f"{options} --attention {','.join('1' * result.k)}"
-    return policy, "exposure_ratio", options
-
-
-def _tried(table: pd.DataFrame, policy: PolicyDescription, rules: Rules) -> list[dict[Any, float]]:
+def _tried(
+    table: pd.DataFrame, policy: PolicyDescription, result: Result
+) -> list[dict[str, float]]:
     """The figures of a table's own order, and of the policy's."""
     from reranker.pipeline import Reranker, build_policy  # slow to import
 
     stages = {"real": None, "fair": Reranker(policy=build_policy(policy))}
-    rules = replace(rules, min_count=0)  # that number is for all the searches
-    meter = TableMeter(RunTable(table, None, rules.k, "the sample"), stages, rules)
-    tally, *_ = meter.measure()
-    groups = rosters(tally, meter.attributes, rules, pages_only=False)
-    overall = estimate(tally, groups, {name: name for name in stages}, "real", rules).overall
-    return overall.to_dict("records")
+    whole = dict.fromkeys(["by", "since", "until", "about", "reference"])
+    rules = replace(result.rules, min_count=0, catalogue={}, **whole)  # type: ignore[arg-type]
+    tried = Result(measure(Table(table, None, stages, "the sample", rules)))
+    return [tried.figures(stage) for stage in stages]

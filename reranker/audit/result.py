@@ -1,57 +1,60 @@
-"""The outcome of an audit, as tables, and the questions that can be put to them."""
+"""The outcome of an audit, as tables. Each is worked out when it is first asked for."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
-from itertools import islice
-from math import isnan
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from indexer.basics.groups import group_key
-from indexer.errors import EvenrankError
-from reranker.audit.measures.concentration import MANY_GROUPS, Concentration
-from reranker.audit.measures.estimates import NEARLY_ALL, RANGED, RATIOS, Estimates
-from reranker.audit.measures.rules import FOUR_FIFTHS, NEARLY_EQUAL, STRAY_DOCUMENTS, Rules
-from reranker.audit.measures.worst_queries import Example
-from reranker.audit.wording import counted, percent, quoted, ratio_text
+from reranker.audit.measures import figures, periods
+from reranker.audit.measures.arms import Experiment
+from reranker.audit.measures.measuring import Measured
+from reranker.audit.measures.rates import Rates
+from reranker.audit.measures.sellers import Concentration
+from reranker.audit.measures.verdict import Check, Verdict, judge, line_of
+from reranker.audit.wording import counted
 
-MAX_LEFT_OUT = 0.1  # of the results, the exposure or the searches, for a pass
+NEARLY_EQUAL = 0.95
+TITLES = {
+    "top_3": "Top 3",
+    "rank_1": "First place",
+    "page_2": "Page 2",
+    "window": "Retrieved",
+    "disparate_treatment_ratio": "Exposure for relevance",
+    "disparate_impact_ratio": "Clicks for relevance",
+}
+CLICK_FIGURES = ("clicks_change", "clicks_change_low", "clicks_change_high", "unsupported_share")
 
 
-@dataclass(frozen=True, repr=False, kw_only=True)
-class Result(Estimates):
-    by_query: pd.DataFrame  # a row for each stage and query, with the group that lost most
-    real: str | None  # the stage that people saw; every other one is a what-if
-    audited: str  # the stage that methods and the gate are about, unless they are given another
-    attribute: str  # the one behind `overall` and `by_query`: the intersection, if several
-    rules: Rules
-    queries: int  # distinct ones
-    searches: int  # lists of results
-    rows: int
-    documents: int  # distinct ones
-    source: str
-    merit: str  # what stands for relevance in disparate treatment and impact, if anything
-    due_follows_merit: bool  # or else a group is due its share of the results
-    provenance: dict[str, Any]
-    data_notes: list[str]
-    data_doubts: list[str] = field(default_factory=list)  # each rules out a pass
-    first_pages: bool = False  # the table seems to lack the candidates that were not shown
-    statuses: dict[str, dict[str, int]] = field(default_factory=dict)  # by stage
-    examples: dict[str, Example] = field(default_factory=dict)  # for the real stage's worst queries
-    outcome: str | None = None  # the column of a real decision
-    outcomes: pd.DataFrame | None = None  # its rates, by attribute and group
-    sample: pd.DataFrame | None = None  # real searches to price a gap on, unless a stage does
-    # Only a log has these.
-    coverage: float | None = None  # the share of searches that got a fair page
-    passed_through: float = 0.0  # the share that were logged with no scores
-    timeline: pd.DataFrame | None = None  # promised and delivered shares of exposure
-    arms: pd.DataFrame | None = None  # an experiment's
+class Result:
+    """
+    Attributes:
+        real: the stage that people saw; every other one is a what-if, or a step on the way to it.
+        audited: the stage that methods are about, unless they are given another.
+        attribute: the one behind `overall` and `by_query`: the intersection, if there are several.
+    """
 
-    @property
-    def k(self) -> int | None:
-        return self.rules.k
+    def __init__(self, measured: Measured) -> None:
+        self.measured, source = measured, measured.source
+        self.rules, self.k, self.source = source.rules, source.rules.depth, source.name
+        self.outcome, self.coverage, self.policy = source.outcome, source.coverage, source.policy
+        self._keys = {source.titles.get(key, key): key for key in source.standards}
+        self.stages, self.real, self.audited = list(self._keys), source.real, source.audited
+        self.what_ifs = [stage for stage, key in self._keys.items() if key in source.what_ifs]
+        self.statuses = {stage: dict(n.most_common()) for stage, n in source.statuses.items()}
+        self.attributes = list(source.members)
+        self.attribute = self.attributes[-1]
+        self.crowded = [name for name, members in source.members.items() if members.is_crowded]
+        self._rates: dict[str, list[Rates]] = {}
+        self._groups: dict[tuple[str, str], pd.DataFrame] = {}
+
+        rates = self.rates()
+        self.queries = int(np.count_nonzero(rates.by_list["searches"]))  # distinct ones
+        self.searches = int(rates.by_list["searches"].sum())
+        self.rows = int(rates.by_document["count"].sum())
+        self.documents = int(np.count_nonzero(rates.by_document["count"]))  # distinct ones
 
     @property
     def simulated(self) -> bool:
@@ -59,29 +62,13 @@ class Result(Estimates):
         return self.audited != self.real
 
     @property
-    def stages(self) -> list[str]:
-        return list(self.overall.index)
+    def main_stage(self) -> str:
+        """The stage that the report is about."""
+        return self.real or self.audited
 
     @property
-    def what_ifs(self) -> list[str]:
-        """The stages that could be served in place of the real one."""
-        if self.is_log:  # earlier stages are steps on the way to what was served
-            return self.stages[self.stages.index(str(self.real)) + 1 :]
-        return [stage for stage in self.stages if stage != self.real]
-
-    @cached_property
-    def attributes(self) -> list[str]:
-        return list(self.unknown["attribute"].unique())
-
-    @cached_property
-    def crowded(self) -> list[str]:
-        """The attributes, such as a seller, with too many groups to go through one by one."""
-        single = self.attributes[:-1] or self.attributes  # of several, the last is the intersection
-        return [name for name in single if len(self.groups(None, name)) > MANY_GROUPS]
-
-    def spread(self, attribute: str, stage: str | None = None) -> Concentration:
-        """How one attribute's exposure is spread over its groups."""
-        return Concentration.of(self.groups(stage, attribute))
+    def is_log(self) -> bool:
+        return self.coverage is not None
 
     @property
     def top(self) -> str:
@@ -92,52 +79,169 @@ class Result(Estimates):
         return f"nDCG@{self.k}" if self.k else "nDCG"
 
     @property
-    def is_log(self) -> bool:
-        return self.coverage is not None
-
-    @property
-    def unit(self) -> str:
-        return "searches" if self.is_log or self.searches > self.queries else "queries"
-
-    @property
     def volume(self) -> str:
         parts = [counted(self.queries, "query", "queries")]
-        if self.unit == "searches":
+        if self.is_log or self.searches > self.queries:
             parts.append(counted(self.searches, "search", "searches"))
         return ", ".join(
             [*parts, counted(self.rows, "result"), counted(self.documents, "document")]
         )
 
-    @property
-    def all_selected(self) -> bool:
-        """Whether about every result is in the top k, so that selection rates tell nothing."""
-        totals = self.groups()[["selected", "count"]].sum()
-        return not self.shares_stated and bool(totals["selected"] >= NEARLY_ALL * totals["count"])
+    def title(self, measure: str) -> str:
+        """What readers know a measure by."""
+        own = {"top_k": f"Top {self.k}" if self.k else "Listed"}
+        return (TITLES | own).get(measure, measure.capitalize())
+
+    def query_texts(self, queries: Iterable[int]) -> list[str]:
+        names = self.measured.source.query_names.take(list(queries))
+        return list(names.ffill(axis=1).iloc[:, -1])  # its words, or else its qid
+
+    def rates(self, stage: str | None = None, attribute: str | None = None) -> Rates:
+        return self._all_rates(stage)[self.attributes.index(attribute or self.attribute)]
+
+    def judged(self, stage: str | None = None, **changes: Any) -> Verdict:
+        """A stage's verdict, under the audit's rules with these changes."""
+        key = self._keys[stage or self.audited]
+        segments = {
+            name: self.measured.rates(key, tally)
+            for name, tally in sorted(self.measured.segments.items())
+        }
+        return judge(self._all_rates(stage), replace(self.rules, **changes), segments)
+
+    @cached_property
+    def verdicts(self) -> dict[str, Verdict]:
+        return {stage: self.judged(stage) for stage in self.stages}
+
+    def groups(self, stage: str | None = None, attribute: str | None = None) -> pd.DataFrame:
+        """The rows of `by_group` for one stage and attribute, indexed by group."""
+        key = stage or self.audited, attribute or self.attribute
+        if key not in self._groups:
+            rates = self.rates(*key)
+            self._groups[key] = figures.of_groups(rates, line_of(rates, self.rules))
+        return self._groups[key].set_index("group")
+
+    def spread(self, attribute: str, stage: str | None = None) -> Concentration:
+        """How one attribute's exposure is spread over its groups."""
+        verdict = self.verdicts[stage or self.audited]
+        found = verdict.spreads.get(attribute)
+        return found or Concentration.of(self.rates(stage, attribute), verdict.line)
+
+    def short(self, attribute: str, stage: str | None = None) -> pd.DataFrame:
+        """The groups that get under the line of their due, worst first."""
+        groups = self.groups(stage, attribute).query("short")
+        return groups.iloc[np.argsort(groups["received"] / groups["due"], kind="stable")]
+
+    def comparisons(self, attribute: str) -> tuple[list[str], dict[str, list[tuple[Check, bool]]]]:
+        """The main verdict's measures, and each group's check on each, with whether it is a gap."""
+        verdict, groups = self.verdicts[self.main_stage], self.groups(self.main_stage, attribute)
+        checks = [c for c in verdict.checks if c.attribute == attribute and c.reference]
+        measures = list(dict.fromkeys(check.measure for check in checks))
+        found = {(c.reference, c.measure): c._replace(ratio=1.0, low=np.nan) for c in checks}
+        found |= {(check.group, check.measure): check for check in checks}
+        blank = Check("", attribute, "", None, np.nan, np.nan, np.nan, 0.0)
+        names = groups.sort_values("within_query_ratio", kind="stable").index
+        rows = {name: [found.get((name, key), blank) for key in measures] for name in names}
+        return measures, {name: [(c, c in verdict.gaps) for c in row] for name, row in rows.items()}
+
+    def unknown_of(self, stage: str | None, attribute: str) -> dict[str, Any]:
+        return figures.of_unknown(self.rates(stage, attribute))
 
     def figures(self, stage: str | None = None) -> dict[Any, float]:
         """One stage's row of `overall`."""
         return self.overall.to_dict("index")[stage or self.audited]
 
-    def groups(self, stage: str | None = None, attribute: str | None = None) -> pd.DataFrame:
-        """The rows of `by_group` for one stage and attribute, indexed by group."""
-        return self.part(self.by_group, stage, attribute).set_index("group")
+    @cached_property
+    def overall(self) -> pd.DataFrame:
+        """A row for each stage. Each ratio is that of the group which fares worst by it."""
+        rows = {
+            stage: figures.overall(
+                self.rates(stage), self.groups(stage), self.rates(self.stages[0])
+            )
+            | self.measured.clicks.get(key, dict.fromkeys(CLICK_FIGURES, np.nan))
+            for stage, key in self._keys.items()
+        }
+        table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("stage")
+        first = ["ndcg", "precision", *figures.RATIOS]
+        return table[[*first, *table.columns.drop(first)]]
 
-    def stage_rows(self, stage: str | None = None) -> pd.DataFrame:
-        """The rows of `by_group` for one stage, of every attribute."""
-        return self.by_group[self.by_group["stage"] == (stage or self.audited)]
+    @cached_property
+    def by_group(self) -> pd.DataFrame:
+        """A row for each stage, attribute and group."""
+        return self._stacked(lambda stage, attribute: self.groups(stage, attribute).reset_index())
 
-    def part(
-        self, frame: pd.DataFrame, stage: str | None = None, attribute: str | None = None
-    ) -> pd.DataFrame:
-        chosen = (frame["stage"] == (stage or self.audited)) & (
-            frame["attribute"] == (attribute or self.attribute)
+    @cached_property
+    def by_rank(self) -> pd.DataFrame:
+        """Each group's share of each of the first ranks."""
+        return self._stacked(lambda *key: figures.of_ranks(self.rates(*key)))
+
+    @cached_property
+    def unknown(self) -> pd.DataFrame:
+        """The results of unknown group, by stage and attribute."""
+        return self._stacked(lambda *key: pd.DataFrame([self.unknown_of(*key)]))
+
+    @cached_property
+    def by_query(self) -> pd.DataFrame:
+        """A row for each stage and query, with the group that lost most."""
+        table = self._stacked(lambda *key: figures.of_queries(self.rates(*key)), [self.attribute])
+        return table.drop(columns="attribute")
+
+    @cached_property
+    def outcomes(self) -> pd.DataFrame | None:
+        """The rates of a real decision, by attribute and group."""
+        if not (self.outcome and self.real):
+            return None
+        table = self._stacked(
+            lambda *key: figures.of_outcomes(self.rates(*key)), stages=[self.real]
         )
-        return frame[chosen].drop(columns=["stage", "attribute"])
+        return table.drop(columns="stage")
 
-    def lowest(self, measure: str, stage: str | None = None) -> "pd.Series[Any] | None":
-        """The row of `by_group`, of any attribute, with the lowest value; None if undefined."""
-        rows = self.stage_rows(stage).dropna(subset=measure)
-        return rows.iloc[int(rows[measure].argmin())] if len(rows) else None
+    @cached_property
+    def timeline(self) -> pd.DataFrame | None:
+        """Each group's promised and delivered share of the exposure, by period."""
+        parts = [periods.timeline(rates) for rates in self._all_rates(self.main_stage)]
+        found = [part for part in parts if part is not None]
+        return pd.concat(found, ignore_index=True) if found else None
+
+    @cached_property
+    def selection(self) -> dict[str, Any]:
+        """By attribute: selection rates and impact ratios, in the form of New York City's rule."""
+        rates = self._few_groups() if self.real else {}
+        rates = {name: one for name, one in rates.items() if self.outcome or not one.is_pages_only}
+        return {
+            name: figures.selection_form(one, bool(self.outcome)) for name, one in rates.items()
+        }
+
+    @cached_property
+    def funnels(self) -> dict[str, pd.DataFrame]:
+        """By attribute: each group's share of the matches, of the window and of the exposure."""
+        rates = self._few_groups().items()
+        return {name: figures.funnel(one) for name, one in rates if one.has("got window")}
+
+    @cached_property
+    def periods(self) -> dict[str, pd.DataFrame]:
+        """By attribute: the part of its due that each group got, in this period and the last."""
+        every = self._all_rates(self.main_stage)
+        found = {one.members.attribute: periods.against_last(one) for one in every}
+        return {name: table for name, table in found.items() if table is not None}
+
+    @cached_property
+    def experiment(self) -> Experiment | None:
+        measured = self.measured
+        arms = {arm: measured.rates(self.main_stage, one) for arm, one in measured.arms.items()}
+        return Experiment.of(arms, measured.source)
+
+    @property
+    def arms(self) -> pd.DataFrame | None:
+        """A row for each arm of an experiment."""
+        return None if self.experiment is None else self.experiment.table
+
+    @cached_property
+    def statement(self) -> dict[str, Any] | None:
+        """For the group that `about` names: what it was due and received."""
+        for rates in self._all_rates(self.main_stage):
+            if (group := rates.members.find(self.rules.about)) is not None:
+                return periods.statement(rates, group)
+        return None
 
     def worst_queries(self, stage: str | None = None, count: int = 10) -> pd.DataFrame:
         """The queries in which a stage (by default the audited one) cost a group the most."""
@@ -145,126 +249,35 @@ class Result(Estimates):
         chosen = rows["stage"] == (stage or self.audited)
         # Every group loses somewhere by chance. Those that lose overall are the ones to look at.
         behind = ratios.index[ratios < NEARLY_EQUAL]
-        if len(behind):
+        if len(behind) and self.verdicts[stage or self.audited].verdict == "gap":
             chosen &= rows["group"].isin(behind)
         lost = rows["exposure_lost"].where(chosen)
         return rows.loc[lost[lost > 1e-6].nlargest(count).index].drop(columns="stage")
 
-    def gated_measure(self, measure: str) -> str:
-        """The ratio that `failures` reads. If whole lists are seen, every impact ratio is 1."""
-        if measure not in RATIOS:
-            raise EvenrankError(f"Cannot gate on {measure!r}. Ratios: {', '.join(RATIOS)}.")
-        whole_lists = self.all_selected and not (self.first_pages or self.data_doubts)
-        return "exposure_ratio" if measure == "impact_ratio" and whole_lists else measure
+    def with_examples(self, stage: str, count: int = 10) -> list[dict[Any, Any]]:
+        """A stage's worst queries. Those of the real one have what one of their searches showed."""
+        keys, source = self.rates().by_list.keys, self.measured.source
+        rows: dict[Any, Any] = self.worst_queries(stage, count).to_dict("index")
+        for at, row in rows.items() if stage == self.real else ():
+            row |= self.measured.kept.example(source, keys[at % len(keys)], row["group"])
+        return list(rows.values())
 
-    def failures(
+    def _few_groups(self) -> dict[str, Rates]:
+        names = (name for name in self.attributes if name not in self.crowded)
+        return {name: self.rates(self.main_stage, name) for name in names}
+
+    def _all_rates(self, stage: str | None) -> list[Rates]:
+        stage = stage or self.audited
+        if stage not in self._rates:
+            self._rates[stage] = self.measured.rates(self._keys[stage])
+        return self._rates[stage]
+
+    def _stacked(
         self,
-        under: float = FOUR_FIFTHS,
-        measure: str = "impact_ratio",
-        only: Iterable[str] | None = None,
-        stage: str | None = None,
-    ) -> list[str]:
-        """Why a stage (by default the audited one) does not pass; empty if it does.
-
-        Args:
-            under: the line that no group's ratio may fall below.
-            measure: the ratio. The impact ratio also covers the outcome, if there is one.
-            only: the groups to check; by default all that are compared.
-            stage: the stage to check.
-
-        Returns:
-            A sentence for each group whose ratio is too low or undefined, and for each doubt.
-        """
-        measure, stage = self.gated_measure(measure), stage or self.audited
-        name = measure.replace("_", " ")
-        named = {group_key(group): group for group in only or ()}
-        checks = [(name, self.stage_rows(stage))]
-        if self.outcomes is not None and measure == "impact_ratio" and stage == self.real:
-            checks.append((f"{name} for {quoted(self.outcome)}", self.outcomes))
-        failures = []
-        for what, rows in checks:
-            rows = rows[rows["compared"]]
-            if named:
-                rows = rows[rows["group"].map(group_key).isin(named)]
-            ratios = list(zip(rows["group"], rows[measure], strict=True))
-            found = {group_key(group) for group, _ in ratios} if named else set()
-            ratios += [(group, float("nan")) for key, group in named.items() if key not in found]
-            if not ratios:
-                failures.append(f"There is no group to compare, so the {what} is undefined.")
-            for group, value in ratios:
-                subject = f"The {what} of {quoted(group)}"
-                if isnan(value):
-                    failures.append(f"{subject} is undefined.")
-                elif value < under:
-                    failures.append(f"{subject} is {ratio_text(value, under)}, under {under:g}.")
-        return [*failures, *self.doubts(stage, [measure], under, named.values())]
-
-    def doubts(
-        self,
-        stage: str | None = None,
-        measures: Iterable[str] = RANGED,
-        under: float = FOUR_FIFTHS,
-        only: Iterable[str] = (),
-    ) -> list[str]:
-        """Why the data cannot show that a stage's ratios reach `under`, and how to show it."""
-        stage, measures = stage or self.audited, list(measures)
-        doubts = list(self.data_doubts)
-        if self.first_pages and "impact_ratio" in measures:
-            doubts.append(
-                "The table seems to hold only the results that were shown, so it cannot tell who "
-                "was left out. Add the other candidates, or give each group's share of them with "
-                "--share. To judge only the order on the page, add --fail-on exposure_ratio."
-            )
-        needs_relevance = any(measure.startswith("disparate") for measure in measures)
-        if needs_relevance and self.passed_through > MAX_LEFT_OUT:
-            doubts.append(
-                f"This ratio leaves out the {percent(self.passed_through)} of searches that the "
-                "proxy passed through, which have no relevance. Use --fail-on exposure_ratio."
-            )
-        rows = self.stage_rows(stage)
-        keys = set(map(group_key, only))
-        if keys:
-            rows = rows[rows["group"].map(group_key).isin(keys)]
-        elif not self.rules.min_count:
-            doubts += islice(self._too_many_set_aside(stage, under), 1)
-        if not self.rules.ignore_unknown:
-            doubts += islice(self._missing_labels(rows, measures, under), 1)
-        return doubts
-
-    def _too_many_set_aside(self, stage: str, under: float) -> Iterator[str]:
-        """Each small group proves nothing, but together they can."""
-        for attribute in self.attributes:
-            groups = self.groups(stage, attribute)
-            groups["total"] = groups["exposure"] * groups["count"]  # `exposure` is for each result
-            small = groups[~groups["compared"]].sum(numeric_only=True)
-            highest = groups.loc[groups["compared"], "exposure"].max()
-            are_many = small["documents"] >= STRAY_DOCUMENTS
-            is_behind = are_many and small["total"] < under * highest * small["count"]
-            if is_behind or max(small["share"], small["exposure_share"]) > MAX_LEFT_OUT:
-                yield (
-                    f"Groups too small to compare hold {percent(small['share'])} of the results "
-                    f"and get {percent(small['exposure_share'])} of the exposure. Merge them, or "
-                    "choose which to compare with --min-count."
-                )
-
-    def _missing_labels(
-        self, rows: pd.DataFrame, measures: list[str], under: float
-    ) -> Iterator[str]:
-        ranges = []
-        for measure in measures:
-            if measure in RANGED:
-                least = rows[f"{measure}_min"]
-            else:  # such a ratio has no range of its own, and would fall as exposure does
-                least = rows[measure] * rows["exposure_ratio_min"] / rows["exposure_ratio"]
-            ranges.append((measure.replace("_", " "), rows[measure], least))
-        is_real = (rows["stage"] == self.real).all()
-        if self.outcomes is not None and "impact_ratio" in measures and is_real:
-            ratios = self.outcomes["impact_ratio"], self.outcomes["impact_ratio_min"]
-            ranges.append((f"impact ratio for {quoted(self.outcome)}", *ratios))
-        for name, measured, least in ranges:
-            if least.min() < under <= measured.min():
-                yield (
-                    f"The labels that are missing could bring the {name} down to "
-                    f"{ratio_text(least.min(), under)}. Fill them in, or judge only the results "
-                    "of known group with --ignore-unknown."
-                )
+        table_of: Callable[[str, str], pd.DataFrame],
+        attributes: Iterable[str] = (),
+        stages: Iterable[str] = (),
+    ) -> pd.DataFrame:
+        keys = [(s, a) for s in stages or self.stages for a in attributes or self.attributes]
+        table = pd.concat([table_of(*key) for key in keys], keys=keys, names=["stage", "attribute"])
+        return table.reset_index(["stage", "attribute"]).reset_index(drop=True)

@@ -4,11 +4,11 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Sequence
-from math import floor, isnan
+from math import floor, isfinite, isnan
 
-from reranker.audit.measures.rules import FOUR_FIFTHS
+from reranker.audit.rules import FOUR_FIFTHS
 
-UNDEFINED = "n/a"
+UNDEFINED, BLANK = "n/a", "(blank)"
 MAX_NAME, MAX_QUERY = 500, 10_000
 CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")  # of terminals, direction
 STAGE_PHRASES = {
@@ -26,9 +26,7 @@ def number(value: float, digits: int = 2) -> str:
 
 def ratio_text(value: float, line: float = FOUR_FIFTHS) -> str:
     """Two digits, unless rounding would lift a value that misses the line onto it."""
-    if value < line <= round(value, 2):
-        return f"{floor(value * 1e4) / 1e4:g}"
-    return number(value)
+    return number(floor(value * 100) / 100 if value < line <= round(value, 2) else value)
 
 
 def percent(value: float) -> str:
@@ -39,7 +37,9 @@ def percent(value: float) -> str:
 
 
 def interval(low: float, high: float, digits: int = 2) -> str:
-    return "" if isnan(low) else f"{number(low, digits)} to {number(high, digits)}"
+    if isnan(low):
+        return ""
+    return number(low, digits) + (f" to {number(high, digits)}" if isfinite(high) else " or more")
 
 
 def counted(count: float, one: str, many: str = "") -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from reranker.audit import Audit
+    from reranker.core.policy import PolicyDescription
     from reranker.models import Model
     from reranker.pipeline import Reranker
 
@@ -19,7 +21,9 @@ log = logging.getLogger(__name__)
 
 GATE_FAILED = 3  # apart from 1 and 2, which mean that the audit could not run
 GATES = ("impact", "exposure", "within_query", "disparate_treatment", "disparate_impact")
-FAILURES_PRINTED = 20
+# The options that only one kind of input can follow.
+FOR_LOGS = ("action", "min_coverage")
+FOR_TABLES = ("qrels", "outcome", "probability", "url")
 
 Rerankers = dict[str, "Reranker"]
 
@@ -60,19 +64,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="allow a pass even if missing labels could hide a gap",
     )
+    add("--by", metavar="COLUMN", help="a verdict for each value, such as a job family")
+    add("--reference", metavar="GROUP", help="whom the others are compared with")
+    add(
+        "--probability",
+        action="append",
+        default=[],
+        type=options.pair,
+        metavar="GROUP=COLUMN",
+        help="a group's probability, in place of a column of groups; repeatable",
+    )
+    add("--since", metavar="DATE", help="the first day to audit; the period before is compared")
+    add("--until", metavar="DATE", help="the last day to audit")
+    add(
+        "--action",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="an event to compare an experiment's arms on, such as purchase; repeatable",
+    )
+    add("--about", metavar="GROUP", help="a statement for one group, such as a seller")
     gate = parser.add_argument_group(f"the gate, which exits with {GATE_FAILED}").add_argument
     gate(
         "--fail-under",
         type=float,
         metavar="RATIO",
-        help="fail if a group's ratio is under this, or undefined",
+        help="draw the line here, and fail unless the verdict is no_gap",
     )
     gate(
         "--fail-on",
         choices=[f"{name}_ratio" for name in GATES],
-        default="impact_ratio",
         metavar="MEASURE",
-        help="the ratio for --fail-under: %(choices)s (default: %(default)s)",
+        help="narrow the verdict to one of %(choices)s",
     )
     gate(
         "--min-coverage",
@@ -82,12 +105,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_table_options(parser)
     options.add_policy_options(parser, constraint=None)
+    parser.set_defaults(tolerance=None, alpha=None)  # so that giving them can be told from not
 
 
 def run(arguments: argparse.Namespace) -> int | None:
     _check(arguments)
-    if not arguments.constraint and (arguments.scope != "query" or arguments.max_cost is not None):
-        arguments.constraint = "demographic_parity"  # these two mean nothing without one
+    if arguments.scope != "query" or arguments.max_cost is not None or arguments.max_per_page:
+        arguments.constraint = arguments.constraint or "proportional"  # they need one
+    if arguments.constraint is None:
+        _refuse(arguments, ["intersect", "alpha"], "needs --constraint")
     rerankers = _rerankers(arguments)
     audit = _audit(arguments, rerankers)
     if arguments.out or arguments.json:
@@ -99,14 +125,18 @@ def run(arguments: argparse.Namespace) -> int | None:
     print(audit)
     # Under a constraint, a model by itself is only a step on the way.
     constrained = [name for name, reranker in rerankers.items() if reranker.policy is not None]
-    gated = constrained or list(rerankers) or [audit.audited]
-    passed = [_gate_ratios(audit, gated, arguments), _gate_coverage(audit, arguments.min_coverage)]
+    gated = (constrained or list(rerankers) or [audit.audited]) if arguments.fail_under else []
+    passed = [_gate(audit, stage) for stage in gated]
+    if gated and audit.simulated and audit.real:
+        print(f"The exit status is the what-if's. The real verdict is {audit.finding.verdict}.")
+    passed.append(_gate_coverage(audit, arguments.min_coverage))
     return None if all(passed) else GATE_FAILED
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    if arguments.fail_under is not None and not 0 < arguments.fail_under <= 1:
-        raise EvenrankError("--fail-under takes a ratio above 0 and at most 1, such as 0.8.")
+    if arguments.probability:
+        sources = ["group", "groups_from", "groups_from_index", "index", "url"]
+        _refuse(arguments, sources, "gives groups, and so does --probability")
     if arguments.min_coverage is not None and not 0 <= arguments.min_coverage <= 1:
         raise EvenrankError("--min-coverage takes a share from 0 to 1, such as 0.9.")
     if isinstance(arguments.depth, int) and arguments.depth < 1:
@@ -114,6 +144,17 @@ def _check(arguments: argparse.Namespace) -> None:
     if arguments.url:  # this refuses a password in it, which the report would quote
         options.settings(arguments, required=False)
     options.check_apart([arguments.out, arguments.json], [*arguments.inputs, *_others(arguments)])
+
+
+def _refuse(arguments: argparse.Namespace, names: Iterable[str], why: str) -> None:
+    for name in names:
+        if getattr(arguments, name) not in (None, []) and getattr(arguments, name) is not False:
+            raise EvenrankError(f"--{name.replace('_', '-')} {why}. Leave it out.")
+
+
+def _policy(arguments: argparse.Namespace) -> "PolicyDescription":
+    defaults = {"tolerance": arguments.tolerance or 0.0, "alpha": arguments.alpha or 0.1}
+    return options.policy(argparse.Namespace(**vars(arguments) | defaults))
 
 
 def _others(arguments: argparse.Namespace) -> list[Path]:
@@ -129,41 +170,24 @@ def _add_provenance(audit: "Audit", arguments: argparse.Namespace) -> None:
     from reranker.config import DEFAULT_FILE
 
     if not audit.is_log:  # a log's audit has described its own files
-        audit.provenance["inputs"] += describe_files(arguments.inputs, audit.provenance["period"])
+        audit.provenance["inputs"] += describe_files(arguments.inputs)
     files = _others(arguments)
     if (arguments.index or arguments.groups_from_index) and not arguments.config:
         files.append(DEFAULT_FILE)
     audit.provenance["inputs"] += describe_files(files)
-    given = {name: value for name, value in vars(arguments).items() if name != "run"}
-    audit.provenance["options"] = given | {"depth": audit.k or "all"}
+    defaults = argparse.ArgumentParser()
+    add_arguments(defaults)
+    usual = vars(defaults.parse_args(["-"]))
+    given = {name: getattr(arguments, name) for name in usual.keys() - {"inputs", "out", "json"}}
+    audit.provenance["options"] = {n: x for n, x in sorted(given.items()) if x != usual[n]}
 
 
-def _gate_ratios(audit: "Audit", gated: list[str], arguments: argparse.Namespace) -> bool:
-    under = arguments.fail_under
-    if under is None:
-        return True
-    measure = audit.gated_measure(arguments.fail_on)
-    print()
-    if measure != arguments.fail_on:
-        print(f"About every result is in {audit.top}, so the gate uses the exposure ratio.")
-    passed = True
-    for stage in gated:
-        label = "" if stage == audit.real else f" (what-if, {stage})"
-        failures = audit.failures(under, measure, arguments.protected, stage)
-        for failure in failures[:FAILURES_PRINTED]:
-            print(f"FAILED{label}: {failure}")
-        if len(failures) > FAILURES_PRINTED:
-            print(f"FAILED{label}: and {len(failures) - FAILURES_PRINTED:,} more.")
-        if not failures:
-            print(f"PASSED{label}: no {measure.replace('_', ' ')} is under {under:g}.")
-            if audit.findings[stage].verdict == "gap":
-                print(f"The gate reads only that ratio. {audit.findings[stage].headline}")
-        passed &= not failures
-    if audit.simulated and audit.real:
-        failures = audit.failures(under, measure, arguments.protected, audit.real)
-        verdict = f"fails. {failures[0]}" if failures else "passes."
-        print(f"The exit status is the what-if's. The real ranking {verdict}")
-    return passed
+def _gate(audit: "Audit", stage: str) -> bool:
+    verdict = audit.verdicts[stage].verdict
+    label = "" if stage == audit.real else f" (what-if, {stage})"
+    reasons = " ".join(audit.failures(stage=stage)[: 1 if verdict == "gap" else 2])
+    print(f"\n{'FAILED' if reasons else 'PASSED'}{label}: the verdict is {verdict}. {reasons}")
+    return not reasons
 
 
 def _gate_coverage(audit: "Audit", least: float | None) -> bool:
@@ -178,21 +202,25 @@ def _gate_coverage(audit: "Audit", least: float | None) -> bool:
 def _audit(arguments: argparse.Namespace, rerankers: Rerankers) -> "Audit":
     from reranker.audit.inputs import files
 
-    policy = options.policy(arguments)
-    rules = {
-        "k": policy.seen_ranks,
+    policy = _policy(arguments)
+    same_names = ("min_count", "unknown", "ignore_unknown", "by", "since", "until", "about", "due")
+    rules = {name: getattr(arguments, name) for name in same_names} | {
+        "k": policy.seen_ranks if arguments.depth else "auto",
         "attention": policy.attention,
-        "expected_groups": arguments.protected or (),
+        "measure": arguments.fail_on,
+        # With a constraint it belongs to the what-if, and must not excuse the real ranking.
+        "tolerance": None if arguments.constraint else arguments.tolerance,
+        "protected": arguments.protected or (),
+        "reference": arguments.reference,
         "shares": dict(arguments.share),
-        "min_count": arguments.min_count,
-        "unknown": arguments.unknown,
-        "ignore_unknown": arguments.ignore_unknown,
     }
+    if arguments.fail_under is not None:
+        rules["line"] = arguments.fail_under
     logs, events = files.logs_and_events(arguments.inputs)
     if logs:
+        _refuse(arguments, FOR_TABLES, "does not apply to a log")
         return _audit_log(logs, events, rerankers, arguments, rules)
-    if arguments.min_coverage is not None:
-        raise EvenrankError("--min-coverage applies only to the proxy's log. Leave it out.")
+    _refuse(arguments, FOR_LOGS, "applies only to the proxy's log")
     if len(arguments.inputs) > 1:
         raise EvenrankError(
             f"Give one table, not {len(arguments.inputs)}. "
@@ -210,31 +238,45 @@ def _audit_log(
 ) -> "Audit":
     from reranker.audit import audit_log
 
-    group = None if arguments.groups_from else arguments.group  # then it names that file's column
-    refused = {"qrels": arguments.qrels, "outcome": arguments.outcome, "group": group}
-    for name, value in refused.items():
-        if value:
-            raise EvenrankError(
-                f"--{name} does not apply to a log, which is audited as it was recorded. "
-                "Leave it out."
-            )
+    table = key = None
+    if arguments.groups_from:
+        key = _logged_key(logs, arguments)
+        arguments.column += [("docno", key)] if key else []
+        table = options.read_groups(arguments)
+    elif arguments.column:
+        _refuse(arguments, ["column"], "does not apply to a log")
 
     def groups_of(index: str, ids: list[str]) -> "pd.DataFrame | None":
         """From the file or index that the options name, or else from the settings' own source."""
         from reranker.engine.retrieval import Retriever
 
-        if arguments.groups_from:
-            return options.read_groups(arguments)
+        if table is not None:
+            return table
         settings = options.settings(arguments, required=bool(arguments.groups_from_index))
         has_source = index in settings.indices and settings.indices[index].groups_from
         if not (has_source or arguments.groups_from_index):
             return None
         retriever = Retriever.from_settings(settings, arguments.groups_from_index or index)
+        retriever.groups = arguments.group or retriever.groups
         return retriever.groups_of(ids)
 
-    return audit_log(
-        logs, rerankers, events=events, index=arguments.index, groups_of=groups_of, **rules
-    )
+    rules |= {"groups": arguments.group, "groups_of": groups_of, "groups_key": key}
+    rules |= {"events": events, "index": arguments.index, "actions": arguments.action}
+    return audit_log(logs, rerankers, **rules)
+
+
+def _logged_key(logs: list[Path], arguments: argparse.Namespace) -> str | None:
+    """The logged attribute, such as the seller, that --groups-from lists in place of ids."""
+    from indexer.basics.fields import ID_NAMES, name_key
+    from reranker.audit.inputs.log import logged_attributes
+    from reranker.impressions import read_impressions
+    from reranker.tables.reading import column_names
+
+    columns = set(map(name_key, column_names(arguments.groups_from)))
+    if "docno" in dict(arguments.column) or columns & set(map(name_key, ID_NAMES)):
+        return None
+    logged = logged_attributes(read_impressions(logs))
+    return next((n for n in logged if name_key(n) in columns and n not in arguments.group), None)
 
 
 def _audit_table(
@@ -243,7 +285,9 @@ def _audit_table(
     from indexer.basics.fields import name_key
     from indexer.basics.files import named_format
     from reranker.audit import compare
-    from reranker.audit.inputs import files, runs
+    from reranker.audit.auditing import needed_columns
+    from reranker.audit.inputs import files
+    from reranker.audit.inputs.table import CLICK_NAMES, one_qid_for_each_list
     from reranker.core.order import check_table_order
     from reranker.tables import by_query
 
@@ -254,7 +298,11 @@ def _audit_table(
         topics = files.read_topics(path, named)
         if qrels is None and {"docno", "label"} <= set(topics.columns):
             qrels = topics
+        _refuse(arguments, ["groups_from", "groups_from_index"], "does not apply to queries")
         table = _retrieve(topics, models, arguments)
+        if arguments.by in topics and arguments.by not in table:
+            segments = topics.drop_duplicates("qid").set_index("qid")[arguments.by]
+            table[arguments.by] = table["qid"].map(segments)
     else:
         has_group_source = arguments.groups_from or arguments.groups_from_index
         if named_format(path) == "run" and not has_group_source:
@@ -263,21 +311,22 @@ def _audit_table(
                 "or --groups-from-index NAME."
             )
         features = [name for model in models for name in model.feature_names]
-        require = ["qid", "docno", "group", *filter(None, [arguments.outcome])]
+        require = needed_columns(arguments.outcome, arguments.by, dict(arguments.probability))
         table = options.read_input(path, arguments, require, features)
         if "score" in named:
-            check_table_order(table, *by_query(runs.one_qid_for_each_list(table)))
+            check_table_order(table, *by_query(one_qid_for_each_list(table)))
         # Raw clicks favour the order that was logged, so they must not pass for judgments.
-        if name_key(named.get("label", "")) in (*runs.CLICK_NAMES, "clicks"):
+        if name_key(named.get("label", "")) in (*CLICK_NAMES, "clicks"):
             table = table.rename(columns={"label": "click"})
         if arguments.groups_from:
             rules["catalogue"] = files.group_sizes(options.read_groups(arguments))
-    return compare(table, qrels, rerankers, source=path.name, outcome=arguments.outcome, **rules)
+    rules |= {"outcome": arguments.outcome, "probabilities": dict(arguments.probability)}
+    return compare(table, qrels, rerankers, source=path.name, **rules)
 
 
 def _rerankers(arguments: argparse.Namespace) -> Rerankers:
     """Each model, followed by that model under the constraint."""
-    is_constrained = arguments.constraint not in (None, "none")
+    is_constrained = arguments.constraint not in (None, "none") or arguments.max_per_page
     if not (arguments.model or is_constrained):
         return {}
     from reranker.models import load_model
@@ -285,7 +334,7 @@ def _rerankers(arguments: argparse.Namespace) -> Rerankers:
 
     def constrained(model: "Model | None") -> "Reranker":
         # Each stage needs a policy of its own, since a ledger remembers what it has ranked.
-        return Reranker(model, build_policy(options.policy(arguments)))
+        return Reranker(model, build_policy(_policy(arguments)))
 
     paths = list(dict.fromkeys(arguments.model))
     if not paths:

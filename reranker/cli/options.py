@@ -59,7 +59,7 @@ def add_column_option(parser: argparse.ArgumentParser) -> None:
         "--column",
         action="append",
         default=[],
-        type=_pair,
+        type=pair,
         metavar="OURS=THEIRS",
         help="name a column, as in --column docno=sku; repeatable",
     )
@@ -255,7 +255,7 @@ def policy(arguments: argparse.Namespace) -> "PolicyDescription":
     return PolicyDescription(**given)
 
 
-def _pair(text: str) -> tuple[str, str]:
+def pair(text: str) -> tuple[str, str]:
     name, _, value = text.partition("=")
     if not (name and value):
         raise argparse.ArgumentTypeError(f"write {text!r} as NAME=VALUE")
@@ -263,7 +263,7 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def _share(text: str) -> tuple[str, float]:
-    group, share = _pair(text)
+    group, share = pair(text)
     try:
         return group, float(share)
     except ValueError:

@@ -94,3 +94,62 @@ def write_log(path, records):
     with path.open("wb") as file:
         file.writelines(msgspec.json.encode(record) + b"\n" for record in records)
     return path
+
+
+def fair(rng, queries, shares=(0.5, 0.5), *, size=50, documents=None, repeats=1):
+    """Scores that ignore the groups. `shares` are by group, or by attribute and then group.
+
+    With `documents`, searches draw on a pool of that many, and a good one is good in all of them.
+    With `repeats`, that many searches for each query are shared out by Zipf's law.
+    """
+    pool = documents or queries * size
+    docno = np.arange(queries * size)
+    if documents:
+        steps = np.cumsum(rng.integers(1, max(documents // size, 2), (queries, size)), axis=1)
+        docno = ((rng.integers(pool, size=(queries, 1)) + steps) % pool).ravel()
+    score = 10 + rng.normal(size=pool)[docno] + 0.5 * rng.normal(size=len(docno))
+    table = pd.DataFrame({"qid": np.arange(len(docno)) // size, "docno": docno, "score": score})
+    for column, its in (shares if isinstance(shares, dict) else {"group": shares}).items():
+        names = pd.array([f"g{number}" for number in range(len(its))], dtype="str")
+        table[column] = names.take(rng.choice(len(its), pool, p=its / np.sum(its))[docno])
+    if repeats == 1:
+        return table
+    popularity = 1 / np.arange(1, queries + 1)
+    asked = rng.choice(queries, queries * repeats, p=popularity / popularity.sum())
+    table = table.take((asked[:, None] * size + np.arange(size)).ravel())
+    return table.assign(search_id=np.arange(len(table)) // size).reset_index(drop=True)
+
+
+def planted(rng, queries, ratios, *, depth=10, share=0.5, size=50):
+    """Women reach the top `depth` at a ratio of men's rate. Queries take `ratios` in turn."""
+    ratio = np.resize(ratios, queries)[:, None]
+    on_top = ratio * share / (ratio * share + 1 - share)
+    below = (share * size - on_top * depth) / (size - depth)
+    is_woman = rng.random((queries, size)) < np.where(np.arange(size) < depth, on_top, below)
+    rows = np.arange(queries * size)
+    group = pd.array(["men", "women"], dtype="str").take(is_woman.ravel().astype(int))
+    return pd.DataFrame({"qid": rows // size, "docno": rows, "group": group, "rank": rows % size})
+
+
+def ledgers_log(table, ledger, *, pinned=(), minutes=1, **policy):
+    """What a proxy with this ledger would log, with the sellers in `group`."""
+    policy = {"constraint": "demographic_parity", "scope": "traffic", "depth": 10, **policy}
+    for number, (qid, rows) in enumerate(table.sort_values("score")[::-1].groupby("qid")):
+        ids, sellers, scores = (rows[name].tolist() for name in ("docno", "group", "score"))
+        plan = ledger.solve(scores, sellers, pinned=pinned)
+        window = Window(list(map(str, ids)), {"seller": sellers}, scores, scores)
+        window.pinned, ranking = list(pinned), plan.order.tolist()
+        served = Served(FORMAT_VERSION, "shop", plan.status, 0, draw=str(number), policy=policy)
+        served.window, served.ranking = window, ranking
+        time = (START + timedelta(minutes=number * minutes)).isoformat()
+        hits = [window.ids[at] for at in ranking[:10]]
+        yield Impression(f"query {qid}", f"s{number}", time, hits, served)
+
+
+def write_events(path, events):
+    """From (action, query_id, docno)."""
+    records = (
+        {"action_name": name, "query_id": id_, "event_attributes": {"object": {"object_id": docno}}}
+        for name, id_, docno in events
+    )
+    return write_log(path, records)

@@ -63,7 +63,7 @@ def test_clicks_given_as_labels_do_not_favour_the_logged_order(audit, tmp_path, 
     found = done.figures["stages"]["model"]["overall"]
     assert 0 < found["clicks_change_low"] < true_change(log, table) < found["clicks_change_high"]
     assert (found["ndcg_change"], found["unsupported_share"]) == (None, 0)
-    assert "Clicks would rise by" in done.page
+    assert "Clicks would change by +" in done.page
 
 
 def test_a_log_that_never_showed_what_a_model_prefers_gives_no_estimate(model):
@@ -75,7 +75,7 @@ def test_a_log_that_never_showed_what_a_model_prefers_gives_no_estimate(model):
     found = audit.overall.loc["new"]
     assert found["unsupported_share"] > 0.2
     assert found.filter(like="clicks_change").isna().all()
-    assert "cannot say how clicks would change" in audit.findings["new"].details[1]
+    assert "cannot say how clicks would change" in audit.findings["new"].details[2]
 
 
 def write_clicks(path, records, table):

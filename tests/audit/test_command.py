@@ -5,7 +5,6 @@ import pytest
 
 from indexer import index_documents
 from reranker import write_table
-from reranker.audit import compare
 from reranker.config import parse_settings
 from reranker.training import DELTR
 from tests.audit.data import biased, impressions, write_log
@@ -19,7 +18,7 @@ def table_file(tmp_path):
 
 
 def test_a_bare_table_needs_no_options_and_without_a_gap_never_loads_numba(tmp_path):
-    write_table(TABLE.drop(columns="label").assign(score=1.0), tmp_path / "table.csv")
+    write_table(biased(size=50).drop(columns="label").assign(score=1.0), tmp_path / "table.csv")
     script = (
         "import sys; from reranker.cli import main; "
         "main(['audit', 'table.csv', '--out', 'report.html']); "
@@ -69,16 +68,20 @@ def test_depth_has_three_spellings(audit, option):
     assert sum(group["selected"] for group in groups.values()) == 3 * 40
 
 
-def test_the_gate_fails_after_writing_the_report(audit):
-    overall = compare(TABLE).overall.iloc[0]
-    failed = audit("table.csv", "--fail-under", 0.8)
-    assert (failed.code, "FAILED: The impact ratio of “women”" in failed.out) == (3, True)
-    limit = ["--fail-under", overall["impact_ratio"]]
-    passed = audit("table.csv", *limit)
-    assert (passed.code, "PASSED: no impact ratio is under" in passed.out) == (0, True)
-    assert audit("table.csv", *limit, "--fail-on", "exposure_ratio").code == 3
-    assert audit("table.csv", "--fail-under", 0.8, "--protected", "MEN").code == 0
-    assert audit("table.csv", "--fail-under", 0.1, "--protected", "nobody").code == 3
+def test_the_gate_is_the_verdict_and_fails_after_writing_the_report(audit, tmp_path):
+    write_table(biased(queries=200, size=50), tmp_path / "table.csv")
+    for options, verdict in [
+        ([0.8], "gap"),
+        ([0.1], "no_gap"),
+        ([0.8, "--protected", "MEN"], "no_gap"),
+        ([0.1, "--protected", "nobody"], "undefined"),
+    ]:
+        done = audit("table.csv", "--fail-under", *options)
+        assert (done.figures["finding"]["verdict"], done.code) == (
+            verdict,
+            3 * (verdict != "no_gap"),
+        )
+        assert f"{'FAILED' if done.code else 'PASSED'}: the verdict is {verdict}" in done.out
 
 
 def test_logs_are_recognised_as_files_and_as_folders(audit, tmp_path):
@@ -103,7 +106,17 @@ def test_logs_are_recognised_as_files_and_as_folders(audit, tmp_path):
         ("qid,docno,group\n1,a,x\n", ["--fail-under", 80], "such as 0.8"),
         ("qid,docno,group\n1,a,x\n", ["--min-coverage", 0.9], "only to the proxy's log"),
         ("qid,docno,group,rank\n1,a,x,1\n", ["--outcome", "hired"], "no column 'hired'"),
-        ("qid,docno,group,rank,hired\n1,a,x,1,soon\n", ["--outcome", "hired"], "holds 'soon'"),
+        ("qid,docno,group,rank,hired\n1,a,x,1,soon\n", ["--outcome", "hired"], "'soon'"),
+        ("qid,docno,group\n1,a,x\n", ["--action", "purchase"], "only to the proxy's log"),
+        ("qid,docno,group\n1,a,x\n", ["--intersect"], "needs --constraint"),
+        ("qid,docno,group,rank\n1,a,x,1\n", ["--since", "2026-03-01"], "`timestamp` column"),
+        ("qid,docno,group,rank\n1,a,x,1\n", ["--since", "March"], "such as 2026-03-01"),
+        ("qid,docno,group,rank\n1,a,xy,1\n", ["--about", "xyz"], "Did you mean 'xy'"),
+        ("qid,docno,group,rank\n1,a,x,1\n", ["--reference", "y"], "no result is in 'y'"),
+        ("qid,docno,group,rank,c\n1,a,x,1,u\n1,b,x,2,v\n", ["--by", "c"], "use --group"),
+        ("qid,docno,rank,p\n1,a,1,45\n", ["--probability", "f=p"], "Divide percentages"),
+        ("qid,docno,rank,p\n1,a,1,1\n", ["--probability=f=p", "--group=g"], "Leave it out"),
+        ("qid,docno,rank,p\n1,a,1,1\n", ["--probability=f=p", "--scope=traffic"], "measuring"),
         ("qid,docno,group\n1,a,x\n", ["table.csv"], "Give one table"),
         ("qid,docno,group\n1,a,x\n", ["--qrels", "figures.json"], "would overwrite"),
     ],

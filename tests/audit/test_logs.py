@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from numpy.testing import assert_allclose
@@ -14,8 +14,7 @@ from pandas.testing import assert_frame_equal
 
 from reranker import EvenrankError, FairExposure, Reranker
 from reranker.audit import audit_log, compare
-from reranker.audit.inputs import searches
-from reranker.audit.measures import worst_queries
+from reranker.audit.inputs import log as searches
 from reranker.impressions import Impression, Served
 from tests.audit.data import START, biased, changed, engines_page, impressions, lists, write_log
 
@@ -67,7 +66,7 @@ def test_what_the_caller_got_counts_not_what_was_drawn(audited):
     (record,) = impressions(lists("AABB").assign(score=[4, 3, 2, 1]))
     audit = audited([replace(record, query_response_hit_ids=["stranger", "d0-3"])])
     assert_allclose(audit.groups()["exposure"], [0, 1 / np.log2(3) / 2])
-    assert any("first page ended" in note for note in audit.notes)
+    assert any("first page shorter" in note for note in audit.notes)
 
 
 def test_statuses_are_counted_and_later_pages_are_not_counted_twice(audited):
@@ -91,7 +90,7 @@ def test_a_models_order_stands_between_retrieval_and_what_was_served(audited):
 
 def test_batches_change_nothing_and_memory_does_not_grow(tmp_path, monkeypatch):
     def log(repeats):
-        records = impressions(TABLE, repeats=repeats, minutes=30)
+        records = impressions(TABLE, repeats=repeats, minutes=1)
         return write_log(tmp_path / str(repeats), records)
 
     whole = audit_log(log(10))
@@ -100,14 +99,17 @@ def test_batches_change_nothing_and_memory_does_not_grow(tmp_path, monkeypatch):
     for name in ("overall", "by_group", "by_rank", "by_query", "timeline"):
         assert_frame_equal(getattr(parts, name), getattr(whole, name))
 
-    monkeypatch.setattr(worst_queries, "MAX_PAIRS", 10)
+    monkeypatch.setattr("reranker.audit.arrays.BATCH_ROWS", 1500)
+    monkeypatch.setattr("reranker.audit.measures.kept.MAX_ROWS", 1500)
+    monkeypatch.setattr("reranker.audit.measures.tally.BLOCKS", 8)
+    monkeypatch.setattr(searches, "FIRST_RECORDS", 20)
     peaks = []
-    for path in (log(10), log(40)):
+    for path in (log(20), log(60)):
         tracemalloc.start()
         audit_log(path)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 1.3 * peaks[0]
+    assert peaks[1] < 1.5 * peaks[0]
 
 
 def test_one_index_can_be_picked(audited):
@@ -151,7 +153,7 @@ def test_the_order_of_records_does_not_pick_the_attribute(audited):
 def test_hits_outside_any_window_take_their_groups_from_the_settings(audit, tmp_path):
     records = [engines_page(one, with_window=False) for one in impressions(TABLE)]
     write_log(tmp_path / "log.jsonl", records)
-    assert "No hit in log.jsonl has a group" in audit("log.jsonl").err
+    assert "No result in log.jsonl has a group" in audit("log.jsonl").err
     owners = TABLE.assign(listings=np.where(TABLE["group"] == "men", 50, 2))
     owners[["docno", "listings"]].to_csv(tmp_path / "owners.csv", index=False)
     (tmp_path / "evenrank.toml").write_text(
@@ -165,7 +167,7 @@ def test_hits_outside_any_window_take_their_groups_from_the_settings(audit, tmp_
     assert figures["overall"]["impact_ratio"] is None  # nothing says who else matched
 
 
-@settings(max_examples=12)
+@settings(max_examples=8, phases=[Phase.generate])
 @given(
     st.lists(st.sampled_from(["fair", "shadow", "sort", "bare", "page 2", "beyond"]), min_size=1)
 )

@@ -51,7 +51,7 @@ def test_a_query_with_nothing_relevant_is_left_out_and_one_that_missed_it_scores
     audit = compare(lists("AB", "AB", "AB"), qrels)
     assert_allclose(audit.by_query["ndcg"], [1, np.nan, 0])
     assert audit.overall["ndcg"].item() == 0.5
-    assert any("1 query with nothing relevant" in note for note in audit.notes)
+    assert any("1 search with nothing relevant" in note for note in audit.notes)
 
 
 @given(st.lists(st.lists(st.sampled_from([0.0, 1.0, 2.5, -3.0, np.nan]), max_size=6), max_size=6))

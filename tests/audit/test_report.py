@@ -26,7 +26,7 @@ class Page(HTMLParser):
 
 @pytest.fixture(scope="module", params=["table", "log"])
 def html(request, tmp_path_factory):
-    table = biased(queries=15, groups=[*"ABCDEFGHIJK", MARKUP])
+    table = biased(queries=60, groups=[*"ABCDEFGHIJK", MARKUP])
     table["qid"] = MARKUP + table["qid"]
     if request.param == "log":
         path = tmp_path_factory.mktemp("logs") / "<b>.jsonl"
@@ -46,45 +46,50 @@ def test_users_text_stays_text_and_nothing_is_fetched(html):
 def test_every_chart_is_drawn_from_real_numbers(html):
     page = Page(html)
     sections = {value for name, value in page.attributes if name == "id"}
-    assert sections >= {"exposure", "ranks", "groups", "stages", "queries"}
+    assert sections >= {"comparisons", "selection", "exposure", "ranks", "stages"}
     assert sections & {"tradeoff", "timeline"}
     assert not re.search(r"\b(nan|inf|None)\b", html)
     assert "no claim of legal compliance" in page.text
 
 
-def test_bars_are_as_long_as_their_ratios():
-    html = compare(lists("AB"), attention=[1, 0.25]).to_html()
-    assert re.findall(r'<rect class="after" y="2" width="([\d.]+)%"', html) == ["100.0", "25.0"]
+def test_bars_are_as_long_as_their_ratios_and_blue_is_always_real():
+    fair = {"fair": Reranker(policy=FairExposure())}
+    html = compare(lists("AB").assign(score=[5, 4]), None, fair, attention=[1, 0.3]).to_html()
+    bars = re.findall(r'<rect class="(real|other)" y="2" width="([\d.]+)%"', html)[:4]
+    assert bars == [("real", "83.33"), ("other", "83.33"), ("real", "25.0"), ("other", "83.33")]
 
 
 @pytest.mark.parametrize(
     ("rankings", "headline"),
     [
-        (["AB"], "“B” results get 37% less exposure than “A” results."),
-        (["A" * 10 + "B"], "“B” results never reach the top 10."),
-        (["AB"] * 30 + ["?" * 10 + "C"], "“B” results get 37% less exposure than “A” results."),
-        (["AB", "BA"], "No gap shows, but this data cannot rule one out."),
-        (["AB" * 10, "BA" * 10], "Every group gets about the same exposure."),
-        (
-            ["AB" * 10] * 2 + ["BA" * 10],
-            "The largest gap in exposure is 7.1%, within the four-fifths line.",
-        ),
+        (["AB"], "This data can neither show a gap nor rule one out."),
+        (["A" * 10 + "B" * 5] * 30, "“B” results never reach the top 10."),
+        (["AB" * 25, "BA" * 25] * 20, "Every group gets about the same exposure."),
     ],
 )
-def test_the_report_opens_with_the_finding(rankings, headline):
-    assert re.search("<h1>(.*)</h1>", compare(lists(*rankings)).to_html())[1] == headline
+def test_the_report_opens_with_the_finding_and_who_was_in_the_running(rankings, headline):
+    pool = f" That is among the {len(rankings[0])} results of an average search."
+    assert re.search("<h1>(.*)</h1>", compare(lists(*rankings)).to_html())[1] == headline + pool
 
 
-def test_a_what_if_says_what_becomes_of_the_gap_and_what_that_costs():
-    stages = {"BM25": Reranker(), "LP": Reranker(policy=FairExposure("demographic_parity"))}
-    audit = compare(lists("AB").assign(score=[2, 1]), None, stages)
+def test_a_what_if_says_what_becomes_of_the_gap_and_of_the_page():
+    stages = {
+        "BM25": Reranker(),
+        "LP": Reranker(policy=FairExposure("demographic_parity", depth=1)),
+    }
+    audit = compare(lists("AB").assign(score=[2, 1]), None, stages, k=1)
     assert audit.stages == ["BM25", "LP"]
-    assert audit.finding.headline == "“B” results get 37% less exposure than “A” results."
-    # Sorting scores 2 + 0.631, and taking turns 1.5 * 1.631.
     assert audit.findings["LP"].details[:2] == [
-        "The gap in exposure would go from 37% to under 1%.",
-        "Fairness would cost 7.0% of the score that sorting puts in the top 10.",
+        "The lowest ratio of exposure would go from 0.00 to 1.00.",
+        "On an average page, 0.5 of the results in the top 1 would be new.",
     ]
+
+
+def test_the_report_of_a_log_gives_the_policy_that_ran_and_no_unused_option(audit, tmp_path):
+    write_log(tmp_path / "log", impressions(biased(), attention=[1, 0.5, 0.25], depth=3))
+    text = Page(audit("log", "--min-count", 7).page).text
+    assert all(x in text for x in ("constraint: demographic_parity", "1.00, 0.50, 0.25"))
+    assert re.search(r"Options\s*min_count: 7\s*Period", text)
 
 
 def test_control_characters_do_not_reach_the_terminal():

@@ -49,7 +49,7 @@ def test_skipped_searches_count_as_they_were_shown(audit, tmp_path, with_window)
     ratio = done.figures["overall"]["exposure_ratio"]
     assert ratio == pytest.approx(delivered_ratio(records, TABLE))
     assert (ratio < 0.7, done.code, done.figures["coverage"]) == (True, 3, 0.2)
-    assert "20% of searches got a fair page" in done.figures["finding"]["headline"]
+    assert "A fair policy ordered 20% of the searches" in done.page
     assert [audit("log.jsonl", "--min-coverage", x).code for x in (0.2, 0.3)] == [0, 3]
 
 
@@ -61,7 +61,7 @@ def test_a_ratio_that_needs_relevance_does_not_pass_on_the_reranked_searches_alo
 
 
 def test_pages_whose_candidates_or_groups_are_not_logged_do_not_pass(audit, tmp_path):
-    fair = list(impressions(TABLE, repeats=4))
+    fair = list(impressions(TABLE, repeats=8, constraint="proportional"))
     # These are fair pages too, but for other words, and logged with their hits alone.
     bare = [
         replace(one, user_query="other", evenrank=engines_page(one, with_window=False).evenrank)
@@ -101,7 +101,7 @@ def test_a_second_page_within_the_depth_adds_exposure_but_no_candidates(tmp_path
 
 def test_first_pages_alone_pass_only_against_a_population_or_a_named_ratio(audit_of):
     # Women are 72% of each list, and half of each page.
-    table = lists(*[page + "W" * 31 + "M" * 9 for page in ("MW" * 5, "WM" * 5)] * 10)
+    table = lists(*[page + "W" * 31 + "M" * 9 for page in ("MW" * 5, "WM" * 5)] * 20)
     assert compare(table).overall["impact_ratio"].item() == pytest.approx(0.39, abs=0.005)
     pages = table[table["rank"] < 10]
     done = audit_of(pages, "--fail-under", 0.8)
@@ -130,7 +130,7 @@ def test_tied_rows_share_their_places_in_any_order_of_rows():
 
 
 def test_a_stray_label_is_listed_and_not_compared_unless_it_is_named():
-    table = lists(*["MF" * 15, "FM" * 15] * 20)
+    table = lists(*["MF" * 25, "FM" * 25] * 20)
     # One document, however often it is retrieved.
     table.loc[table["rank"] == 0, ["docno", "group"]] = ["typo", "mf"]
     table = table[(table["docno"] != "typo") | (table["qid"].isin(["q0", "q1", "q2"]))]
@@ -138,14 +138,14 @@ def test_a_stray_label_is_listed_and_not_compared_unless_it_is_named():
     assert audit.groups().loc["mf", ["count", "documents", "compared"]].tolist() == [3, 1, False]
     assert (audit.finding.verdict, audit.failures()) == ("no_gap", [])
     assert any("not compared" in note and "“mf”" in note for note in audit.notes)
-    assert len(compare(table, expected_groups=["MF"]).failures()) == 2
+    assert compare(table, expected_groups=["MF"]).groups().loc["mf", "compared"]
 
 
 def test_many_small_groups_cannot_hide_behind_two_large_ones():
     table = lists(*["AB" * 5 + "?" * 10, "BA" * 5 + "?" * 10] * 10)
     audit = compare(table.assign(group=table["group"].fillna(table["docno"])))
     assert audit.overall["impact_ratio"].item() == 1
-    assert (audit.finding.verdict, len(audit.failures())) == ("undefined", 1)
+    assert audit.finding.verdict == "gap"
 
 
 def test_missing_labels_give_a_range_that_holds_the_truth(audit_of):
@@ -159,8 +159,13 @@ def test_missing_labels_give_a_range_that_holds_the_truth(audit_of):
     overall = done.figures["overall"]
     assert list(done.figures["groups"]) == ["men", "women"]
     assert overall["impact_ratio_min"] <= truth < 0.8 < overall["impact_ratio"]
-    assert (done.code, "could lie anywhere from" in done.page) == (3, True)
-    assert audit_of(table, *options, "--ignore-unknown").code == 0
+    assert done.code == 3
+
+
+def test_missing_groups_rule_out_a_pass_unless_they_are_set_aside():
+    table = lists(*["MF" * 5 + "MF??" * 10, "FM" * 5 + "FM??" * 10] * 20)
+    assert "--ignore-unknown" in compare(table).failures()[0]
+    assert compare(table, ignore_unknown=True).failures() == []
 
 
 def test_the_range_is_that_of_every_way_to_fill_the_labels_in():
@@ -178,14 +183,14 @@ def test_the_range_is_that_of_every_way_to_fill_the_labels_in():
 
 
 def test_a_what_if_is_called_one_and_the_real_ranking_keeps_its_verdict(audit_of):
-    done = audit_of(TABLE, "--constraint", "demographic_parity", "--fail-under", 0.8)
+    done = audit_of(biased(size=50), "--constraint", "proportional", "--fail-under", 0.8)
     figures = done.figures
     assert (figures["simulated"], figures["finding"]["verdict"]) == (True, "gap")
     verdicts = {n: (s["simulated"], s["finding"]["verdict"]) for n, s in figures["stages"].items()}
     assert verdicts == {"retrieval": (False, "gap"), "fair": (True, "no_gap")}
-    assert "PASSED (what-if, fair)" in done.out and "The real ranking fails" in done.out
-    assert "Meets the four-fifths" not in done.page
-    assert re.search(r"What-if, with the fair.*Relevance would \w+ by [\d.]+%", done.page)
+    assert "PASSED (what-if, fair)" in done.out and "The real verdict is gap" in done.out
+    assert "✓ No gap" not in done.page
+    assert re.search(r"What-if, with the fair.*Relevance \S+ would go from", done.page)
     assert audit_of(TABLE).figures["simulated"] is False
 
 
@@ -206,7 +211,8 @@ def test_a_named_score_that_the_rank_would_overrule_is_refused(audit_of):
 
 
 def test_each_model_is_a_stage_and_each_must_pass_the_gate(audit_of, tmp_path):
-    table = TABLE.assign(blind=np.random.default_rng(1).normal(size=len(TABLE)) + TABLE["label"])
+    table = biased(queries=300, size=50)
+    table["blind"] = np.random.default_rng(1).normal(size=len(table)) + table["label"]
     table["skewed"] = table["score"]
     for name in ("skewed", "blind"):
         model = DELTR(gamma=0).fit(table[["qid", "docno", "label", name]]).model_
@@ -216,8 +222,8 @@ def test_each_model_is_a_stage_and_each_must_pass_the_gate(audit_of, tmp_path):
     assert list(done.figures["stages"]) == ["retrieval", "skewed.json", "blind.json"]
     assert "FAILED (what-if, skewed.json)" in done.out and "PASSED (what-if, blind" in done.out
     assert done.code == 3
-    done = audit_of(table, *models, "--constraint", "demographic_parity")
-    assert (len(done.figures["stages"]), done.out.count("+ fair): no"), done.code) == (5, 2, 0)
+    done = audit_of(table, *models, "--constraint", "proportional")
+    assert (len(done.figures["stages"]), done.out.count("PASSED"), done.code) == (5, 2, 0)
 
 
 def test_a_log_ordered_by_a_field_shows_the_engines_order_too(tmp_path):
@@ -259,18 +265,18 @@ def test_a_worst_query_shows_its_text_its_first_results_and_who_was_passed_over(
         {"rank": 4, "docno": "d0-3", "group": "B"},
         {"rank": 7, "docno": "d0-6", "group": "B"},
     ]
-    assert text in done.page and "d0-6" in done.page
+    assert worst["query"] == text
 
 
 def test_an_outcome_counts_people_and_can_fail_an_even_ranking(audit_of):
-    table = lists(*["MF" * 10, "FM" * 10] * 5)
-    table["docno"] = table["group"] + (table.groupby("group").cumcount() % 50).astype(str)
-    hired = [f"M{n}" for n in range(10)] + [f"F{n}" for n in range(4)]
+    table = lists(*["MF" * 25, "FM" * 25] * 20)
+    table["docno"] = table["group"] + (table.groupby("group").cumcount() % 500).astype(str)
+    hired = [f"M{n}" for n in range(0, 500, 5)] + [f"F{n}" for n in range(0, 480, 12)]
     table["Hired"] = np.where(table["docno"].isin(hired) & ~table["docno"].duplicated(), "Yes", "")
     assert audit_of(table, "--fail-under", 0.8).code == 0
     done = audit_of(table, "--fail-under", 0.8, "--outcome", "hired")
     women = done.figures["outcome"]["groups"]["F"]
-    assert [women[key] for key in ("people", "people_chosen", "rows")] == [50, 4, 100]
+    assert [women[key] for key in ("people", "people_chosen", "rows")] == [500, 40, 1000]
     assert (women["selection_rate"], women["impact_ratio"]) == (0.08, 0.4)
     assert (done.code, done.figures["finding"]["verdict"]) == (3, "gap")
 
@@ -281,8 +287,8 @@ def test_the_report_says_what_it_was_made_from(audit_of, tmp_path):
     made = done.figures["provenance"]
     checksum = hashlib.sha256((tmp_path / "table.csv").read_bytes()).hexdigest()
     assert [(file["name"], file["sha256"]) for file in made["inputs"]] == [("table.csv", checksum)]
-    assert made["period"]["end"] == "2026-03-01T19:59:00+00:00"
-    assert (made["options"]["min_count"], made["options"]["depth"]) == (7, 10)
+    assert made["period"]["end"] == "2026-03-01T19:30:00+00:00"
+    assert made["options"] == {"min_count": 7}
     assert all(text in done.page for text in (checksum, made["created"], "min_count: 7"))
 
 
@@ -292,7 +298,7 @@ def test_thousands_of_sellers_are_judged_by_their_due(audit_of):
     seller = np.where(rng.random(len(table)) < 0.5, *rng.integers([[20], [2000]], size=(2, 18000)))
     table["group"] = [f"seller {number}" for number in seller]
     table["score"] -= 2 * (seller < 3)
-    done = audit_of(table, "--scope", "traffic")
+    done = audit_of(table, "--scope", "traffic", "--due", "all_hits")
     real, what_if = (done.figures["stages"][stage] for stage in ("retrieval", "fair"))
 
     rank = table.groupby("qid")["score"].rank(ascending=False).astype(int) - 1
@@ -300,20 +306,19 @@ def test_thousands_of_sellers_are_judged_by_their_due(audit_of):
     due = table.groupby("group").size() * LOG.sum() / 30
     found = pd.DataFrame(real["groups"]).T.loc[due.index]
     assert_allclose(found[["received", "due"]].astype(float), np.c_[received, due], atol=1e-8)
-    short = ((due >= 10) & (received < 0.75 * due)).sum()
+    short = ((due >= 10) & (received < 0.8 * due)).sum()
     assert (real["concentration"]["short"], what_if["concentration"]["short"]) == (short, 0)
     gaps = np.abs(np.subtract.outer(received.to_numpy(), received.to_numpy()))
     assert real["concentration"]["gini"] == pytest.approx(gaps.mean() / received.mean() / 2)
-    assert done.figures["finding"]["headline"].startswith(f"{short} of the 20 groups")
-    assert "none of the 20 groups" in what_if["finding"]["headline"]
-    assert "seller 0" in done.out and "expected clicks" in done.page and len(done.page) < 100_000
+    assert {gap["group"] for gap in real["finding"]["gaps"]} >= {"seller 0", "seller 1", "seller 2"}
+    assert "seller 0" in done.out and len(done.page) < 100_000
 
 
 def test_a_log_that_grows_past_the_groups_with_intervals_keeps_its_sums(tmp_path, monkeypatch):
     table = biased(queries=30, size=20)
     table["group"] = "seller " + (table.index // 2).astype(str)
     path = write_log(tmp_path / "log", impressions(table, constraint="none"))
-    monkeypatch.setattr("reranker.audit.inputs.searches.BATCH_ROWS", 100)
+    monkeypatch.setattr("reranker.audit.inputs.log.BATCH_ROWS", 100)
     columns = ["count", "documents", "due", "received"]
     assert_allclose(audit_log(path).groups()[columns], compare(table).groups()[columns])
 
@@ -329,12 +334,3 @@ def test_borrowed_candidates_owe_nothing_to_the_order_of_the_log(tmp_path):
         for order in (records, records[::-1])
     )
     assert_allclose(forward, backward)
-
-
-def test_a_gate_that_passes_beside_a_gap_says_so_and_short_lists_are_pointed_out(audit_of):
-    done = audit_of(TABLE[TABLE["rank"] <= 12], "--fail-under", 0.8)
-    finding = done.figures["finding"]
-    assert (done.code, finding["verdict"]) == (0, "gap")
-    assert done.out.rstrip().endswith(finding["headline"])
-    assert "The lists end at 12 results" in " ".join(done.figures["notes"])
-    assert "The lists end" not in " ".join(audit_of(TABLE).figures["notes"])

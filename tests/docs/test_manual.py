@@ -15,11 +15,12 @@ import pytest
 
 from benchmarks.load import free_port
 from reranker import config
+from reranker.audit import audit_log
 from reranker.cli import COMMANDS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TUTORIAL = ROOT / "docs" / "tutorial.md"
+HIRING = ROOT / "docs" / "hiring.md"
 
 
 def blocks(page, language):
@@ -53,11 +54,11 @@ def test_python_examples_print_what_the_page_shows(page, tmp_path, monkeypatch, 
     assert names.keys() > {"__builtins__"}
 
 
-def test_the_tutorial_works_as_written(tmp_path, monkeypatch, engine_url, new_index_name):
+def test_the_hiring_guide_works_as_written(tmp_path, monkeypatch, engine_url, new_index_name):
     monkeypatch.chdir(tmp_path)
-    exec(blocks(TUTORIAL, "python")[0], {})
+    exec(blocks(HIRING, "python")[0], {})
     index, port, admin = new_index_name(), free_port(), free_port()
-    script = "".join(b for b in blocks(TUTORIAL, "sh") if "evenrank cluster" not in b)
+    script = "".join(b for b in blocks(HIRING, "sh") if "evenrank cluster" not in b)
     own_ports = f"sed -i.bak 's/9280/{port}\\\nadmin_port = {admin}/'"
     for written, ours in {
         "http://127.0.0.1:9200": engine_url,
@@ -65,7 +66,7 @@ def test_the_tutorial_works_as_written(tmp_path, monkeypatch, engine_url, new_in
         ":9281": f":{admin}",
         "--index candidates": f"--index {index}",
         "--out before.html": "--json before.json",
-        "--out after.html": "--json after.json",
+        "--out week.html": "--json week.json",
         "evenrank serve": f"{own_ports} evenrank.toml; evenrank serve",
     }.items():
         assert written in script
@@ -76,14 +77,15 @@ def test_the_tutorial_works_as_written(tmp_path, monkeypatch, engine_url, new_in
         subprocess.Popen(["bash", "-ec", script], stdout=output, start_new_session=True) as shell,
     ):
         try:
-            assert shell.wait(200) == 0
+            assert shell.wait(300) == 0
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGTERM)
     assert "X-Evenrank-Status: fair" in Path("output").read_text()
-    before, after = (json.loads(Path(f"{n}.json").read_text()) for n in ("before", "after"))
-    assert before["overall"]["exposure_ratio"] < 0.1 < 0.95 < after["overall"]["within_query_ratio"]
-    assert after["overall"]["ndcg"] > before["overall"]["ndcg"]
+    before, week = (json.loads(Path(f"{n}.json").read_text()) for n in ("before", "week"))
+    assert [one["finding"]["verdict"] for one in (before, week)] == ["gap", "no_gap"]
+    assert (week["policy"]["shares"], len(week["selection"])) == ("matches", 4)
+    assert "--ignore-unknown" in audit_log("impressions").failures()[0]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

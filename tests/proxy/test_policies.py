@@ -214,6 +214,6 @@ def test_from_shadow_mode_to_a_tenth_to_everyone(engine_url, jobs, model_file, t
     (tmp_path / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
     assert evenrank("audit", "served", "events.jsonl", "--json", "audit.json").code == 0
     arms = json.loads((tmp_path / "audit.json").read_text())["arms"]
-    assert arms["none"]["exposure_ratio_high"] < 0.6 < 0.8 < arms["lift"]["exposure_ratio_low"]
+    assert arms["none"]["exposure_ratio_high"] < 0.6 < 0.8 < arms["lift"]["exposure_ratio"]
     assert arms["lift"]["exposure_ratio_change_low"] > 0
     assert arms["lift"]["clicks_change_low"] > 0

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -9,7 +10,10 @@ import pandas as pd
 from indexer.basics import files
 from indexer.basics.groups import group_names
 from indexer.errors import EvenrankError
+from indexer.formats.reader import open_file
 from reranker.tables import read_table
+
+LOG_FILES = "impressions-*.jsonl*"
 
 
 def logs_and_events(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
@@ -17,33 +21,26 @@ def logs_and_events(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     logs = list(filter(_is_log, paths))
     events = [path for path in paths if path not in logs]
     for folder in filter(Path.is_dir, logs):
-        others = (file for file in sorted(folder.iterdir()) if file.is_file())
-        events += [file for file in others if _holds_events(file) and file not in events]
+        others = (file for file in sorted(folder.iterdir()) if not file.match(LOG_FILES))
+        events += [file for file in others if _has(file, "action_name") and file not in events]
     return logs, events
 
 
 def _is_log(path: Path) -> bool:
-    if path.is_dir():
-        if any(path.glob("impressions-*.jsonl*")):
-            return True
-        # Any other folder is taken for a log too, so that the log's reader says what it lacks.
-        parts = filter(Path.is_file, path.rglob("*"))
-        return not any(files.named_format(p) == "parquet" or _holds_events(p) for p in parts)
-    if path.name.startswith("impressions-") and files.suffix(path) == ".jsonl":
-        return True
-    start = _start(path)
-    return b'"query_response_hit_ids"' in start and b'"evenrank"' in start
+    if not path.is_dir():
+        return path.match(LOG_FILES) or _has(path, "evenrank")
+    # A folder of nothing that we know is taken for a log, so that its reader says what it lacks.
+    parts = filter(Path.is_file, path.rglob("*"))
+    others = (files.named_format(part) == "parquet" or _has(part, "action_name") for part in parts)
+    return any(path.glob(LOG_FILES)) or not any(others)
 
 
-def _holds_events(file: Path) -> bool:
-    if file.name.startswith("impressions-") or not files.named_format(file):
+def _has(file: Path, key: str) -> bool:
+    if not file.is_file() or files.named_format(file) not in (None, "json", "jsonl", "parquet"):
         return False
-    return b"action_name" in _start(file)
-
-
-def _start(path: Path) -> bytes:
-    with files.open_bytes(path) as stream:
-        return stream.read(65_536)
+    with suppress(EvenrankError):  # its own reader will say what is wrong with it
+        return key in open_file(file).names
+    return False
 
 
 def read_topics(path: Path, columns: dict[str, str]) -> pd.DataFrame:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from reranker.audit.measures.batch import Batch, ClickRates, GroupMembers, Stage, sums
+from reranker.audit.arrays import numbered, sums
+from reranker.audit.inputs.batch import Batch, Stage
 from reranker.core.measures import Floats, Ints, discounts, gains, rank_order, ratio, top_rows
 
 
@@ -11,36 +12,15 @@ def relevance(batch: Batch, stage: Stage, selected: Floats, k: int | None) -> di
     if batch.labels is None or batch.ideal is None:
         return {}
     worth = gains(batch.labels)
-    discount = stage.expected(discounts(stage.ranks.max(initial=0) + 1)[stage.ranks], len(worth))
+    by_rank = discounts(stage.ranks.max(initial=0) + 1)
+    by_rank[k or len(by_rank) :] = 0
+    discount = stage.expected(by_rank[stage.ranks], len(worth))
     shown = batch.per_list(selected)
     precision = batch.per_list(selected * (worth > 0)) / (k or shown)
     return {
         "ndcg": ratio(batch.per_list(discount * worth), batch.ideal),
         "precision": np.where(batch.ideal > 0, precision, np.nan),
         "judged_share": ratio(batch.per_list(selected * ~np.isnan(batch.labels)), shown),
-    }
-
-
-def clicks(batch: Batch, log: ClickRates, stage: Stage) -> dict[str, Floats]:
-    """The clicks that a stage can expect: each document's attention times its clicks per look.
-
-    (Oosterhuis and de Rijke, Policy-Aware Unbiased Learning to Rank for Top-k Rankings,
-    SIGIR 2020, with the attention that a document really got in place of the planned one.)
-    """
-    size = int(batch.offsets[-1])
-    on_page = stage.ranks < log.page_sizes[batch.lists[stage.rows]]
-    ranks = np.minimum(stage.ranks, log.attention.shape[1] - 1)
-    looks, tilted_looks = (stage.expected(curve[ranks] * on_page, size) for curve in log.attention)
-    rates, tilted_rates = np.nan_to_num(log.rates)
-    measures = {
-        "clicks": looks * rates,
-        "tilted_clicks": tilted_looks * tilted_rates,
-        "looks": looks,
-        "unsupported_looks": looks * np.isnan(log.rates[0]),
-    }
-    return {
-        name: np.where(log.page_sizes > 0, batch.per_list(values), np.nan)
-        for name, values in measures.items()
     }
 
 
@@ -64,25 +44,26 @@ def target_exposure(batch: Batch, labels: Floats, attention: Floats) -> Floats:
     return target
 
 
-def ndkl(batch: Batch, stage: Stage, members: GroupMembers, window_shares: Floats) -> Floats:
+def ndkl(batch: Batch, stage: Stage, kinds: Ints, k: int | None) -> Floats:
     """How far each prefix's mix of groups is from the query's own, averaged with nDCG's discount.
 
-    `window_shares` holds, for each row, its kind's share of the query's rows of known group.
-    Rows of unknown group are passed over. (Geyik, Ambler and Kenthapadi, Fairness-Aware Ranking
-    in Search and Recommendation Systems, KDD 2019.)
+    `kinds` has each row's set of groups. Rows of unknown group are passed over. (Geyik, Ambler and
+    Kenthapadi, Fairness-Aware Ranking in Search and Recommendation Systems, KDD 2019.)
     """
-    count = len(batch.blocks)
-    entries = np.flatnonzero(members.known[stage.rows])
+    count = len(batch.sizes)
+    entries = np.flatnonzero((kinds[stage.rows] > 0) & (stage.ranks < (k or np.inf)))
     offsets = np.searchsorted(entries, stage.offsets)
     _, rankings, before = top_rows(offsets, None)
     rows = stage.rows[entries]
+    pairs, _ = numbered(batch.lists * (kinds.max() + 1) + kinds)
+    shares = np.bincount(pairs)[pairs[rows]] / batch.per_list(np.sign(kinds))[batch.lists[rows]]
 
     # With c_g of its i rows in group g, a prefix has i·KL = Σ c_g log(c_g / p_g) - i log i,
     # and each further row changes one term of that sum.
     numbers = np.arange(before.max(initial=0) + 2)
     x_log_x = numbers * np.log(np.maximum(numbers, 1))
-    earlier = _earlier_of_same_kind(members.kinds[rows], rankings)
-    running = np.append(0, np.cumsum(np.diff(x_log_x)[earlier] - np.log(window_shares[rows])))
+    earlier = _earlier_of_same_kind(kinds[rows], rankings)
+    running = np.append(0, np.cumsum(np.diff(x_log_x)[earlier] - np.log(shares)))
     divergence = (running[1:] - running[offsets[rankings]] - x_log_x[before + 1]) / (before + 1)
 
     weights = discounts(len(numbers))
@@ -90,7 +71,8 @@ def ndkl(batch: Batch, stage: Stage, members: GroupMembers, window_shares: Float
     each = sums(rankings, weights[before] * divergence, len(offsets) - 1)[filled]
     each /= np.cumsum(weights)[np.diff(offsets)[filled] - 1]
     first = entries[offsets[filled]]
-    queries, chances = batch.lists[stage.rows[first]], stage.chances[first]
+    queries = batch.lists[stage.rows[first]]
+    chances = np.broadcast_to(stage.chances, len(stage.rows))[first]
     return np.maximum(ratio(sums(queries, chances * each, count), sums(queries, chances, count)), 0)
 
 

@@ -1,274 +1,311 @@
-"""Fold batches of lists into sums whose size does not depend on the number of lists."""
+"""Fold batches into sums, whose size depends on the documents and queries but not on traffic.
 
-from dataclasses import dataclass
+A *measure* is something that a list hands out to its rows, such as exposure or first place. For
+each measure, a group's sums are:
+
+    got      what its rows got
+    due      its share of what its lists handed out
+    own      `got`, with each list weighted by the other groups' share of it
+    fair     `due`, weighted alike: own / fair is Mantel and Haenszel's ratio, with lists as strata
+    noise    the variance that `got` would have, were ranks dealt by lot
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
+from reranker.audit.arrays import Sums, part_of, sums
+from reranker.audit.inputs.batch import Batch, Shares, Source, Stage
+from reranker.audit.inputs.membership import GROUP_BITS, Membership
 from reranker.audit.measures import per_query
-from reranker.audit.measures.batch import (
-    BLOCKS,
-    RANKS_KEPT,
-    Batch,
-    GroupMembers,
-    Stage,
-    count_documents,
-    distinct,
-    expand,
-    pair_numbers,
-    sums,
-)
-from reranker.core.groups import JOINER
-from reranker.core.measures import Floats, Ints, ratio
+from reranker.audit.measures.cells import Cells
+from reranker.audit.rules import DAY, HOUR, RANKS_KEPT
+from reranker.core.measures import Floats, Ints
 
-# An interval needs each group's sums by block: too much time and memory for thousands.
-MAX_GROUPS_WITH_INTERVALS = 250
-EVERY = ""  # in place of a stage or an attribute, for a sum that is the same for all
+BLOCKS = 512  # queries are dealt into this many blocks, whose spread gives the intervals
+RAKINGS = 3  # rounds of iterative proportional fitting
 
 
-class Cells:
-    """The pairs of a list and a group that occur in a batch, for one attribute."""
-
-    def __init__(self, batch: Batch, members: GroupMembers) -> None:
-        self.members = members
-        self.rows, groups = members.of()
-        width = max(len(members.names), 1)
-        self._cell_of, keys = _numbered(batch.lists[self.rows] * width + groups)
-        self.lists, self.groups = np.divmod(keys, width)
-        self.counts = sums(self._cell_of, None, len(keys))
-        self.row_groups = groups
-        # The cell's part of its list's rows of known group, and of their claims.
-        self.share = self.counts / batch.per_list(members.known.astype(np.float64))[self.lists]
-        self.claim = self.share
-        if batch.claims is not None:
-            in_list = batch.per_list(batch.claims * members.known)[self.lists]
-            self.claim = np.where(in_list > 0, ratio(self.total(batch.claims), in_list), self.share)
-        self._blocks = BLOCKS if width <= MAX_GROUPS_WITH_INTERVALS else 1
-        self._slots = self.groups * self._blocks + batch.blocks[self.lists] % self._blocks
-
-    def total(self, by_row: Floats) -> Floats:
-        return sums(self._cell_of, by_row[self.rows], len(self.counts))
-
-    def by_row(self, by_cell: Floats) -> Floats:
-        values = np.full(len(self.members.kinds), np.nan)
-        values[self.rows] = by_cell[self._cell_of]
-        return values
-
-    def by_group_and_block(self, by_cell: Floats) -> Floats:
-        size = len(self.members.names) * self._blocks
-        return sums(self._slots, by_cell, size).reshape(-1, self._blocks)
-
-
-@dataclass(frozen=True)
-class Detail:
-    """What a stage did in each list of a batch, for the batch's last attribute."""
-
-    measures: dict[str, Floats]  # by list
-    cells: Cells
-    exposure: Floats  # by cell
-    available: Floats  # by cell: the exposure of all its list's rows of known group
-
-    @property
-    def at_parity(self) -> Floats:
-        """By cell: the exposure that parity would give."""
-        return self.available * self.cells.share
+class Measure(NamedTuple):
+    got: Floats  # by row
+    claims: Floats | None = None  # by row: what a row's due follows, if not the same for all
 
 
 class Tally:
-    """Named sums, each for a stage and an attribute.
+    """Some `Sums` for each stage and attribute. Where a key has two parts, the group comes last.
 
-    A group's sums are (groups, blocks). A measure of whole lists is (2, blocks): the total, and
-    the number of lists that have a value.
+    | Kind        | Key                  |
+    | "lists"     | query                |
+    | "documents" | document             |
+    | "groups"    | block and group      |
+    | "queries"   | query and group      |
+    | "ranks"     | rank and group       |
+    | "hours"     | hour and group       |
     """
 
-    def __init__(self, k: int | None) -> None:
-        self.k = k
-        self.rows = 0
-        self.attributes: dict[str, None] = {}
-        self._sums: dict[tuple[str, str, str], Floats] = {}
-        self._members: dict[str, list[Ints]] = {}  # pairs of a document and a group, as one number
+    def __init__(self) -> None:
+        self._sums: defaultdict[tuple[str, str, str], Sums] = defaultdict(Sums)
 
-    @property
-    def primary(self) -> str:
-        """The attribute that stands for all: their intersection."""
-        # A log's attributes may vary, and the order of its records must not pick among them.
-        return max(self.attributes, key=lambda name: (name.count(JOINER), name))
+    def get(self, kind: str, stage: str, attribute: str = "") -> Sums:
+        return self._sums[kind, stage, attribute]
 
-    def get(self, name: str, stage: str = EVERY, attribute: str = EVERY) -> Floats | None:
-        return self._sums.get((name, stage, attribute), self._sums.get((name, EVERY, attribute)))
+    def merge(self, other: "Tally", kind: str | None = None) -> None:
+        for key, its_sums in other._sums.items():
+            if kind in (None, key[0]):
+                self._sums[key].merge(its_sums)
 
-    def sum(self, name: str, stage: str = EVERY, attribute: str = EVERY) -> Floats:
-        """`get`, for a sum that every batch adds to."""
-        found = self.get(name, stage, attribute)
-        assert found is not None
-        return found
+    def copy_stage(self, stage: str, name: str) -> None:
+        for (kind, its_stage, attribute), its_sums in list(self._sums.items()):
+            if its_stage == stage:
+                self._sums[kind, name, attribute] = its_sums
 
-    def documents(self, attribute: str, groups: int) -> tuple[Floats, int]:
-        """How many distinct documents each group has, and how many have any group."""
-        return count_documents(np.concatenate(self._members[attribute]), groups)
 
-    def merge(self, other: "Tally") -> None:
-        self.rows += other.rows
-        self.attributes |= other.attributes
-        for key, values in other._sums.items():
-            self._add(*key, values)
-        for attribute, parts in other._members.items():
-            for pairs in parts:
-                self._add_members(attribute, pairs)
+def split_keys(keys: Ints) -> tuple[Ints, Ints]:
+    """The two parts of each key, of which the second is a group."""
+    return keys >> GROUP_BITS, keys & (2**GROUP_BITS - 1)
 
-    def add_measure(self, name: str, stage: str, values: Floats, blocks: Ints) -> None:
-        """Add a value for each list; NaN is none."""
-        has_value = ~np.isnan(values)
-        blocks = blocks[has_value]
-        totals = [sums(blocks, values[has_value], BLOCKS), sums(blocks, None, BLOCKS)]
-        self._add(name, stage, EVERY, np.array(totals))
 
-    def add(self, batch: Batch, attention: Floats) -> dict[str, Detail]:
-        """`attention` has a weight for every rank that occurs, and for every row of a list."""
-        size = int(batch.offsets[-1])
-        self.rows += int(batch.counted @ np.diff(batch.offsets))
-        self.add_measure("lists", EVERY, batch.counted, batch.blocks)
-        cells = {name: Cells(batch, members) for name, members in batch.attributes.items()}
-        for attribute, its_cells in cells.items():
-            self._add_candidates(attribute, batch, its_cells)
-        last = list(cells.values())[-1]
-        shares = _kind_shares(batch, last)
-        if batch.labels is not None:
-            target = per_query.target_exposure(batch, batch.labels, attention)
+class BatchTally(Tally):
+    """The sums of one batch."""
 
-        details = {}
-        for name, deep_stage in batch.stages.items():
-            stage = deep_stage.cut(self.k)
-            exposure = stage.expected(attention[stage.ranks], size)
-            selected = stage.expected(1.0, size)
-            measures = per_query.relevance(batch, stage, selected, self.k)
-            measures["ndkl"] = per_query.ndkl(batch, stage, last.members, shares)
-            if batch.labels is not None:
-                measures["expected_exposure_loss"] = batch.per_list((exposure - target) ** 2)
-            if stage.cost is not None and stage.best_utility is not None:
-                measures["cost_of_fairness"] = stage.cost
-                self.add_measure("best_utility", name, stage.best_utility, batch.blocks)
-            for measure, values in measures.items():
-                self.add_measure(measure, name, values, batch.blocks)
-            if stage.signed:  # NaN spoils the total, so that no relative cost is given
-                self._add("best_utility", name, EVERY, np.full((2, BLOCKS), np.nan))
-            if batch.clicks is not None:
-                for measure, values in per_query.clicks(batch, batch.clicks, deep_stage).items():
-                    self.add_measure(measure, name, values, batch.clicks.blocks)
-            for attribute, its_cells in cells.items():
-                got, available = self._add_groups(
-                    name, attribute, batch, its_cells, exposure, selected
-                )
-                self._add_ranks(name, attribute, deep_stage.cut(RANKS_KEPT), its_cells.members)
-                details[name] = Detail(measures, its_cells, got, available)
-        return details
+    def __init__(self, batch: Batch, source: Source) -> None:
+        super().__init__()
+        self._batch, self._source, self._rules = batch, source, source.rules
+        self._size, self._k = len(batch.documents), source.rules.depth
+        self._unpinned = np.ones(self._size) if batch.unpinned is None else batch.unpinned
+        last_rank = max(int(stage.ranks.max(initial=0)) for stage in batch.stages.values())
+        self._attention = self._rules.weights(max(int(batch.sizes.max()), last_rank + 1))
+        self._stated = dict(self._stated_by_user())
+        self._cells = {}
+        for name, members in source.members.items():
+            given = [
+                self._stated,
+                batch.matches,
+                *(stage.shares for stage in batch.stages.values()),
+            ]
+            self._cells[name] = Cells(batch, members, [one[name] for one in given if name in one])
 
-    def _add(self, name: str, stage: str, attribute: str, more: Floats) -> None:
-        """Later batches may bring more groups, and with many groups the blocks are given up."""
-        total = self._sums.get((name, stage, attribute))
-        if total is not None:
-            if total.shape[1:] != more.shape[1:]:
-                total, more = total.sum(axis=1, keepdims=True), more.sum(axis=1, keepdims=True)
-            if len(total) < len(more):
-                total, more = more.copy(), total
-            total[: len(more)] += more
-        self._sums[name, stage, attribute] = more.copy() if total is None else total
+        self._real_top: Floats | None = None
+        first_names: dict[int, str] = {}
+        for name, stage in sorted(batch.stages.items(), key=lambda item: item[0] != source.real):
+            if first_names.setdefault(id(stage), name) == name:
+                self._add_stage(name, stage)
+            else:
+                self.copy_stage(first_names[id(stage)], name)
 
-    def _add_members(self, attribute: str, pairs: Ints) -> None:
-        parts = self._members.setdefault(attribute, [])
-        parts.append(pairs)
-        if len(parts) > 16:
-            parts[:] = [distinct(np.concatenate(parts))]
+    def _add_stage(self, name: str, stage: Stage) -> None:
+        batch, is_real = self._batch, name == self._source.real
+        exposure = self._expected(stage, self._attention[stage.ranks])
+        measures = self._measures(stage, exposure, is_real)
+        top = measures["top_k"].got
+        self._real_top = top if is_real else self._real_top
+        by_list = self._of_lists(stage, exposure, top)
+        by_document = {"count": batch.counted[batch.lists] * self._unpinned}
+        by_document |= {"exposure": exposure, "top_k": top}
+        if "outcome" in measures:
+            by_document["chosen"], by_document["decided"] = measures["outcome"]  # type: ignore[assignment]
 
-    def _add_candidates(self, attribute: str, batch: Batch, cells: Cells) -> None:
-        """The sums that no ranking changes."""
-        self.attributes[attribute] = None
-        counted = batch.counted[cells.lists]
-        by_cell = {
-            "count": cells.counts * counted,
-            "contested": cells.counts * counted * (cells.share < 1),
+        # Against stated shares, who is in the list at all is a matter of chance too.
+        has_shares = np.zeros(len(batch.sizes), bool)
+        for shares in (*self._stated.values(), *stage.shares.values()):
+            has_shares[shares.lists] = True
+        by_list["stated"] = batch.counted * has_shares
+        noises = {}
+        for key, (got, claims) in measures.items():
+            claims, total = self._unpinned if claims is None else claims, batch.per_list(got)
+            is_uncentred = (has_shares & (key != "outcome")) | (key == "window")
+            usual = part_of(total, batch.per_list(claims)) * ~is_uncentred
+            luck = by_document[f"luck {key}"] = got - claims * usual.repeat(batch.sizes)
+            squares = by_list[f"squares {key}"] = batch.per_list(luck * luck)
+            noises[key] = part_of(squares * batch.sizes, total * (batch.sizes - ~is_uncentred))
+        self.get("documents", name).add(batch.documents, by_document)
+        self.get("lists", name).add(batch.queries, by_list)
+        for members in self._source.members.values():
+            self._add_groups(name, stage, members, measures, noises, exposure)
+            self._add_ranks(name, stage, members)
+
+    def _expected(self, stage: Stage, by_entry: Any) -> Floats:
+        values = stage.expected(by_entry, self._size)
+        return values if self._batch.unpinned is None else values * self._unpinned
+
+    def _measures(self, stage: Stage, exposure: Floats, is_real: bool) -> dict[str, Measure]:
+        batch, k = self._batch, self._k
+
+        def between(first: int, last: float) -> Floats:
+            return self._expected(stage, 1.0 * ((first <= stage.ranks) & (stage.ranks < last)))
+
+        measures = {
+            "exposure": Measure(
+                exposure if stage.worth is None else exposure * stage.worth, stage.claims
+            ),
+            "top_k": Measure(between(0, k or np.inf)),
         }
-        if batch.merit is not None:
-            by_cell["merit"] = cells.total(np.nan_to_num(batch.merit)) * counted
-        for name, values in by_cell.items():
-            self._add(name, EVERY, attribute, cells.by_group_and_block(values))
-        self._add_members(attribute, pair_numbers(batch.documents[cells.rows], cells.row_groups))
+        if not all(members.is_crowded for members in self._source.members.values()):
+            for key, depth in (("rank_1", 1), ("top_3", 3)):
+                if depth < (k or np.inf):
+                    measures[key] = Measure(between(0, depth))
+            if k:  # of those who are not on page 1, so that being there is never a loss
+                measures["page_2"] = Measure(
+                    between(k, 2 * k), self._unpinned - measures["top_k"].got
+                )
+        if is_real and batch.decisions is not None:
+            is_decided = 1.0 * ~np.isnan(batch.decisions)
+            measures["outcome"] = Measure(np.nan_to_num(batch.decisions), is_decided)
+        if is_real and batch.retrieved is not None:
+            measures["window"] = Measure(batch.retrieved * self._unpinned)
+        return measures
+
+    def _of_lists(self, stage: Stage, exposure: Floats, top: Floats) -> dict[str, Floats]:
+        """Each measure of whole lists, with how many lists have it."""
+        batch, (*_, members) = self._batch, self._source.members.values()
+        values = per_query.relevance(batch, stage, top, self._k)
+        if members.weights is None:
+            values["ndkl"] = per_query.ndkl(batch, stage, members.kinds[batch.documents], self._k)
+        if batch.labels is not None:
+            target = per_query.target_exposure(batch, batch.labels, self._attention)
+            values["expected_exposure_loss"] = batch.per_list((exposure - target) ** 2)
+        if stage.cost is not None and stage.best_utility is not None:
+            values |= {"cost_of_fairness": stage.cost, "best_utility": stage.best_utility}
+        if self._real_top is not None and top is not self._real_top:
+            new = batch.per_list(np.maximum(top - self._real_top, 0))
+            values["places_changed"] = np.where(batch.counted > 0, new, np.nan)
+        columns = {"searches": batch.counted, "promised": batch.counted * stage.is_promised}
+        for key, by_list in values.items():
+            columns |= {key: np.nan_to_num(by_list), f"with {key}": 1.0 * ~np.isnan(by_list)}
+        return columns
 
     def _add_groups(
         self,
-        stage: str,
-        attribute: str,
-        batch: Batch,
-        cells: Cells,
+        name: str,
+        stage: Stage,
+        members: Membership,
+        measures: dict[str, Measure],
+        noises: dict[str, Floats],
         exposure: Floats,
-        selected: Floats,
-    ) -> tuple[Floats, Floats]:
-        known = cells.members.known
-        got = cells.total(exposure)
-        known_exposure = batch.per_list(exposure * known)
-        available = known_exposure[cells.lists]
-        by_cell = {
-            "exposure": got,
-            "selected": cells.total(selected),
-            "due": available * cells.claim,
-            # The two sides of Mantel and Haenszel's rate ratio, with each list as a stratum.
-            "within_own": got * (1 - cells.share),
-            "within_rest": np.maximum(available - got, 0) * cells.share,
-        }
+    ) -> None:
+        batch, attribute, cells = self._batch, members.attribute, self._cells[members.attribute]
+        stated = self._stated.get(attribute, stage.shares.get(attribute))
+        counted = batch.counted[cells.lists]
+        columns = {"count": cells.counts * counted, "exposure": cells.total(exposure)}
+        columns["pool"] = columns["count"]  # how many results its share would make
+        raked = self._raked(stage) if members.is_intersection and stated is None else None
+        if stated is not None or raked is not None:
+            columns["pool"] = cells.share(raked, stated) * cells.of_list(columns["count"])
+        for key, (got, claims) in measures.items():
+            if key == "window" and attribute not in batch.matches:
+                continue
+            if members.is_crowded and key not in ("exposure", "top_k", "outcome"):
+                continue
+            its_shares = {"outcome": None, "window": batch.matches.get(attribute)}.get(key, stated)
+            if raked is not None and key != "outcome":
+                claims = raked if claims is None else raked * claims
+            share = cells.share(claims, its_shares)
+            total = columns["exposure"] if got is exposure else cells.total(got)
+            due = share * cells.of_list(total)
+            others = 1 - share if members.weights is None else 1.0
+            columns |= {f"got {key}": total, f"due {key}": due, f"own {key}": total * others}
+            columns |= {f"fair {key}": due * others, f"noise {key}": due * noises[key][cells.lists]}
+
+        # Both kinds of due are kept, since the choice may turn on how many groups there will be.
+        best_hits = cells.share(stage.claims, stated, "best_hit")
+        columns["best_hit"] = best_hits * cells.of_list(columns["got exposure"])
+        columns["all_hits"], columns["received"] = columns["due exposure"], columns["got exposure"]
         if batch.merit is not None:
-            by_cell["merit_exposure"] = cells.total(exposure * ~np.isnan(batch.merit))
-            by_cell["merit_clicks"] = cells.total(exposure * np.nan_to_num(batch.merit))
-        for name, values in by_cell.items():
-            self._add(name, stage, attribute, cells.by_group_and_block(values))
+            merit = np.nan_to_num(batch.merit)
+            columns["merit"] = cells.total(merit) * counted
+            columns["merit exposure"] = cells.total(exposure * ~np.isnan(batch.merit))
+            columns["merit clicks"] = cells.total(exposure * merit)
+        if batch.above_median is not None and not members.is_crowded:
+            columns["above median"] = cells.total(batch.above_median)
 
-        # A missing label belongs to a document, so these rows are summed by document.
-        unknown = np.flatnonzero(~known)
-        documents, counted = batch.documents[unknown], batch.counted[batch.lists[unknown]]
-        by_row = {"count": counted, "exposure": exposure[unknown], "selected": selected[unknown]}
-        for name, values in by_row.items():
-            self._add(f"unknown_{name}", stage, attribute, sums(documents, values, 0))
-        known_count = batch.counted @ np.diff(batch.offsets) - counted.sum()
-        self._add("known", stage, attribute, np.array([known_count, known_exposure.sum()]))
-        return got, available
+        # A policy's promise is about these very queries, so only its draws are a matter of chance.
+        lots = np.where(stage.is_promised, batch.draw_lots, batch.query_lots)
+        blocks = lots % (1 if members.is_crowded else BLOCKS)
+        self._add_cells("groups", name, members, blocks, columns, at_once=members.is_crowded)
+        self._add_details(name, members, columns, noises["top_k"])
 
-    def _add_ranks(self, name: str, attribute: str, stage: Stage, members: GroupMembers) -> None:
-        rows, ranks, chances = stage.rows, stage.ranks, stage.chances
-        if stage.ties is not None:
-            # Each place of a tie goes to all its rows equally. One row stands for each kind.
-            ties = stage.ties
-            pairs, keys = _numbered(ties * len(members.offsets) + members.kinds)
-            one_row = np.empty(len(keys), np.int64)
-            one_row[pairs] = np.arange(len(pairs))
-            one_row = one_row[np.argsort(keys, kind="stable")]
-            parts = np.bincount(pairs)[pairs[one_row]] / np.bincount(ties)[ties[one_row]]
-            offsets = np.append(0, np.bincount(ties[one_row]).cumsum())
-            places, entries = expand(offsets, ties[rows])
-            rows, ranks = one_row[entries], ranks[places]
-            chances = chances[places] * parts[entries]
-        positions, groups = members.of(rows)
-        size = len(members.names) * RANKS_KEPT
-        by_rank = sums(groups * RANKS_KEPT + ranks[positions], chances[positions], size)
-        self._add("by_rank", name, attribute, by_rank.reshape(-1, RANKS_KEPT))
-        known_by_rank = sums(ranks, chances * members.known[rows], RANKS_KEPT)
-        self._add("known_by_rank", name, attribute, known_by_rank)
+    def _raked(self, stage: Stage) -> Floats | None:
+        """Each row's claim, such that intersections agree with the attributes' stated shares."""
+        stated, claims = {**stage.shares, **self._stated}, np.ones(self._size)
+        for attribute, shares in [*stated.items()] * RAKINGS:
+            claims = self._cells[attribute].raked(claims, shares)
+        return claims if stated else None
 
+    def _add_details(
+        self, name: str, members: Membership, columns: dict[str, Floats], noise: Floats
+    ) -> None:
+        """What groups were due and received in each query, and over time."""
+        batch, cells = self._batch, self._cells[members.attribute]
+        books = {key: columns[key] for key in ("count", "best_hit", "all_hits", "received")}
+        about = members.find(self._rules.about)
+        if not members.is_crowded:
+            by_query = books | {
+                key: columns[key] for key in ("got top_k", "due top_k", "fair top_k")
+            }
+            by_query["variance"] = columns["fair top_k"] * noise[cells.lists]
+            by_query["searches"] = batch.counted[cells.lists]
+            self._add_cells("queries", name, members, batch.queries, by_query)
+        elif about is not None:
+            its = np.flatnonzero(cells.groups == about)
+            keys = batch.queries[cells.lists[its]] << GROUP_BITS | about
+            by_query = {key: values[its] for key, values in books.items()}
+            by_query["searches"] = batch.counted[cells.lists[its]]
+            self.get("queries", name, members.attribute).add(keys, by_query)
+        if batch.seconds is not None and name == self._source.real:
+            has_policy = np.broadcast_to(batch.has_policy, len(batch.sizes))[cells.lists]
+            books["promised"] = books["all_hits"] * has_policy
+            books["delivered"] = books["received"] * has_policy
+            step = DAY if members.is_crowded else HOUR
+            hours = (np.maximum(batch.seconds, 0) // step * step // HOUR).astype(np.int64)
+            self._add_cells("hours", name, members, hours, books)
+            if members is next(iter(self._source.members.values())):
+                keys = (np.maximum(batch.seconds, 0) // HOUR).astype(np.int64)
+                self.get("hours", name).add(keys, {"searches": batch.counted})
 
-def _kind_shares(batch: Batch, cells: Cells) -> Floats:
-    """For each row, its kind's share of the list's rows of known group."""
-    members = cells.members
-    if members.is_single_valued:  # a kind is then a group, and the cells have counted those
-        return cells.by_row(cells.share)
-    pairs, _ = _numbered(batch.lists * (members.kinds.max() + 1) + members.kinds)
-    known = batch.per_list(members.known.astype(np.float64))
-    return ratio(sums(pairs, None, 0)[pairs], known[batch.lists])
+    def _add_cells(
+        self,
+        kind: str,
+        stage: str,
+        members: Membership,
+        by_list: Ints,
+        columns: dict[str, Floats],
+        at_once: bool = False,
+    ) -> None:
+        """`at_once` is for keys that are groups alone: it spares keeping a row for each cell."""
+        cells = self._cells[members.attribute]
+        keys = by_list[cells.lists] << GROUP_BITS | cells.groups
+        if at_once:
+            columns = {key: sums(keys, x, len(members.names)) for key, x in columns.items()}
+            keys = np.arange(len(members.names))
+        self.get(kind, stage, members.attribute).add(keys, columns)
 
+    def _add_ranks(self, name: str, stage: Stage, members: Membership) -> None:
+        rows, ranks, chances = stage.places(stage.ranks < RANKS_KEPT)
+        positions, groups, weights = members.of(self._batch.documents[rows])
+        held = (chances * self._unpinned[rows])[positions] * weights
+        width = len(members.names)
+        totals = sums(ranks[positions] * width + groups, held)
+        ranks, groups = np.divmod(np.flatnonzero(totals), max(width, 1))
+        keys = ranks << GROUP_BITS | groups
+        self.get("ranks", name, members.attribute).add(keys, {"held": totals[totals != 0]})
 
-def _numbered(keys: Ints) -> tuple[Ints, Ints]:
-    """Each key's position among the distinct keys, and those keys."""
-    size = int(keys.max(initial=0)) + 1
-    if size > 8 * len(keys):
-        return pd.factorize(keys)
-    # A table with a slot for every possible key is several times faster than hashing.
-    present = np.zeros(size, dtype=bool)
-    present[keys] = True
-    return (present.cumsum() - 1)[keys], np.flatnonzero(present)
+    def _stated_by_user(self) -> Iterator[tuple[str, Shares]]:
+        """The same in every list. Groups with no share divide the rest by their documents."""
+        lists = np.arange(len(self._batch.sizes))
+        for attribute, members in self._source.members.items():
+            given = [(members.find(name), share) for name, share in self._rules.shares.items()]
+            values = np.zeros(len(members.names))
+            for group, share in given:
+                values[group if group is not None else []] += share
+            if values.any():
+                every = np.arange(len(members.kinds))
+                sizes = members.total(every, np.ones(len(every))) * (values == 0)
+                values += part_of(max(1 - values.sum(), 0) * sizes, sizes.sum())
+                groups = np.flatnonzero(values)
+                shares = np.tile(values[groups] / values.sum(), len(lists))
+                yield (
+                    attribute,
+                    Shares(lists.repeat(len(groups)), np.tile(groups, len(lists)), shares, True),
+                )

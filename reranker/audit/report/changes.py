@@ -1,133 +1,95 @@
-"""Say what another stage or arm changes: the gap, relevance and clicks."""
+"""Say what another stage or arm changes: the gap, the page, relevance, and what visitors do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import isnan
 from typing import Any
 
-from reranker.audit.measures.estimates import MAX_UNSUPPORTED
-from reranker.audit.measures.rules import FOUR_FIFTHS
+from reranker.audit.measures.arms import action_key
 from reranker.audit.pricing import CostEstimate
 from reranker.audit.result import Result
-from reranker.audit.wording import (
-    change,
-    counted,
-    listed,
-    lowered,
-    number,
-    percent,
-    quoted,
-    ratio_text,
-    stage_phrase,
-)
+from reranker.audit.wording import change, counted, number, percent, quoted, ratio_text
+
+OUTCOMES = {"no_gap": "shows no gap", "gap": "has a gap", "undefined": "cannot be judged yet"}
 
 
-def against_real(result: Result) -> Iterator[str]:
-    """For an audited stage that is a what-if: what it would do to the gap, and at what cost."""
-    row = result.figures()
-    real = None if result.real is None else result.figures(result.real)
-    if real is not None:
-        yield from _gap_change(result, str(result.real), result.audited, "would go")
-        if not isnan(row["unsupported_share"]):
-            yield _clicks(row)
-        if real["ndcg"] > 0:
-            yield (
-                f"Relevance would {_moves(row['ndcg'] / real['ndcg'] - 1)} ({result.ndcg_name} "
-                f"from {number(real['ndcg'], 3)} to {number(row['ndcg'], 3)})."
-            )
-    if row["relative_cost"] > 0:
-        yield f"Fairness would cost {percent(row['relative_cost'])} of {_score(result)}."
+def against_real(result: Result, stage: str) -> Iterator[str]:
+    """What a what-if would do to the gap, and at what cost."""
+    if result.real is None:
+        return
+    row, real = result.figures(stage), result.figures(result.real)
+    yield _gap_change(result, result.real, stage, "would go")
+    yield f"{_places(result, row['places_changed'])}."
+    if not isnan(row["clicks_change"]):
+        yield f"Clicks would change by {_estimate(row, 'clicks_change')}."
+    elif not isnan(row["unsupported_share"]):
+        yield (
+            f"The log cannot say how clicks would change: {percent(row['unsupported_share'])} of "
+            "the attention would go to results that were never shown for their query."
+        )
+    if real["ndcg"] > 0:
+        before, after = number(real["ndcg"], 3), number(row["ndcg"], 3)
+        yield f"Relevance ({result.ndcg_name}) would go from {before} to {after}."
 
 
-def closing_the_gap(result: Result, cost: CostEstimate) -> str:
-    effects = []
-    if not isnan(cost.relative_cost):
-        effects.append(f"it would cost about {percent(cost.relative_cost)} of {_score(result)}")
-    if not isnan(cost.relative_ndcg_change):
-        effects.append(f"relevance ({result.ndcg_name}) would {_moves(cost.relative_ndcg_change)}")
-    aim = "If the gap were closed"
-    if cost.ratio_reached < FOUR_FIFTHS:
-        aim = f"If reordering narrowed the gap to {percent(1 - cost.ratio_reached)}"
-    searches = counted(cost.searches, "search", "searches")
-    if result.crowded and cost.searches < result.searches:
-        searches += "; over more of them, it usually costs less"
-    return (
-        f"{aim}, {', and '.join(effects)}. That is an estimate of a what-if, tried on {searches}. "
-        f"To measure it in full, add {cost.options}."
-    )
+def closing_the_gap(result: Result, cost: CostEstimate | None) -> Iterator[str]:
+    if cost is not None:
+        text = f"Closing the gap has a price. {_places(result, cost.places_changed)}"
+        if not isnan(cost.relative_ndcg_change):
+            text += f", and relevance would change by {change(cost.relative_ndcg_change)}"
+        yield (
+            f"{text}. That is an estimate, from a what-if on "
+            f"{counted(cost.searches, 'search', 'searches')}. For all of them, add {cost.options}."
+        )
 
 
 def on_the_way(result: Result) -> Iterator[str]:
-    """For a live log: what the steps before the served order did."""
-    if not result.is_log:
-        return
-    if result.stages[0] != result.real:
-        for sentence in _gap_change(result, result.stages[0], str(result.real), "went"):
-            yield f"Against the engine's own order, {lowered(sentence)}"
-    steps = result.stages[: result.stages.index(str(result.real)) + 1]
-    if len(steps) > 2:
-        ratios = result.overall["exposure_ratio"]
-        parts = [f"{ratio_text(ratios[stage])} with {stage_phrase(stage)}" for stage in steps]
-        yield f"The exposure ratio is {listed(parts)}."
-    row = result.figures(result.real)
-    if row["relative_cost"] > 0:
-        yield f"Fairness cost {percent(row['relative_cost'])} of {_score(result)}."
+    """For a live log: what the proxy made of the engine's order."""
+    if result.is_log and result.real and result.stages[0] != result.real:
+        yield _gap_change(result, result.stages[0], result.real, "went, through the proxy,")
 
 
 def between_arms(result: Result) -> Iterator[str]:
-    if result.arms is None:
+    """For each arm: did it close the gap, and what did its visitors do?"""
+    if result.experiment is None:
         return
-    (baseline, base), *others = result.arms.to_dict("index").items()
+    (baseline, base), *others = result.experiment.table.to_dict("index").items()
     for arm, row in others:
-        text = (
-            f"The arm {quoted(arm)} has an exposure ratio of {ratio_text(row['exposure_ratio'])}, "
-            f"against {ratio_text(base['exposure_ratio'])} in {quoted(baseline)}."
+        has_closed = (base["verdict"], row["verdict"]) == ("gap", "no_gap")
+        key, what = "exposure_ratio", "its exposure ratio is"
+        if result.crowded:
+            key, what = "short_share", "the part of its groups that are short is"
+        own, other = (
+            percent(x[key]) if result.crowded else ratio_text(x[key]) for x in (row, base)
         )
-        if not isnan(row["clicks_change"]):
-            text += f" Its clicks per search {_moves(row['clicks_change'])}{_certainty(row)}"
-        yield text
+        yield (
+            f"The arm {quoted(arm)} {'closed the gap' if has_closed else OUTCOMES[row['verdict']]}"
+            f": {what} {own}, against {other} in {quoted(baseline)}."
+        )
+        for action in result.measured.source.actions:
+            estimate = _estimate(row, f"{action_key(action)}_change")
+            yield f"In {quoted(arm)}, {quoted(action)} events per search differ by {estimate}."
+    yield from result.experiment.warnings
 
 
-def _gap_change(result: Result, before: str, after: str, verb: str) -> Iterator[str]:
-    for attribute in result.crowded:
-        was, now = (result.spread(attribute, stage) for stage in (before, after))
-        if was.judged:
-            yield (
-                f"The number of groups under three quarters of their due {verb} from "
-                f"{was.short:,} to {now.short:,}."
-            )
-    lowest = [result.lowest("exposure_ratio", stage) for stage in (before, after)]
-    gaps = [1 - row["exposure_ratio"] for row in lowest if row is not None]
-    if len(gaps) == 2 and not result.crowded:
-        first, second = ("under 1%" if gap < 0.01 else percent(gap) for gap in gaps)
-        yield f"The gap in exposure {verb} from {first} to {second}."
-
-
-def _clicks(row: Any) -> str:
-    unsupported = (
-        f"{percent(row['unsupported_share'])} of its attention goes to results that were never "
-        "shown for their query"
+def _gap_change(result: Result, before: str, after: str, verb: str) -> str:
+    if result.crowded:
+        was, now = (result.spread(result.crowded[0], stage).short for stage in (before, after))
+        return f"The number of groups that are short {verb} from {was:,} to {now:,}."
+    names = result.attributes[:-1] or result.attributes
+    first, last = (
+        ratio_text(min(result.groups(stage, name)["within_query_ratio"].min() for name in names))
+        for stage in (before, after)
     )
-    if row["unsupported_share"] > MAX_UNSUPPORTED:
-        return f"The log cannot say how clicks would change: {unsupported}."
-    text = f"Clicks would {_moves(row['clicks_change'])}{_certainty(row)}"
-    if row["unsupported_share"] > 0.0005:
-        text += f" {unsupported}, and the estimate gives them no clicks."
-    return text
+    return f"The lowest ratio of exposure {verb} from {first} to {last}."
 
 
-def _moves(relative: float) -> str:
-    if abs(relative) < 0.0005:
-        return "stay the same"
-    return f"{'rise' if relative > 0 else 'fall'} by {percent(abs(relative))}"
+def _places(result: Result, changed: float) -> str:
+    return f"On an average page, {number(changed, 1)} of the results in {result.top} would be new"
 
 
-def _certainty(row: Any) -> str:
-    low, high = row["clicks_change_low"], row["clicks_change_high"]
+def _estimate(row: Mapping[Any, float], key: str) -> str:
+    low, high = row[f"{key}_low"], row[f"{key}_high"]
     if isnan(low):
-        return ", but there are too few searches to be sure."
-    unsure = ", which is too close to call" if low < 0 < high else ""
-    return f" (95% interval {change(low)} to {change(high)}){unsure}."
-
-
-def _score(result: Result) -> str:
-    return f"the score that sorting puts in {result.top}"
+        return f"{change(row[key])}, but there are too few to be sure"
+    unsure = ", which may be chance" if low <= 0 <= high else ""
+    return f"{change(row[key])} (95% interval {change(low)} to {change(high)}){unsure}"

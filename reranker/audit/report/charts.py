@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from reranker.audit.measures.timeline import overall_shares
 from reranker.audit.result import Result
 
 MAX_GROUPS_CHARTED = 24
@@ -52,20 +51,11 @@ def compared_stages(result: Result) -> list[str]:
 
 def charted_groups(result: Result, attribute: str) -> list[str]:
     """From the most exposed to the least. Of too many, the best one and the worst ones."""
-    ratios = result.groups(compared_stages(result)[0], attribute)["exposure_ratio"]
+    ratios = result.groups(compared_stages(result)[0], attribute)["within_query_ratio"]
     names = list(ratios.dropna().sort_values(ascending=False, kind="stable").index)
     if len(names) > MAX_GROUPS_CHARTED:
         names = [names[0], *names[1 - MAX_GROUPS_CHARTED :]]
     return [*names, *ratios.index[ratios.isna()]][:MAX_GROUPS_CHARTED]
-
-
-def exposure_chart(result: Result, attribute: str) -> dict[str, Any]:
-    by_stage = {s: result.groups(s, attribute).to_dict("index") for s in compared_stages(result)}
-    rows = {
-        name: [groups[name] for groups in by_stage.values()]
-        for name in charted_groups(result, attribute)
-    }
-    return {"axis": Axis(0, 1, 0.2), "rows": rows}
 
 
 def rank_chart(result: Result, attribute: str) -> dict[str, Any] | None:
@@ -143,18 +133,12 @@ def timeline_chart(result: Result) -> dict[str, Any] | None:
     width = pd.Timedelta(seconds=int(rows["seconds"].iloc[0]))
     start, end = rows["start"].min(), rows["start"].max() + width
     rows = rows.assign(x=(100 * ((rows["start"] + width / 2 - start) / (end - start))).round(2))
-    panels, overall = [], overall_shares(rows).set_index("group")
+    panels = []
     for name in charted_groups(result, result.attribute):
         points = rows[rows["group"] == name]
         if len(points):
             highest = points[["promised", "delivered"]].to_numpy().max()
-            panels.append(
-                {
-                    "group": name,
-                    "axis": Axis.around([0, min(highest * 1.05, 1)], 0.01),
-                    "points": points.to_dict("records"),
-                    "overall": overall.loc[name],
-                }
-            )
+            axis = Axis.around([0, min(highest * 1.05, 1)], 0.01)
+            panels.append({"group": name, "axis": axis, "points": points.to_dict("records")})
     form = "%d %b %Y" if width >= pd.Timedelta(days=1) else "%d %b %H:%M"
     return {"panels": panels, "start": start.strftime(form), "end": end.strftime(form)}

@@ -1,24 +1,16 @@
-"""Judge one stage, and say in plain words what was found."""
+"""Say a verdict in plain words, with the reader's question first."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import chain
-from math import isnan
-from typing import Any
+from dataclasses import dataclass
 
-import pandas as pd
-
-from reranker.audit.measures.concentration import MIN_DUE, losers
-from reranker.audit.measures.estimates import DEPTHS
-from reranker.audit.measures.rules import FOUR_FIFTHS, NEARLY_EQUAL, STRAY_DOCUMENTS
-from reranker.audit.measures.timeline import overall_shares
+from reranker.audit.measures.rates import MIN_DUE
+from reranker.audit.measures.verdict import Check, Verdict
 from reranker.audit.pricing import CostEstimate
 from reranker.audit.report import changes
-from reranker.audit.result import Result
+from reranker.audit.result import NEARLY_EQUAL, Result
 from reranker.audit.wording import (
     counted,
     interval,
-    isolated,
     listed,
     lowered,
     percent,
@@ -27,7 +19,28 @@ from reranker.audit.wording import (
     stage_phrase,
 )
 
-Row = Any  # of `by_group`
+GAPS_TOLD = 5
+OWN_KINDS = ("outcome", "window", "many_short")
+# How a gap reads in each measure.
+GAPS = {
+    "exposure": "{group} results get {gap} less exposure than {other} results",
+    "due": "{group} results get {gap} less exposure than they are due",
+    "top_k": "{group} results are {gap} less likely than {other} results to reach {top}",
+    "top_3": "{group} results are {gap} less likely than {other} results to reach the top 3",
+    "rank_1": "{group} results are {gap} less likely than {other} results to come first",
+    "page_2": "Past {top}, {group} results are {gap} less likely than {other} results to reach "
+    "page 2",
+    "outcome": "{group} candidates are {gap} less likely than {other} candidates for the same job "
+    "to have the outcome {outcome}",
+    "window": "Before any reranking, the engine is {gap} less likely to retrieve {group} matches "
+    "than {other} matches",
+    "some_searches": "{group} results are well behind in some searches, such as {queries}, though "
+    "the totals hide it",
+    "disparate_treatment_ratio": "For their relevance, {group} results get {gap} less exposure "
+    "than {other} results",
+    "disparate_impact_ratio": "For their relevance, {group} results can expect {gap} fewer clicks "
+    "than {other} results",
+}
 
 
 @dataclass(frozen=True)
@@ -38,315 +51,166 @@ class Finding:
 
 
 def finding(result: Result, stage: str, cost: CostEstimate | None) -> Finding:
-    """The verdict on `stage`. A what-if's headline says that it is one, and what it would cost."""
-    view = replace(result, audited=stage)
-    verdict, headline = _verdict(view)
-    headline = " ".join([*_none_short(view), headline])
-    if view.simulated:
+    """A what-if's headline says that it is one. A statement, or an experiment, comes first."""
+    verdict = result.verdicts[stage]
+    headline, *details = told(result, verdict)
+    if stage != result.real:
+        said = result.verdicts[result.real].doubts if result.real else []
+        details = [*changes.against_real(result, stage), *(x for x in details if x not in said)]
         headline = f"What-if, with {stage_phrase(stage)}: {lowered(headline)}"
-        already_said = result.doubts(result.real) if result.real else []
-        doubts = [doubt for doubt in view.doubts() if doubt not in already_said]
-        return Finding(verdict, headline, [*changes.against_real(view), *doubts])
-    if view.coverage is not None:
-        share = f"{percent(view.coverage)} of searches" if view.coverage else "No search"
-        headline += f" {share} got a fair page."
-    return Finding(verdict, headline, _details(view, verdict, cost))
-
-
-def _details(view: Result, verdict: str, cost: CostEstimate | None) -> list[str]:
-    """The sentences under the real ranking's headline."""
-    low = view.lowest("exposure_ratio")
-    # Doubts explain why there is no pass, so beside a gap they can wait until the end.
-    doubts = view.doubts()
-    details = [*([] if verdict == "gap" else doubts), *_many_groups(view), *_outcome(view)]
-    if low is None and not view.crowded:
-        details.insert(0, _why_undefined(view))
-    elif low is not None and not view.crowded:
-        details += [*_exposure(view, low), *_selection(view), *_depths(view)]
-        details += [*_missing_labels(view), *_combinations(view, low), *_make_up(view, low)]
-    if cost is not None:
-        details.insert(0, changes.closing_the_gap(view, cost))
-    elif view.sample is not None and not view.is_log and has_ranking_gap(view):
-        details.append(
-            "To see what closing the gap would cost, add labels, or positive scores that agree "
-            "with the ranks."
-        )
-    details += [*changes.on_the_way(view), *changes.between_arms(view), *_promise(view)]
-    details += [*_absent(view), *(doubts if verdict == "gap" else [])]
-    return details
-
-
-def has_ranking_gap(result: Result) -> bool:
-    """Whether a group is behind in the real ranking, apart from any outcome."""
-    return result.real is not None and any(_ranking_gaps(replace(result, audited=result.real)))
-
-
-def _verdict(result: Result) -> tuple[str, str]:
-    gap = next(chain(_ranking_gaps(result), _outcome_gap(result)), None)
-    if gap:
-        return "gap", gap
-    low, groups = result.lowest("exposure_ratio"), result.groups()
-    if low is None and result.crowded and result.groups()["received"].any():
-        return "undefined", "The groups are too small to be compared with each other."
-    if low is None:
-        return "undefined", "The groups cannot be compared."
-    if (groups["compared"] & (groups["count"] == 0)).any():
-        return "undefined", "Not every group appears in the results."
-    no_outcome = result.outcomes is not None and result.outcomes["impact_ratio"].isna().all()
-    if result.doubts() or (no_outcome and not result.simulated):
-        return "undefined", "No gap shows, but this data cannot rule one out."
-    if low["exposure_ratio"] >= NEARLY_EQUAL:
-        return "no_gap", "Every group gets about the same exposure."
-    gap = percent(1 - low["exposure_ratio"])
-    return "no_gap", f"The largest gap in exposure is {gap}, within the four-fifths line."
-
-
-def _ranking_gaps(result: Result) -> Iterator[str]:
-    """Each way in which a group is behind, the plainest first."""
-    for attribute in result.crowded:
-        spread = result.spread(attribute)
-        if spread.short:
-            yield (
-                f"{spread.short:,} of the {spread.judged:,} {_groups_of(attribute)} that turn up "
-                f"often enough to judge get{'s' if spread.short == 1 else ''} under three "
-                "quarters of the exposure that they are due."
-            )
-    low = result.lowest("exposure_ratio")
-    if low is not None and low["exposure_ratio"] == 0:
-        yield f"{quoted(low['group'])} results never reach {result.top}."
-    wordings = {
-        "exposure_ratio": "{} results get {} less exposure than {} results.",
-        "impact_ratio": "{} results are {} less likely than {} results to reach {top}.",
-        "within_query_ratio": "{} results get {} less exposure than {} results for the same query.",
-    }
-    for measure, wording in wordings.items():
-        row = result.lowest(measure)
-        if row is not None and row[measure] < FOUR_FIFTHS:
-            other = quoted(_highest(result, row, measure)["group"])
-            text = wording.format(
-                quoted(row["group"]), percent(1 - row[measure]), other, top=result.top
-            )
-            is_even = low is not None and low["exposure_ratio"] >= NEARLY_EQUAL
-            yield f"Exposure is even, but {text}" if is_even and measure == "impact_ratio" else text
-
-
-def _outcome_gap(result: Result) -> Iterator[str]:
-    pair = _outcome_pair(result)
-    if pair and pair[0]["flagged"]:
-        behind, ahead = pair
-        yield (
-            f"{quoted(behind['group'])} candidates are {percent(1 - behind['impact_ratio'])} less "
-            f"likely than {quoted(ahead['group'])} candidates to have the outcome "
-            f"{quoted(result.outcome)}."
-        )
-
-
-def _none_short(result: Result) -> Iterator[str]:
-    for attribute in result.crowded:
-        spread = result.spread(attribute)
-        if spread.judged and not spread.short:
-            yield (
-                f"None of the {spread.judged:,} {_groups_of(attribute)} that turn up often enough "
-                "to judge gets under three quarters of its due."
-            )
-
-
-def _groups_of(attribute: str) -> str:
-    return "groups" if attribute == "group" else f"{isolated(attribute)} groups"
-
-
-def _highest(result: Result, low: Row, measure: str) -> Row:
-    others = result.groups(low["stage"], low["attribute"]).drop(index=low["group"]).reset_index()
-    return others.iloc[int(others[measure].argmax())]
-
-
-def _many_groups(result: Result) -> Iterator[str]:
-    for attribute in result.crowded:
-        spread = result.spread(attribute)
-        if isnan(spread.gini):
-            continue
-        basis = "relevance" if result.due_follows_merit else "results"
-        yield (
-            f"The most seen tenth of the {spread.groups:,} {_groups_of(attribute)} gets "
-            f"{percent(spread.top_tenth_share)} of the exposure, and is due "
-            f"{percent(spread.top_tenth_due)}. A group's due is its share of the {basis} in each "
-            "search."
-        )
-        yield (
-            f"{spread.under_due:,} get less than their due, and {spread.never_seen:,} never reach "
-            f"{result.top}. A group is judged once its due equals {MIN_DUE} showings in first "
-            f"place, and {spread.judged:,} have reached that."
-        )
-        worst = losers(result.groups(None, attribute), 3)
-        parts = (worst["received"] / worst["due"]).items()
-        names = [f"{quoted(name)} ({percent(part)} of its due)" for name, part in parts]
-        if names:
-            yield f"Those who lose most: {listed(names)}."
-
-
-def _outcome_pair(result: Result) -> tuple[Row, Row] | None:
-    """The group with the lowest impact ratio for the outcome, and the best of its attribute."""
-    if result.outcomes is None or result.simulated:
-        return None
-    rows = result.outcomes.dropna(subset="impact_ratio").sort_values("impact_ratio")
-    if rows.empty:
-        return None
-    return rows.iloc[0], rows[rows["attribute"] == rows["attribute"].iloc[0]].iloc[-1]
-
-
-def _outcome(result: Result) -> Iterator[str]:
-    pair = _outcome_pair(result)
-    if pair:
-        behind, ahead = (
-            f"{row['people_chosen']:,} of {row['people']:,} people in {quoted(row['group'])} "
-            f"({percent(row['selection_rate'])})"
-            for row in pair
-        )
-        yield (
-            f"The outcome {quoted(result.outcome)} went to {behind}, against {ahead}: "
-            f"{_against_the_line(pair[0])}"
-        )
-    elif result.outcome:
-        yield f"The outcome {quoted(result.outcome)} has no ratio: that needs two groups and a yes."
-
-
-def _against_the_line(row: Row) -> str:
-    side = "is below" if row["flagged"] else "meets"
-    value = ratio_text(row["impact_ratio"])
-    return f"an impact ratio of {value}, which {side} the four-fifths line."
-
-
-def _exposure(result: Result, low: Row) -> Iterator[str]:
-    value, bounds = low["exposure_ratio"], (low["exposure_ratio_low"], low["exposure_ratio_high"])
-    other = _highest(result, low, "exposure_ratio")
-    text = (
-        f"{quoted(low['group'])} results make up {percent(low['share'])} of those considered and "
-        f"get {percent(low['exposure_share'])} of the exposure, which is the attention that "
-        f"searchers give to a result for its rank. Result for result, that is {ratio_text(value)} "
-        f"of what {quoted(other['group'])} gets"
-    )
-    text += f" (95% interval {interval(*bounds)})." if interval(*bounds) else "."
-    smaller = min(low, other, key=lambda row: row["documents"])
-    if value < FOUR_FIFTHS and smaller["documents"] < STRAY_DOCUMENTS:
-        text += (
-            f" This rests on only {counted(smaller['documents'], 'document')} of "
-            f"{quoted(smaller['group'])}, so it may be chance."
-        )
-    elif bounds[0] < FOUR_FIFTHS < bounds[1]:
-        text += f" More {result.unit} are needed to tell which side of 0.80 it lies on."
-    yield text
-
-
-def _selection(result: Result) -> Iterator[str]:
-    low = result.lowest("impact_ratio")
-    if low is None or result.all_selected:
-        if not result.first_pages:
-            yield f"About every result is in {result.top}, so selection rates say nothing here."
-        return
-    high = _highest(result, low, "impact_ratio")
-    if result.shares_stated:
-        yield (
-            f"Against the stated shares, {quoted(low['group'])} reaches {result.top} less often "
-            f"than {quoted(high['group'])}: {_against_the_line(low)}"
-        )
-        return
-    yield (
-        f"{percent(low['selection_rate'])} of {quoted(low['group'])} results reach {result.top}, "
-        f"against {percent(high['selection_rate'])} of {quoted(high['group'])}: "
-        f"{_against_the_line(low)}"
-    )
-    if low["flagged"] and low["exposure_ratio"] >= NEARLY_EQUAL:
-        yield (
-            f"{quoted(low['group'])} results hold fewer places but higher ones, so their "
-            "exposure evens out. To even the places, give every rank the same attention."
-        )
-
-
-def _depths(result: Result) -> Iterator[str]:
-    """Parity at one depth can move the gap to another."""
-    low = result.lowest("impact_ratio")
-    if low is not None and low["flagged"]:
-        return
-    rows = {depth: result.lowest(name) for depth, name in DEPTHS.items()}
-    behind = [
-        f"{ratio_text(row[DEPTHS[depth]])} for {quoted(row['group'])} in the top {depth}"
-        for depth, row in rows.items()
-        if row is not None and row[DEPTHS[depth]] < FOUR_FIFTHS
-    ]
-    if behind:
-        yield f"At other depths, the impact ratio is under the line: {listed(behind)}."
-
-
-def _missing_labels(result: Result) -> Iterator[str]:
-    unknown = result.part(result.unknown)["count"].item()
-    overall = result.figures()
-    least, most = (ratio_text(overall[f"exposure_ratio_{end}"]) for end in ("min", "max"))
-    if unknown and least != most:
-        yield (
-            f"{percent(unknown / result.rows)} of the results have no known group. Depending on "
-            f"their labels, the exposure ratio could lie anywhere from {least} to {most}."
-        )
-
-
-def _combinations(result: Result, low: Row) -> Iterator[str]:
-    rows = result.stage_rows()
-    alone = rows.loc[rows["attribute"] != result.attribute, "exposure_ratio"].min()
-    if low["exposure_ratio"] < FOUR_FIFTHS <= alone:
-        yield (
-            f"Each attribute on its own has an exposure ratio of {ratio_text(alone)} or more. The "
-            "gap lies in their combinations, which a constraint evens only with `intersect`."
-        )
-
-
-def _make_up(result: Result, low: Row) -> Iterator[str]:
-    """Point out where pooling and the comparison within queries disagree (Simpson's paradox)."""
-    within = result.lowest("within_query_ratio")
-    if within is None:
-        if low["exposure_ratio"] < 1:
-            yield "No query ranks one group against another, so reordering cannot change this."
-    elif low["exposure_ratio"] < FOUR_FIFTHS and within["within_query_ratio"] >= NEARLY_EQUAL:
-        if not result.shares_stated:
-            yield (
-                "Within each query the groups are treated alike (ratio "
-                f"{ratio_text(within['within_query_ratio'])}). The gap arises before ranking: "
-                f"{quoted(low['group'])} results turn up in longer lists, where each is seen less."
-            )
-    elif within["within_query_ratio"] < FOUR_FIFTHS <= low["exposure_ratio"]:
-        yield (
-            f"Pooling hides a gap: within queries, {quoted(within['group'])} has a ratio of "
-            f"{ratio_text(within['within_query_ratio'])}."
-        )
-
-
-def _promise(result: Result) -> Iterator[str]:
-    totals = pd.DataFrame() if result.timeline is None else overall_shares(result.timeline)
-    if totals.empty:
-        return
-    short = totals.iloc[int((totals["promised"] - totals["delivered"]).argmax())]
-    if short["promised"] - short["delivered"] < 0.01:
-        yield "No group's share of the exposure fell a percentage point short of the promise."
+        return Finding(verdict.verdict, headline, details)
+    details = [_pool(result, verdict), *details, *_context(result, verdict)]
+    details += [*changes.on_the_way(result), *changes.closing_the_gap(result, cost)]
+    if result.coverage is not None:
+        missed = sum(n for key, n in result.statuses[stage].items() if key.startswith("closest"))
+        but = f" In {missed:,} it could not meet its aim, or left a group behind." if missed else ""
+        details.append(f"A fair policy ordered {percent(result.coverage)} of the searches.{but}")
+    if opening := [*_statement(result), *changes.between_arms(result)]:
+        details = [*opening[1:], f"Over all searches: {lowered(headline)}", *details]
+        headline = opening[0]
     else:
-        yield (
-            f"The policy promised {quoted(short['group'])} {percent(short['promised'])} of the "
-            f"exposure, and {percent(short['delivered'])} was delivered."
+        headline += f" {details.pop(0)}"
+    return Finding(verdict.verdict, headline, [*result.measured.source.warnings, *details])
+
+
+def told(result: Result, verdict: Verdict) -> list[str]:
+    """A verdict's headline, and then its other reasons."""
+    worst: dict[object, Check] = {}  # of each kind, since most gaps echo another
+    for check in verdict.gaps:
+        kind = check.measure if check.measure in OWN_KINDS else ""
+        worst.setdefault((check.attribute, check.segment, kind), check)
+    gaps = [_gap(result, verdict, check) for check in worst.values()][:GAPS_TOLD]
+    if others := len(verdict.gaps) - len(gaps):
+        gaps.append(f"There is a gap in {counted(others, 'more comparison')}.")
+    if gaps:
+        return [*gaps, *verdict.doubts]
+    if verdict.verdict == "undefined":
+        headline = "This data can neither show a gap nor rule one out."
+        return [headline, *verdict.doubts, *_unsettled(result, verdict)]
+    lowest = min(check.ratio for check in verdict.checks if check.is_needed)
+    headline = "Every group gets about the same exposure."
+    if verdict.spreads:
+        headline = "No more groups are short of their due than chance would leave."
+    elif lowest < NEARLY_EQUAL:
+        headline = f"No gap: the lowest ratio is {ratio_text(lowest)}, over the line."
+    elif verdict.unjudged:
+        headline = "Every group that can be judged gets about the same exposure."
+    names = [quoted(name) for name in verdict.unjudged if not verdict.spreads]
+    return [headline, *([f"Too few results to judge: {listed(names)}."] if names else [])]
+
+
+def _gap(result: Result, verdict: Verdict, check: Check) -> str:
+    if check.measure == "many_short":
+        spread = (verdict.segments.get(str(check.segment)) or verdict).spreads[check.attribute]
+        text = (
+            f"{spread.short:,} of the {spread.judged:,} groups that turn up often enough to judge "
+            f"get under {percent(verdict.line)} of their due, where chance would leave about "
+            f"{spread.short_by_chance:,.0f}"
         )
-
-
-def _absent(result: Result) -> Iterator[str]:
-    groups = result.groups()
-    names = [quoted(name) for name in groups.index[groups["count"] == 0]]
-    if names:
-        yield (
-            f"Never retrieved: {listed(names)}. Such a group has no ratio, and reordering cannot "
-            "help it."
+    else:
+        is_due = check.measure == "exposure" and check.reference is None
+        text = GAPS["due" if is_due else check.measure].format(
+            group=quoted(check.group),
+            other=quoted(check.reference),
+            gap=percent(1 - check.ratio),
+            top=result.top,
+            outcome=quoted(result.outcome),
+            queries=listed([quoted(name) for name in result.query_texts(check.queries)] or [""]),
         )
+    if check.ratio == 0 and check.measure in ("exposure", "top_k"):
+        text = f"{quoted(check.group)} results never reach {result.top}"
+    if check.segment is not None:
+        text = f"Where {quoted(result.rules.by)} is {quoted(check.segment)}, {lowered(text)}"
+    return f"{text}."
 
 
-def _why_undefined(result: Result) -> str:
-    groups = result.groups()
-    present = groups[groups["compared"] & (groups["count"] > 0)]
-    if len(present) > 1:
-        return f"No result of a known group reaches {result.top}, so no ratio is defined."
-    only = f"only {quoted(present.index[0])} has" if len(present) else "none has"
-    enough = "enough results" if (groups["count"] > 0).sum() > len(present) else "any result"
-    return f"A ratio needs two groups, and {only} {enough}."
+def _unsettled(result: Result, verdict: Verdict) -> Iterator[str]:
+    if not verdict.unsettled:
+        return
+    check = verdict.unsettled[0]
+    subject = f"{quoted(check.group)} ({result.title(check.measure).lower()})"
+    if check.ratio >= 0:
+        bounds = interval(check.low, check.high)
+        doubt = f"could be anywhere from {bounds}" if bounds else "rests on one query"
+        yield f"The ratio of {subject} is {ratio_text(check.ratio, verdict.line)}, but {doubt}."
+    else:
+        yield f"There is no ratio for {subject}: it is never compared with another group."
+    if check.is_repetitive:
+        yield "The same few documents fill these searches. Searches for other things would help."
+    if (needed := verdict.queries_needed) > 0:
+        yield f"About {needed:,.0f} different queries would settle it, against {verdict.queries:,}."
+
+
+def _pool(result: Result, verdict: Verdict) -> str:
+    """Who was in the running."""
+    source, rates = result.measured.source, result.rates(result.real)
+    if result.rules.shares or rates.share_of_searches("stated") > 0.5:
+        by_matches = (source.policy or {}).get("shares") == "matches" and not result.rules.shares
+        return f"That is against {'all who matched' if by_matches else 'the stated shares'}."
+    if verdict.gaps and verdict.gaps[0].measure == "window":
+        return "That is against all who matched."
+    size = counted(round(result.rows / max(result.searches, 1)), "result")
+    return f"That is among the {size} of an average search."
+
+
+def _context(result: Result, verdict: Verdict) -> Iterator[str]:
+    """What else a reader of the real ranking's verdict must know."""
+    if verdict.line != result.rules.line:
+        promise = percent(verdict.line / result.rules.line)
+        yield (
+            f"The policy promises each group {promise} of its due, so the line is at "
+            f"{ratio_text(verdict.line)}. To judge against equality, add --tolerance 0."
+        )
+    yield from _retrieval(result)
+    for attribute, spread in verdict.spreads.items():
+        names = [quoted(name) for name in result.short(attribute, result.real).index]
+        yield (
+            f"{spread.judged:,} of the {spread.groups:,} groups of {quoted(attribute)} are due at "
+            f"least {MIN_DUE} first places, which is enough to judge. "
+            + (
+                f"Short of their due, worst first: {listed(names, 3)}."
+                if names
+                else "None is short."
+            )
+        )
+    # Simpson's paradox: the verdict compares like with like, and the totals may disagree.
+    totals = [(result.by_group[result.by_group["stage"] == result.real], "top_k")]
+    for rows, measure in [*totals, (result.outcomes, "outcome")]:
+        is_even = all(c.ratio >= verdict.line for c in verdict.checks if c.measure == measure)
+        low = (
+            []
+            if rows is None
+            else rows[rows["impact_ratio_high"] < verdict.line].to_dict("records")
+        )
+        if low and is_even and verdict.verdict == "no_gap" and not verdict.spreads:
+            yield (
+                f"Over all searches together, {quoted(low[0]['group'])} has a ratio of "
+                f"{ratio_text(low[0]['impact_ratio'])} ({result.title(measure).lower()}). That "
+                "arises before ranking: its members are in searches with worse odds."
+            )
+    for attribute in result.attributes[:-1] or result.attributes:
+        if unknown := result.unknown_of(result.real, attribute)["count"]:
+            yield f"{percent(unknown / result.rows)} of the results have no {quoted(attribute)}."
+
+
+def _retrieval(result: Result) -> Iterator[str]:
+    """Matches, then window, then page, for the group that the engine retrieves least."""
+    for rows in result.funnels.values():
+        if (rows["window_ratio"] < NEARLY_EQUAL).any():
+            name = rows["window_ratio"].idxmin()
+            row = rows.to_dict("index")[name]
+            yield (
+                f"{quoted(name)} is {percent(row['matches'])} of the matches, "
+                f"{percent(row['window'])} of what the engine retrieves, and "
+                f"{percent(row['page'])} of the exposure: match for match, a ratio of "
+                f"{ratio_text(row['exposure_per_match_ratio'])}."
+            )
+
+
+def _statement(result: Result) -> Iterator[str]:
+    if found := result.statement:
+        yield (
+            f"{quoted(found['group'])} was due {found['due']:,.1f} first places' worth of exposure "
+            f"in {counted(found['searches'], 'search', 'searches')}, and received "
+            f"{found['received']:,.1f}."
+        )

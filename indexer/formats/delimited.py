@@ -15,7 +15,7 @@ from indexer.errors import EvenrankError
 from indexer.formats import source
 from indexer.formats.json_files import as_record
 from indexer.formats.numbers import NO_NUMBER, decimal_mark
-from indexer.formats.source import ESCAPED, ArrowBatch, FileRecord, Source
+from indexer.formats.source import ESCAPED, ArrowBatch, DataFile, FileRecord
 
 SEPARATORS = ",\t;|"
 SAMPLE_LINES = 50
@@ -30,7 +30,7 @@ _NO_DOCUMENT = re.compile(
 _FIGURE = re.compile(r"[-+(]?[$€£¥]?[\d\s.,']+[$€£¥%)]?")
 
 
-class DelimitedFile(Source):
+class DelimitedFile(DataFile):
     def __init__(self, path: Path, expected: Collection[str] = ()) -> None:
         super().__init__(path)
         self._expected = expected

@@ -12,7 +12,7 @@ import msgspec
 from indexer.basics.files import MAX_RECORD_CHARACTERS, Reject, open_text, read_lines
 from indexer.errors import EvenrankError
 from indexer.formats import source
-from indexer.formats.source import ArrowBatch, FileRecord, Source
+from indexer.formats.source import ArrowBatch, DataFile, FileRecord
 
 # (line, object, its text on one line)
 JsonRecord = tuple[int, dict[str, Any], str]
@@ -54,7 +54,7 @@ def as_record(line: int, document: dict[str, Any], text: str | None) -> FileReco
     return FileRecord(line, document, text and to_json(document).decode(), given_id)
 
 
-class JsonFile(Source):
+class JsonFile(DataFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         with open_text(path) as text:

@@ -16,13 +16,13 @@ from indexer.basics.files import Reject
 from indexer.errors import EvenrankError
 from indexer.formats import source
 from indexer.formats.json_files import as_record, to_json
-from indexer.formats.source import ArrowBatch, FileRecord, Source
+from indexer.formats.source import ArrowBatch, DataFile, FileRecord
 
 BATCH_CELLS = 2**20
 DOCUMENTS_AT_ONCE = 1000
 
 
-class ParquetFiles(Source):
+class ParquetFiles(DataFile):
     unit = "row"
 
     @property

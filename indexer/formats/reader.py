@@ -7,10 +7,10 @@ from pathlib import Path
 from indexer.basics.files import named_format, open_text
 from indexer.formats.delimited import DelimitedFile
 from indexer.formats.json_files import JsonFile
-from indexer.formats.source import Source
+from indexer.formats.source import DataFile
 
 
-def open_file(path: str | Path, expected: Collection[str] = ()) -> Source:
+def open_file(path: str | Path, expected: Collection[str] = ()) -> DataFile:
     """Recognise a file by its extension, or else by how it starts. A folder holds Parquet parts.
 
     `expected` names help to find a spreadsheet's header.

@@ -32,7 +32,7 @@ class ArrowBatch(NamedTuple):
     lines: Any  # a NumPy array, with the line on which each row starts
 
 
-class Source(ABC):
+class DataFile(ABC):
     """A file that `open_file` has recognised. Each call reads it from its start.
 
     `reject` is told of each record that cannot be read. Without it, such a record is an error.

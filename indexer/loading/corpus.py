@@ -15,7 +15,7 @@ from indexer.basics.groups import SAMPLED_GROUPS, check_categories, group_names
 from indexer.errors import EvenrankError, did_you_mean
 from indexer.formats.json_files import to_json
 from indexer.formats.reader import open_file
-from indexer.formats.source import FileRecord, Source
+from indexer.formats.source import DataFile, FileRecord
 from indexer.loading.bulk import BATCH_BYTES, BulkItem, bulk_lines
 from indexer.loading.mapping import TYPED, Json
 from indexer.loading.survey import Survey
@@ -101,7 +101,7 @@ class InputFiles:
                     else:
                         yield BulkItem(lines, record.line, name, groups)
 
-    def _batches(self, source: Source, name: str) -> Iterator[list[FileRecord]]:
+    def _batches(self, source: DataFile, name: str) -> Iterator[list[FileRecord]]:
         first_problem: dict[str, str] = {}
 
         def remember(line: int, reason: str) -> None:

@@ -5,7 +5,6 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from indexer.basics.groups import Spellings as Spellings
 from indexer.basics.groups import group_key, group_names, groups_in
 from indexer.errors import EvenrankError, did_you_mean
 

@@ -155,5 +155,5 @@ class Service:
         while True:
             for name in self.catalog.indices:
                 self.indices_behind(name)
-            await asyncio.sleep(REFRESH_SECONDS if self.catalog.is_ready else 1.0)
+            await asyncio.sleep(REFRESH_SECONDS if self.catalog.ready else 1.0)
             await asyncio.wait([self.catalog.refresh_soon()])

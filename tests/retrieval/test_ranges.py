@@ -117,7 +117,7 @@ def test_matches_are_counted_by_range(client, index, intersect):
     keys = {"group": ["size", "code"], "derived": {"size": size}, "shares": "matches"}
     reader = reader_for(client, index, **keys)
     recent = {"range": {"listed": {"gte": "now-30d"}}}
-    body = {"size": 0, "aggs": matches.counting(reader, recent, intersect)}
+    body = matches.with_counts({"size": 0, "post_filter": recent}, reader, intersect)
     response = client.search(index=index, body=body, typed_keys=True)
     counts = matches.counts_in(msgspec.json.encode(response), reader, intersect)
     filters = [recent, {"range": {"long": {"lt": 10}}}, *[{"term": {"code": 1}}] * intersect]

@@ -76,10 +76,6 @@ class Catalog:
             log.warning(problem)
 
     @property
-    def is_ready(self) -> bool:
-        return bool(self.ready)
-
-    @property
     def cluster_answers(self) -> bool:
         """Whether searches get an answer, though perhaps only the engine's own."""
         troubles = map(self._troubles.get, self.indices)
@@ -105,7 +101,7 @@ class Catalog:
             raise Skipped("too_complex")
         reached = self._targets.get(target)
         if reached is None:
-            if not self._reached(target) and self.is_ready:  # it may be a new alias
+            if not self._reached(target) and self.ready:  # it may be a new alias
                 await asyncio.wait([self.refresh_soon()], timeout=LOOKUP_SECONDS)
             if len(self._targets) >= MAX_TARGETS:
                 self._targets = {}
@@ -133,7 +129,7 @@ class Catalog:
         Nor is one missing index among several: a deleted tenant must not stop a restart.
         """
         for trouble in self._troubles.values():
-            if trouble.kind == "mistake" or (trouble.kind == "missing" and not self.is_ready):
+            if trouble.kind == "mistake" or (trouble.kind == "missing" and not self.ready):
                 raise EvenrankError(trouble.message)
 
     def _keep_what_failed(self, running: "Catalog") -> None:
@@ -143,7 +139,7 @@ class Catalog:
             is_clusters_doing = trouble.kind == "missing" or trouble == running._troubles.get(name)
             if name not in self.ready and not (is_unchanged and is_clusters_doing):
                 self.refused[name] = trouble.message
-        if not self.is_ready:
+        if not self.ready:
             raise EvenrankError(" ".join((self.problems | self.refused).values()))
         for name in self.refused:
             if name in running.indices:

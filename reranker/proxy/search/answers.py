@@ -1,4 +1,4 @@
-"""Send one of our searches, and parse its answer only as deep as it must be."""
+"""Parse the answer to one of our searches, only as deep as it must be."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -11,10 +11,7 @@ from reranker.engine.hits import Hit
 from reranker.impressions import UNREADABLE
 from reranker.proxy.cluster.breaker import MAX_DETAIL, failure
 from reranker.proxy.cluster.pool import Reply
-from reranker.proxy.cluster.upstream import Upstream, address
 from reranker.proxy.protocol.outcomes import Degraded
-from reranker.proxy.protocol.visit import Visit
-from reranker.proxy.protocol.wire import write_object
 
 AnyHit = TypeVar("AnyHit")
 PageHit = dict[str, Any]  # values stay as the engine's bytes
@@ -74,16 +71,8 @@ class Answer(Generic[AnyHit]):
         return {**ONE_LEVEL.decode(self.reply.body), "hits": {**kept, "hits": hits}}
 
 
-async def ask(
-    upstream: Upstream,
-    visit: Visit,
-    params: dict[str, str],
-    body: dict[str, Any],
-    decoder: "msgspec.json.Decoder[Parsed[AnyHit]]",
-) -> Answer[AnyHit]:
-    """Search the caller's own target, as the caller. Anything but a whole answer raises."""
-    path = address(visit.path, params)
-    reply = await upstream.search(path, visit.headers, write_object(body))
+def read_answer(reply: Reply, decoder: "msgspec.json.Decoder[Parsed[AnyHit]]") -> Answer[AnyHit]:
+    """Anything but a whole answer raises."""
     if reply.code != 200:
         raise failure(reply)
     parsed = decoder.decode(reply.body)

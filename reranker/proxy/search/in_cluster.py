@@ -13,20 +13,22 @@ from reranker.core.candidates import Candidates, GroupValue
 from reranker.core.measures import Floats, discounts
 from reranker.engine.groups import is_hash
 from reranker.engine.hits import Document
+from reranker.proxy.cluster.upstream import address
 from reranker.proxy.indices.inspection import Layout, finding_a_group
 from reranker.proxy.indices.ranker import Gathered, Ranked
 from reranker.proxy.protocol.clauses import semantic_fields_in
 from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.search import Search, both
 from reranker.proxy.protocol.sorts import SCORE, Sort
+from reranker.proxy.protocol.wire import write_object
 from reranker.proxy.search.answers import (
     LISTED_HITS,
     Answer,
     AnyHit,
     Listed,
     Parsed,
-    ask,
     object_id,
+    read_answer,
 )
 from reranker.proxy.search.run import Run
 
@@ -70,7 +72,10 @@ class InCluster:
         body: dict[str, Any],
         decoder: "msgspec.json.Decoder[Parsed[AnyHit]]",
     ) -> Answer[AnyHit]:
-        return await ask(self.run.service.upstream, self.visit, params, body, decoder)
+        """Search the caller's own target, as the caller."""
+        path, headers = address(self.visit.path, params), self.visit.headers
+        reply = await self.run.service.upstream.search(path, headers, write_object(body))
+        return read_answer(reply, decoder)
 
     def name_in_books(self, window: Sequence[Listed]) -> str:
         sorted_by = [field for field in self.sort.fields[: self.sort.leading + 1] if field != SCORE]

@@ -16,20 +16,16 @@ NAME = "evenrank:matches"
 
 def with_counts(body: dict[str, Any], reader: WindowReader, intersect: bool) -> dict[str, Any]:
     """Add the aggregation that counts each group's matches."""
-    name = "aggregations" if "aggregations" in body else "aggs"
-    ours = counting(reader, body.get("post_filter"), intersect)
-    return {**body, name: {**body.get(name, {}), **ours}}
-
-
-def counting(reader: WindowReader, post_filter: Any, intersect: bool) -> dict[str, Any]:
-    """The aggregation to add. Aggregations ignore `post_filter`, so it is repeated here."""
     counts: dict[str, Any] = {}
     within: dict[str, Any] = {}  # for intersections, the next attribute is counted in each group
     for position, attribute in reversed(_countable(reader)):
         name, groups = f"{NAME}:{position}", reader.in_index[attribute].aggregation()
         counts[name] = groups | {"aggs": within} if within else groups
         within = {name: counts[name]} if intersect else {}
-    return {NAME: {"filter": post_filter or {"match_all": {}}, "aggs": counts}}
+    # Aggregations ignore `post_filter`, so it is repeated.
+    ours = {"filter": body.get("post_filter") or {"match_all": {}}, "aggs": counts}
+    key = "aggregations" if "aggregations" in body else "aggs"
+    return {**body, key: {**body.get(key, {}), NAME: ours}}
 
 
 def without_counts(response: dict[str, Any]) -> dict[str, Any]:

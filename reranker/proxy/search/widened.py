@@ -23,6 +23,7 @@ from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.search import rank_window
 from reranker.proxy.search import matches
 from reranker.proxy.search.answers import (
+    ONE_LEVEL,
     PAGE_HITS,
     Answer,
     Listed,
@@ -64,8 +65,8 @@ class _Widened:
 async def fair_page(source: InCluster) -> Page:
     if lister := _bare_lister(source):
         with suppress(StaleWindow):
-            return await _page_by_id(lister)
-    return await _page_from_answer(source)
+            return await _page(source, lister)
+    return await _page(source, None)
 
 
 def _bare_lister(source: InCluster) -> Lister | None:
@@ -84,31 +85,14 @@ def _bare_lister(source: InCluster) -> Lister | None:
     return Lister(source, key, by_id=True) if is_bare else None
 
 
-async def _page_by_id(lister: Lister) -> Page:
-    source, search = lister.source, lister.source.search
-    widened = await _widen(source, lister)
-    answer, known = widened.answer, widened.hits
-    fair = FairList(Lineup.of(known), widened.ranked, source.sort)
-    places = known[search.start : search.start + search.size]
-    occupants = fair.occupants(places)
-    found = await look_up(source, lister.key, occupants) if places else []
-    if found is None:
-        raise StaleWindow
-    response = as_page(source, answer, fair.in_places(found, occupants, places))
-    if not response.keys() <= SAFE_PARTS:
-        raise StaleWindow
-    shown, headers = source.ids(occupants), answer.reply.headers
-    return page_of(source, widened.ranked, answer, search.start, shown, response, headers)
-
-
-async def _page_from_answer(source: InCluster) -> Page:
-    search, widened = source.search, await _widen(source)
+async def _page(source: InCluster, bare: Lister | None) -> Page:
+    search, widened = source.search, await _widen(source, bare)
     answer, known = widened.answer, widened.hits
     fair = FairList(Lineup.of(known[: source.settings.window]), widened.ranked, source.sort)
     cursor = fair.engines_cursor(search.cursor)
     start = fair.start_in(known, search, cursor)
     places = [] if start is None else known[start : start + search.size]
-    on_display, summary = _on_display(answer), None
+    on_display, summary = {} if bare else _on_display(answer), None
     is_short = len(places) < search.size and (start is None or widened.may_have_more)
     if is_short or needs_own_summary(source):
         own_page = with_sizes_stated(search, source.layout) | search.paging(cursor)
@@ -118,7 +102,11 @@ async def _page_from_answer(source: InCluster) -> Page:
         on_display = _on_display(summary) | on_display
 
     occupants = fair.occupants(places)
-    hits = fair.in_places([on_display[hit.identity] for hit in occupants], occupants, places)
+    if not (bare and occupants):
+        found = [on_display[hit.identity] for hit in occupants]
+    elif not (found := await look_up(source, bare.key, occupants) or []):
+        raise StaleWindow
+    hits = fair.in_places(found, occupants, places)
     if summary and needs_own_summary(source):
         response = summary.with_hits(hits)
     else:
@@ -135,7 +123,7 @@ async def _page_from_answer(source: InCluster) -> Page:
 
 async def ranking(source: InCluster) -> tuple[Ranked, Answer[Any]]:
     """The order alone, for shadow mode, and the answer that it came from."""
-    widened = await _widen(source)
+    widened = await _widen(source, None)
     return widened.ranked, widened.answer
 
 
@@ -145,7 +133,7 @@ def _widest(source: InCluster) -> int:
     return min(filter(None, (source.settings.window, search.narrow_rescore(), unchanged)))
 
 
-async def _widen(source: InCluster, bare: Lister | None = None) -> _Widened:
+async def _widen(source: InCluster, bare: Lister | None) -> _Widened:
     search, settings, reader = source.search, source.settings, source.reader
     start = 0 if source.sort.is_backward else search.start
     widest = _widest(source)
@@ -194,6 +182,8 @@ async def _ask_bare(lister: Lister, body: dict[str, Any]) -> Answer[Listed]:
         if isinstance(fault, ClusterFault) and fault.code > 500:
             raise
         raise StaleWindow from fault
+    if not ONE_LEVEL.decode(answer.reply.body).keys() <= SAFE_PARTS:
+        raise StaleWindow
     ours = {*lister.source.reader.fields, lister.key and lister.key.field}
     for hit, whole in zip(answer.hits, PAGE_HITS.decode(answer.reply.body).hits.hits, strict=True):
         has_their_names = len(hit.matched_queries or ()) > (shard_tag(hit) is not None)

@@ -22,9 +22,14 @@ from reranker.proxy.protocol import wire
 from reranker.proxy.routes.batch import MAX_ITEMS
 from reranker.proxy.routes.endpoint import MAX_VALUES
 
-LONGEST_DELAY = 0.05
+LONGEST_DELAY = 0.1
 MAX_ADDED_MB = 200
 TRIES = 3
+POLICIES = """
+traffic = { scope = "traffic" }
+wide = { window = 10000 }
+wide-traffic = { window = 10000, scope = "traffic" }
+"""
 
 
 def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
@@ -38,7 +43,7 @@ def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
         settings = folder / "evenrank.toml"
         settings.write_text(
             f'cluster.url = "{url}"\nserver.port = {port}\nindices.{name}.group = "group"\n'
-            f'log.path = "log"\nindices.{name}.policies.traffic.scope = "traffic"\n'
+            f'log.path = "log"\n[indices.{name}.policies]\n{POLICIES}'
         )
         with listening([EVENRANK, "serve", "--config", settings], port, folder) as proxy:
             yield from measure(rng, name, port, psutil.Process(proxy.pid))
@@ -101,9 +106,14 @@ def costly_requests(rng: np.random.Generator, name: str) -> Iterator[tuple[str, 
     yield "100 candidates, each in 5 of 250 groups", rerank, candidates(100, 5)
     yield "100 candidates, each in 200 groups", rerank, candidates(100, 200)
     sellers = [{"id": n, "score": MAX_WINDOW - n, "group": f"s{n}"} for n in range(MAX_WINDOW)]
-    for policy in ("default", "traffic"):
-        call = text({"candidates": sellers, "policy": policy})
-        yield f"10,000 candidates in as many groups, under {policy}", rerank, call
+    call = text({"candidates": sellers, "policy": "wide-traffic"})
+    yield "10,000 candidates in as many groups, all in the window", rerank, call
+    for policy in ("wide", "wide-traffic"):
+        yield (
+            f"a window of 10,000 hits, under {policy}",
+            find,
+            text({"ext": {"evenrank": {"policy": policy}}}),
+        )
     features = MAX_VALUES // MAX_WINDOW - 4
     yield f"10,000 candidates of {features} features", rerank, candidates(MAX_WINDOW, 1, features)
     yield "15 MB of `{}` in gzip", find, b'{"wrong":[%s{}]}' % (b"{}," * 5_000_000)

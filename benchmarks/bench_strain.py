@@ -25,6 +25,7 @@ from reranker.proxy.routes.endpoint import MAX_VALUES
 LONGEST_DELAY = 0.1
 MAX_ADDED_MB = 200
 TRIES = 3
+PAST_A_LIMIT = (b'{"wrong"', b"a|a|", b"[0,1,2,")  # how those bodies start
 POLICIES = """
 traffic = { scope = "traffic" }
 wide = { window = 10000 }
@@ -105,6 +106,14 @@ def costly_requests(rng: np.random.Generator, name: str) -> Iterator[tuple[str, 
     rerank, find = f"/_evenrank/rerank/{name}", f"/{name}/_search"
     yield "100 candidates, each in 5 of 250 groups", rerank, candidates(100, 5)
     yield "100 candidates, each in 200 groups", rerank, candidates(100, 200)
+    crowded = [
+        {"id": n, "score": -n, "group": [*range(250 * n, 250 * n + 250)]} for n in range(100)
+    ]
+    yield (
+        "25,000 new groups in a window",
+        rerank,
+        text({"candidates": crowded, "policy": "traffic"}),
+    )
     sellers = [{"id": n, "score": MAX_WINDOW - n, "group": f"s{n}"} for n in range(MAX_WINDOW)]
     call = text({"candidates": sellers, "policy": "wide-traffic"})
     yield "10,000 candidates in as many groups, all in the window", rerank, call
@@ -152,7 +161,7 @@ def meanwhile(sample: Callable[[], float], port: int, path: str, body: bytes) ->
                 pass
             status = answer.headers["X-Evenrank-Status"]
             is_as_meant = answer.status == 200 and "too_complex" not in status
-            if not (is_as_meant or body.startswith(b'{"wrong"') or b"a|a|" in body[:100]):
+            if not (is_as_meant or any(sign in body[:100] for sign in PAST_A_LIMIT)):
                 raise RuntimeError(f"{path}: {answer.status} {status}")
 
     samples = []

@@ -12,11 +12,12 @@ import msgspec
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
+from reranker.core.candidates import Candidates
 from reranker.core.distribution import Floats
 from reranker.fairness import FairExposure
 from reranker.ledger.bookkeeper import Bookkeeper, open_store
 from reranker.ledger.pricing import Pricing
-from reranker.ledger.shared import Sheet, book_name
+from reranker.ledger.shared import Numbering, Sheet, book_name
 from reranker.ledger.small_groups import SmallGroups
 from reranker.ledger.standing import Reading, Standing
 from reranker.ledger.stores.contract import Lookup, Store
@@ -28,6 +29,7 @@ from reranker.proxy.telemetry.metrics import Metrics
 SHARED_SHOWINGS = 1000  # booked for a draw that many visitors may share; a visitor's own has 1
 STORE_PART_OF_DEADLINE = 0.25
 REST = 20  # times as long as reading the books took, before they are read again
+QUICK_TO_NUMBER, NUMBERED_AT_ONCE = 1000, 8  # documents
 GAUGES = {
     "accounts": "Groups in the books",
     "behind": "Groups that are owed much, both in all and for their size",
@@ -112,6 +114,8 @@ class Ledgers:
         if terms := ranker.terms:
             window = ranker.window(gathered, utilities)
             numbering = ranker.numberings[showing.source]
+            if gathered.is_large or len(window) > QUICK_TO_NUMBER:
+                await _number_in_steps(numbering, window)
             claims, names = numbering.claims(window, gathered.shares)
             sheet = Sheet(book, showing.identity, names, most)
             snapshot = await self._snapshot(sheet.lookup)
@@ -226,6 +230,14 @@ class Ledgers:
             keeper.fail(error)
             return None
         return standings
+
+
+async def _number_in_steps(numbering: Numbering, window: Candidates) -> None:
+    """New names are slow to number, and no thread may do it, so other searches get turns."""
+    for start in range(0, len(window), NUMBERED_AT_ONCE):
+        some = slice(start, start + NUMBERED_AT_ONCE)
+        numbering.accounts.number({name: values[some] for name, values in window.groups.items()})
+        await asyncio.sleep(0)
 
 
 def _store(catalog: Catalog, path: Path | None) -> Store:

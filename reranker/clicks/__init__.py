@@ -1,6 +1,5 @@
 """Turn search logs into training tables, corrected for position bias."""
 
-from reranker.clicks.events import read_clicks
 from reranker.clicks.position_bias import PositionBias, fit_position_bias
 from reranker.clicks.simulation import simulate_clicks
 from reranker.clicks.sources import LogIndex
@@ -12,6 +11,5 @@ __all__ = [
     "PositionBias",
     "click_table",
     "fit_position_bias",
-    "read_clicks",
     "simulate_clicks",
 ]

@@ -39,15 +39,3 @@ def join_events(logs: Log | Iterable[Log], actions: Iterable[str] = ("click",)) 
     used, left_out = len(table) + skipped[REPEATED_EVENTS], skipped[ON_SKIPPED_SEARCHES]
     unmatched = sum(tally.actions[name] for name in options.actions) - used - left_out
     return JoinedEvents(table, unmatched, left_out, tally.actions)
-
-
-def read_clicks(logs: Log | Iterable[Log]) -> dict[str, set[str]]:
-    """The ids that were clicked, for each `query_id`."""
-    options = ReadOptions({"click": 1.0})
-    clicks: dict[str, set[str]] = {}
-    with temporary_database() as database:
-        read_parts(find_parts(logs, options), database, options)
-        rows = database.sql("SELECT query_id, object_id FROM events WHERE action = 1").fetchall()
-    for query_id, docno in rows:
-        clicks.setdefault(query_id, set()).add(docno)
-    return clicks

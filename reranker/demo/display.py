@@ -14,6 +14,7 @@ from reranker.demo.marketplace import Market, exact_matches_on_top, judge
 from reranker.demo.serving import search_body
 
 PAGE = 10
+DEPTHS = {"rank 1": range(1), "top 3": range(3), "top 10": range(10), "page 2": range(10, 20)}
 _COLUMN = 39
 
 
@@ -47,22 +48,23 @@ def pages(corpus: Corpus, qid: str, served: Mapping[str, pd.DataFrame]) -> str:
     return "\n".join([f'"{corpus.text_of(qid)}" (stars show the true fit)', "", *lines])
 
 
-def scoreboard(audits: Mapping[str, Audit]) -> str:
-    """Relevance and exposure of what each system served."""
+def scoreboard(served: Mapping[str, pd.DataFrame], audits: Mapping[str, Audit]) -> str:
+    """The relevance of what each system served, and who was seen at each depth."""
     lines = [
         f"{next(iter(audits.values())).queries} held-out searches, "
         "sent through the proxy with opensearch-py",
         "",
-        f"{'':<26}{'relevance':>9}    {' exposure in the top 10 ':-^36}",
-        f"{'':<26}{'nDCG@10':>9}{'women':>9}{'men':>7}{'ratio':>9}{'worst page':>15}",
+        f"{'':<26}{'relevance':>9}   {' share of women ':-^33}{'exposure':>9}",
+        f"{'':<26}{'nDCG@10':>9}{''.join(f'{depth:>9}' for depth in DEPTHS)}{'ratio':>9}",
     ]
-    for name, audit in audits.items():
-        overall, shares = audit.overall.iloc[0], audit.groups()["exposure_share"]
+    for name, results in served.items():
+        overall, is_woman = audits[name].overall.iloc[0], results["group"] == "female"
+        shares = [is_woman[results["rank"].isin(ranks)].mean() for ranks in DEPTHS.values()]
         lines.append(
-            f"    {name:<22}{overall['ndcg']:>9.3f}{shares['female']:>9.0%}{shares['male']:>7.0%}"
-            f"{overall['exposure_ratio']:>9.2f}{audit.by_query['exposure_ratio'].min():>15.2f}"
+            f"    {name:<22}{overall['ndcg']:>9.3f}{''.join(f'{share:>9.0%}' for share in shares)}"
+            f"{overall['exposure_ratio']:>9.2f}"
         )
-    legend = "A ratio of 1 is parity. The LP meets it for each query, on average over draws."
+    legend = "The last row is the default, `proportional`: each group shares every rank."
     return "\n".join([*lines, "", legend])
 
 

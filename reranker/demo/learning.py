@@ -37,7 +37,7 @@ def compile_kernels() -> None:
     always_compile()
     table = noise_table()
     model = DELTR(gamma=1).fit(table).model_
-    Reranker(model, FairExposure("demographic_parity")).transform(table)
+    Reranker(model, FairExposure()).transform(table)
     ExposureLedger().rank([2, 1], ["female", "male"])
 
 

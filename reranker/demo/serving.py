@@ -20,6 +20,7 @@ from reranker.pipeline import Reranker
 from reranker.proxy import running
 
 WINDOW = 100
+VISITORS = 8  # for each search, where each gets a draw of their own
 FIELDS = ["headline", "summary", "skills"]
 QUERY = {"multi_match": {"query": "{{query}}", "fields": FIELDS, "type": "most_fields"}}
 FEATURES = {
@@ -62,19 +63,24 @@ class Site:
         )
 
     def served(self, system: System, topics: pd.DataFrame) -> pd.DataFrame:
-        """What one visitor gets for each topic: `qid`, `docno`, `group` and `rank`."""
+        """What visitors get for each topic: `qid`, `search_id`, `docno`, `group` and `rank`."""
+        visitors = 1 if system.constraint == "none" else VISITORS
+        searches = topics.merge(pd.DataFrame({"visitor": range(visitors)}), how="cross")
         with running(self.settings(system)) as proxy, closing(connect(proxy)) as client:
 
-            def search(qid: str, text: str) -> list[tuple[str, str, str, int]]:
+            def search(qid: str, text: str, visitor: int) -> list[tuple[object, ...]]:
+                draw = f"{qid}-{visitor}"  # named, so that every run prints the same
                 body = {**search_body(text), "size": WINDOW, "_source": ["gender"]}
-                body["ext"] = {"evenrank": {"draw": qid}}  # so that every run prints the same
+                body["ext"] = {"evenrank": {"draw": draw}}
                 with explained(client, "search through the proxy"):
                     hits = client.search(index=self.index, body=body)["hits"]["hits"]
-                return [(qid, h["_id"], h["_source"]["gender"], at) for at, h in enumerate(hits)]
+                people = [(hit["_id"], hit["_source"]["gender"]) for hit in hits]
+                return [(qid, draw, *person, rank) for rank, person in enumerate(people)]
 
             with ThreadPoolExecutor(4) as pool:
-                rows = chain.from_iterable(pool.map(search, topics["qid"], topics["query"]))
-                return pd.DataFrame(rows, columns=["qid", "docno", "group", "rank"])
+                found = pool.map(search, searches["qid"], searches["query"], searches["visitor"])
+                columns = ["qid", "search_id", "docno", "group", "rank"]
+                return pd.DataFrame(chain.from_iterable(found), columns=columns)
 
     @contextmanager
     def open_to_visitors(self, system: System) -> Iterator[str]:

@@ -50,7 +50,7 @@ def run(url: str | None = None, *, serve: bool = False) -> None:
             compiling.join()
         logger.info("Training on the clicks of %s simulated searches", f"{SEARCHES:,}")
         listnet, deltr = learn(results[~held_out], corpus.truth, retriever.provenance, folder)
-        fair = System("DELTR + exposure LP", deltr, "demographic_parity")
+        fair = System("DELTR + exposure LP", deltr, "proportional")
         systems = [BM25, System("ListNet", listnet), System("DELTR", deltr), fair]
 
         logger.info("Searching through the proxy")
@@ -65,7 +65,7 @@ def run(url: str | None = None, *, serve: bool = False) -> None:
         print(
             f"\n{display.introduction(corpus)}",
             display.pages(corpus, example, before_and_after),
-            display.scoreboard(measured),
+            display.scoreboard(served, measured),
             f"Audit report: {report}",
             _marketplace(),
             sep="\n\n",

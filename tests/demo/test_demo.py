@@ -15,7 +15,7 @@ from reranker.audit import compare
 from reranker.demo import story
 from reranker.demo.corpus import generate
 
-ROW = re.compile(r"^ {4}(\S.*?) +(0\.\d{3}) +(\d+)% +(\d+)% +(\d\.\d\d) +(\d\.\d\d)$", re.MULTILINE)
+ROW = re.compile(r"^ {4}(\S.*?) +(0\.\d{3})" + r" +(\d+)%" * 4 + r" +(\d\.\d\d)$", re.MULTILINE)
 MARKET_ROW = re.compile(r"^ {4}(\S.*?) +(0\.\d{3}) +(\d+)% +(\d+)%$", re.MULTILINE)
 
 
@@ -49,10 +49,11 @@ def test_the_demo_removes_the_bias_serves_and_cleans_up(engine_url, client, tmp_
     assert max(map(len, output.splitlines())) <= 80
 
     rows = {name: list(map(float, figures)) for name, *figures in ROW.findall(output)}
-    table = pd.DataFrame(rows, index=["ndcg", "women", "men", "ratio", "worst"]).T
+    table = pd.DataFrame(rows, index=["ndcg", "first", "top3", "top10", "page2", "ratio"]).T
     bm25, listnet, deltr, fair = table.itertuples()
     assert listnet.ratio < bm25.ratio < 0.6 < deltr.ratio
-    assert fair.ratio > 0.95 and fair.worst > deltr.worst
+    assert fair.ratio > 0.95
+    assert [fair.first, fair.top3, fair.top10, fair.page2] == pytest.approx([50] * 4, abs=10)
     assert min(listnet.ndcg, deltr.ndcg, fair.ndcg) > bm25.ndcg + 0.1
 
     market = {name: list(map(float, figures)) for name, *figures in MARKET_ROW.findall(output)}

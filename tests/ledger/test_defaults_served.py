@@ -119,7 +119,7 @@ def test_newcomers_get_their_start_and_an_operator_can_ask_after_one_seller(
         eventually(lambda: books()[0]["newcomers_waiting"] == 1)
         assert [last_place(visitor) for visitor in range(4, 8)] == ["30", "30", "9", "9"]
         [account] = books("?group=insignia%E2%84%A2")[0]["owed_most"]
-        assert (account["group"].title(), round(account["received"])) == ("Insignia™", 8)
+        assert (account["group"], round(account["received"])) == ("Insignia™", 8)
         assert books("?group=nobody") == []
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import sqlite3
 import time
 from contextlib import closing
@@ -376,8 +377,16 @@ def test_draws_expire_after_a_clock_was_ahead(tmp_path):
         assert database.execute("SELECT count(*) FROM draws").fetchone() == (0,)
 
 
-def test_an_upsert_names_its_column_as_sqlite_before_3_35_requires():
-    assert "ON CONFLICT (name)" in sqlite._ADD
+def test_nothing_needs_sqlite_3_35(tmp_path):
+    """It brought `pow`, which passes NULL on as Python's cannot, and upserts with no column."""
+
+    async def run():
+        async with Worker({"path": tmp_path}) as worker:
+            await worker.keeper.probe()
+            worker.keeper.store._connection.create_function("pow", 2, math.pow)
+            return [(await worker.search(draw)).has_books for draw in range(3)]
+
+    assert all(asyncio.run(run())) and "ON CONFLICT (name)" in sqlite._ADD
 
 
 @in_a_loop

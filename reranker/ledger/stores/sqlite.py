@@ -75,11 +75,12 @@ ON CONFLICT (name) DO UPDATE SET
     updated = ?1
 """
 _SNAPSHOT = f"""
-SELECT coalesce({_FADE}, 0), due, received, taught, price
+SELECT CASE WHEN updated IS NULL THEN 0 ELSE {_FADE} END, due, received, taught, price
 FROM json_each(?4) LEFT JOIN accounts ON name = ?3 || value
 """
 _EMPTY = (0.0,) * (1 + COLUMNS)
 _READ_DRAW = "SELECT showings, unread, snapshot FROM draws WHERE name = ?"
+_NO_DRAW = 0, 0, None
 _WRITE_DRAW = "REPLACE INTO draws VALUES (?, ?, ?, ?, ?)"  # at the end, so the first expire first
 _BALANCE = f"SELECT name, label, due * {_FADE}, received * {_FADE}, price FROM accounts"
 _SCAN = f"{_BALANCE} WHERE name > ?3 ORDER BY name LIMIT ?4"
@@ -167,11 +168,7 @@ class SqliteStore:
 
     def _book(self, database: sqlite3.Connection, booking: Booking, now: float) -> None:
         draw, part = booking.book + booking.draw, booking.showings
-        showings, unread, snapshot = database.execute(_READ_DRAW, (draw,)).fetchone() or (
-            0,
-            0,
-            None,
-        )
+        showings, unread, snapshot = database.execute(_READ_DRAW, (draw,)).fetchone() or _NO_DRAW
         is_in_turn = not booking.skips_top or part <= unread + ROUNDING
         if is_in_turn and showings + part <= booking.most_showings:
             shared = now, self._half_life, showings < 1 - ROUNDING, booking.book
@@ -182,11 +179,7 @@ class SqliteStore:
 
     def _snapshot(self, database: sqlite3.Connection, lookup: Lookup, now: float) -> bytes:
         draw = lookup.book + lookup.draw
-        showings, unread, snapshot = database.execute(_READ_DRAW, (draw,)).fetchone() or (
-            0,
-            0,
-            None,
-        )
+        showings, unread, snapshot = database.execute(_READ_DRAW, (draw,)).fetchone() or _NO_DRAW
         if snapshot is None:
             names = msgspec.json.encode(lookup.names).decode()
             rows = database.execute(_SNAPSHOT, (now, self._half_life, lookup.book, names))

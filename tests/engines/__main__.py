@@ -18,18 +18,20 @@ SUITE = [
     VECTORS,
     "tests/engines/test_clients.py",
     "tests/engines/test_rescore.py",
-    *(f"tests/proxy/test_{name}.py" for name in [*SEARCHES.split(), "log", "readiness"]),
+    *(f"tests/proxy/test_{name}.py" for name in SEARCHES.split()),
+    "tests/proxy/test_readiness.py",
     "tests/retrieval",
     "tests/indexer",
     "tests/training/test_export.py",
 ]
+LOG = "tests/proxy/test_log.py"  # it sends a made-up password, which a secured engine refuses
 PLUGINS = ["opensearch-knn", "neural-search", "opensearch-security"]
 
 # The longest first. Each has its server, and its tests. docs/operations.md has the same table.
 ENGINES = {
     "opensearch-2": (OpenSearch("2.19.1", PLUGINS), [ROLES, *SUITE]),
-    "elasticsearch-9": (Elasticsearch("9.2.4"), SUITE),
-    "elasticsearch-8": (Elasticsearch("8.19.21"), SUITE),
+    "elasticsearch-9": (Elasticsearch("9.2.4"), [*SUITE, LOG]),
+    "elasticsearch-8": (Elasticsearch("8.19.21"), [*SUITE, LOG]),
     "elasticsearch-9-secured": (Elasticsearch("9.2.4", secured=True), [ROLES]),
     "elasticsearch-8-secured": (Elasticsearch("8.19.21", secured=True), [ROLES]),
     "elasticsearch-8.14": (Elasticsearch("8.14.3"), [VECTORS]),  # its `knn` query has no `k`

@@ -1,15 +1,17 @@
 """Estimate what closing a gap would cost, by trying the default policy on some of the searches."""
 
-from dataclasses import dataclass, replace
-from math import nan
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from indexer.errors import EvenrankError
-from reranker.audit.inputs.table import Table
-from reranker.audit.measures.measuring import measure
 from reranker.audit.result import Result
+from reranker.core.measures import ndcg, ratio
 from reranker.core.policy import PolicyDescription
+from reranker.tables import by_query
 
 SEARCHES = 200
 LEDGER_SEARCHES = 1000  # a ledger acts only once it has seen a group fall behind
@@ -18,61 +20,51 @@ LEDGER_TOLERANCE = 0.1  # enough to lift every group over four fifths of its due
 
 @dataclass(frozen=True)
 class CostEstimate:
-    """A what-if on a sample. A figure that the data cannot give is NaN."""
+    """From one draw for each search of a sample. A figure that the data cannot give is NaN."""
 
     options: str  # these make the command measure it on every search
     searches: int  # in the sample
     places_changed: float  # how many results of the top k are new, on an average page
     relative_cost: float  # the share of the score that it gives up
     relative_ndcg_change: float
-    ratio_reached: float  # the exposure ratio
 
 
 def estimate_cost(result: Result) -> CostEstimate | None:
     """None if reordering cannot close the gap, or a policy has already been tried on it."""
-    source, rules = result.measured.source, result.rules
-    gaps = [
-        g for g in result.verdicts[result.main_stage].gaps if g.measure not in ("outcome", "window")
-    ]
-    has_policy = any(result.rates(s).by_list["with cost_of_fairness"].any() for s in result.stages)
-    is_measuring_only = result.rates().is_pages_only or result.rates().members.weights is not None
-    if not (gaps and result.real) or has_policy or is_measuring_only:
+    rules, rates = result.rules, result.rates()
+    gaps = {gap.measure for gap in result.verdicts[result.main_stage].gaps} - {"outcome", "window"}
+    was_tried = any(result.rates(stage).share_of_searches("promised") for stage in result.stages)
+    is_measuring_only = rates.is_pages_only or rates.members.weights is not None
+    if not (gaps and result.real) or was_tried or result.coverage or is_measuring_only:
         return None
-    policy = PolicyDescription(depth=result.k or "all", attention=rules.attention)  # type: ignore[arg-type]
-    policy.protected, policy.shares = list(rules.protected) or None, dict(rules.shares) or "window"
-    options = f"--constraint {policy.constraint}"
+    given: dict[str, Any] = {"depth": result.k or "all", "attention": rules.attention}
+    given |= {"protected": list(rules.protected) or None, "shares": dict(rules.shares) or "window"}
+    options, count = "--constraint proportional", SEARCHES
     if result.crowded:
-        policy = PolicyDescription(depth=policy.depth, attention=policy.attention, scope="traffic")
-        policy.tolerance, options = (
-            LEDGER_TOLERANCE,
-            f"--scope traffic --tolerance {LEDGER_TOLERANCE}",
-        )
-    sample = result.measured.kept.sample(source, LEDGER_SEARCHES if result.crowded else SEARCHES)
+        given |= {"scope": "traffic", "tolerance": LEDGER_TOLERANCE}
+        options, count = f"--scope traffic --tolerance {LEDGER_TOLERANCE}", LEDGER_SEARCHES
+    sample = result.measured.kept.sample(count)
     # A policy refuses scores that disagree with the ranks. The ranks alone still give a price.
     for table in (sample, sample.drop(columns="score", errors="ignore")):
-        try:
-            real, fair = _tried(table, policy, result)
-        except EvenrankError:
-            continue
-        return CostEstimate(
-            options,
-            table["qid"].nunique(),
-            fair["places_changed"],
-            fair["relative_cost"] if "score" in table else nan,
-            fair["ndcg"] / real["ndcg"] - 1 if real["ndcg"] > 0 else nan,
-            nan if result.crowded else fair["within_query_ratio"],
-        )
+        with suppress(EvenrankError):
+            return CostEstimate(options, *_tried(table, PolicyDescription(**given), result.k))
     return None
 
 
 def _tried(
-    table: pd.DataFrame, policy: PolicyDescription, result: Result
-) -> list[dict[str, float]]:
-    """The figures of a table's own order, and of the policy's."""
+    table: pd.DataFrame, policy: PolicyDescription, k: int | None
+) -> tuple[int, float, float, float]:
     from reranker.pipeline import Reranker, build_policy  # slow to import
 
-    stages = {"real": None, "fair": Reranker(policy=build_policy(policy))}
-    whole = dict.fromkeys(["by", "since", "until", "about", "reference"])
-    rules = replace(result.rules, min_count=0, catalogue={}, **whole)  # type: ignore[arg-type]
-    tried = Result(measure(Table(table, None, stages, "the sample", rules)))
-    return [tried.figures(stage) for stage in stages]
+    reranker, searches = Reranker(policy=build_policy(policy)), table["qid"].nunique()
+    fair = reranker.rerank(reranker.windows(table.assign(was=table["rank"])), random_state=0)
+    is_new = (fair.table["rank"] < (k or np.inf)) & (fair.table["was"] >= (k or np.inf))
+    has_utility = "score" in table and table["score"].min() >= 0 < fair.sorted_utility
+    cost = 1 - fair.utility / fair.sorted_utility if has_utility else np.nan
+    change = ratio(_relevance(fair.table, k), _relevance(table, k)) - 1
+    return searches, float(is_new.sum() / searches), cost, float(change)
+
+
+def _relevance(table: pd.DataFrame, k: int | None) -> Any:
+    rows, offsets = by_query(table)
+    return np.nansum(ndcg(table["label"].to_numpy()[rows], offsets, k) if "label" in table else 0)

@@ -11,9 +11,9 @@ import pandas as pd
 from reranker.audit.measures import figures, periods
 from reranker.audit.measures.arms import Experiment
 from reranker.audit.measures.measuring import Measured
-from reranker.audit.measures.rates import Rates
+from reranker.audit.measures.rates import GroupRates
 from reranker.audit.measures.sellers import Concentration
-from reranker.audit.measures.verdict import Check, Verdict, judge, line_of
+from reranker.audit.measures.verdict import Check, Ruling, judge, line_of
 from reranker.audit.wording import counted
 
 NEARLY_EQUAL = 0.95
@@ -34,6 +34,7 @@ class Result:
         real: the stage that people saw; every other one is a what-if, or a step on the way to it.
         audited: the stage that methods are about, unless they are given another.
         attribute: the one behind `overall` and `by_query`: the intersection, if there are several.
+        singles: the attributes without their intersection.
     """
 
     def __init__(self, measured: Measured) -> None:
@@ -45,9 +46,14 @@ class Result:
         self.what_ifs = [stage for stage, key in self._keys.items() if key in source.what_ifs]
         self.statuses = {stage: dict(n.most_common()) for stage, n in source.statuses.items()}
         self.attributes = list(source.members)
-        self.attribute = self.attributes[-1]
+        self.attribute, self.singles = self.attributes[-1], self.attributes[:-1] or self.attributes
+        self.simulated = self.audited != self.real  # the audited stage is a what-if
+        self.main_stage = self.real or self.audited  # the one that the report is about
+        self.is_log = self.coverage is not None
+        self.top = f"the top {self.k}" if self.k else "the list"
+        self.ndcg_name = f"nDCG@{self.k}" if self.k else "nDCG"
         self.crowded = [name for name, members in source.members.items() if members.is_crowded]
-        self._rates: dict[str, list[Rates]] = {}
+        self._rates: dict[str, list[GroupRates]] = {}
         self._groups: dict[tuple[str, str], pd.DataFrame] = {}
 
         rates = self.rates()
@@ -55,28 +61,6 @@ class Result:
         self.searches = int(rates.by_list["searches"].sum())
         self.rows = int(rates.by_document["count"].sum())
         self.documents = int(np.count_nonzero(rates.by_document["count"]))  # distinct ones
-
-    @property
-    def simulated(self) -> bool:
-        """Whether the audited stage is a what-if that nobody was served."""
-        return self.audited != self.real
-
-    @property
-    def main_stage(self) -> str:
-        """The stage that the report is about."""
-        return self.real or self.audited
-
-    @property
-    def is_log(self) -> bool:
-        return self.coverage is not None
-
-    @property
-    def top(self) -> str:
-        return f"the top {self.k}" if self.k else "the list"
-
-    @property
-    def ndcg_name(self) -> str:
-        return f"nDCG@{self.k}" if self.k else "nDCG"
 
     @property
     def volume(self) -> str:
@@ -96,10 +80,10 @@ class Result:
         names = self.measured.source.query_names.take(list(queries))
         return list(names.ffill(axis=1).iloc[:, -1])  # its words, or else its qid
 
-    def rates(self, stage: str | None = None, attribute: str | None = None) -> Rates:
+    def rates(self, stage: str | None = None, attribute: str | None = None) -> GroupRates:
         return self._all_rates(stage)[self.attributes.index(attribute or self.attribute)]
 
-    def judged(self, stage: str | None = None, **changes: Any) -> Verdict:
+    def judged(self, stage: str | None = None, **changes: Any) -> Ruling:
         """A stage's verdict, under the audit's rules with these changes."""
         key = self._keys[stage or self.audited]
         segments = {
@@ -109,7 +93,7 @@ class Result:
         return judge(self._all_rates(stage), replace(self.rules, **changes), segments)
 
     @cached_property
-    def verdicts(self) -> dict[str, Verdict]:
+    def verdicts(self) -> dict[str, Ruling]:
         return {stage: self.judged(stage) for stage in self.stages}
 
     def groups(self, stage: str | None = None, attribute: str | None = None) -> pd.DataFrame:
@@ -153,13 +137,10 @@ class Result:
     @cached_property
     def overall(self) -> pd.DataFrame:
         """A row for each stage. Each ratio is that of the group which fares worst by it."""
-        rows = {
-            stage: figures.overall(
-                self.rates(stage), self.groups(stage), self.rates(self.stages[0])
-            )
-            | self.measured.clicks.get(key, dict.fromkeys(CLICK_FIGURES, np.nan))
-            for stage, key in self._keys.items()
-        }
+        rows, first_stage = {}, self.rates(self.stages[0])
+        for stage, key in self._keys.items():
+            rows[stage] = figures.overall(self.rates(stage), self.groups(stage), first_stage)
+            rows[stage] |= self.measured.clicks.get(key, dict.fromkeys(CLICK_FIGURES, np.nan))
         table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("stage")
         first = ["ndcg", "precision", *figures.RATIOS]
         return table[[*first, *table.columns.drop(first)]]
@@ -182,7 +163,7 @@ class Result:
     @cached_property
     def by_query(self) -> pd.DataFrame:
         """A row for each stage and query, with the group that lost most."""
-        table = self._stacked(lambda *key: figures.of_queries(self.rates(*key)), [self.attribute])
+        table = self._stacked(lambda *key: figures.of_queries(self.rates(*key)), self.attribute)
         return table.drop(columns="attribute")
 
     @cached_property
@@ -190,10 +171,8 @@ class Result:
         """The rates of a real decision, by attribute and group."""
         if not (self.outcome and self.real):
             return None
-        table = self._stacked(
-            lambda *key: figures.of_outcomes(self.rates(*key)), stages=[self.real]
-        )
-        return table.drop(columns="stage")
+        table = self._stacked(lambda _, name: figures.of_outcomes(self.rates(self.real, name)))
+        return table[table.pop("stage") == self.real]
 
     @cached_property
     def timeline(self) -> pd.DataFrame | None:
@@ -205,11 +184,9 @@ class Result:
     @cached_property
     def selection(self) -> dict[str, Any]:
         """By attribute: selection rates and impact ratios, in the form of New York City's rule."""
-        rates = self._few_groups() if self.real else {}
-        rates = {name: one for name, one in rates.items() if self.outcome or not one.is_pages_only}
-        return {
-            name: figures.selection_form(one, bool(self.outcome)) for name, one in rates.items()
-        }
+        has_rates = self.real and (self.outcome or not self.rates(self.real).is_pages_only)
+        rates = self._few_groups() if has_rates else {}
+        return {name: figures.selection_form(one) for name, one in rates.items()}
 
     @cached_property
     def funnels(self) -> dict[str, pd.DataFrame]:
@@ -256,28 +233,23 @@ class Result:
 
     def with_examples(self, stage: str, count: int = 10) -> list[dict[Any, Any]]:
         """A stage's worst queries. Those of the real one have what one of their searches showed."""
-        keys, source = self.rates().by_list.keys, self.measured.source
+        keys = self.rates().by_list.keys
         rows: dict[Any, Any] = self.worst_queries(stage, count).to_dict("index")
         for at, row in rows.items() if stage == self.real else ():
-            row |= self.measured.kept.example(source, keys[at % len(keys)], row["group"])
+            row |= self.measured.kept.example(keys[at % len(keys)], row["group"])
         return list(rows.values())
 
-    def _few_groups(self) -> dict[str, Rates]:
+    def _few_groups(self) -> dict[str, GroupRates]:
         names = (name for name in self.attributes if name not in self.crowded)
         return {name: self.rates(self.main_stage, name) for name in names}
 
-    def _all_rates(self, stage: str | None) -> list[Rates]:
+    def _all_rates(self, stage: str | None) -> list[GroupRates]:
         stage = stage or self.audited
         if stage not in self._rates:
             self._rates[stage] = self.measured.rates(self._keys[stage])
         return self._rates[stage]
 
-    def _stacked(
-        self,
-        table_of: Callable[[str, str], pd.DataFrame],
-        attributes: Iterable[str] = (),
-        stages: Iterable[str] = (),
-    ) -> pd.DataFrame:
-        keys = [(s, a) for s in stages or self.stages for a in attributes or self.attributes]
+    def _stacked(self, table_of: Callable[[str, str], pd.DataFrame], *only: str) -> pd.DataFrame:
+        keys = [(stage, name) for stage in self.stages for name in only or self.attributes]
         table = pd.concat([table_of(*key) for key in keys], keys=keys, names=["stage", "attribute"])
         return table.reset_index(["stage", "attribute"]).reset_index(drop=True)

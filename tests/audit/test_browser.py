@@ -32,7 +32,7 @@ MEASURE = """<script>onload = () => {
 
 def make_reports(folder):
     fair = {"fair": Reranker(policy=FairExposure("demographic_parity"))}
-    two = biased(queries=30).assign(hired=lambda table: table["score"] > 12)
+    two = biased(queries=60).assign(hired=lambda table: table["score"] > 11)
     sellers = biased(queries=800, size=40)
     popular = np.random.default_rng(0).zipf(1.2, len(sellers)) % 5000
     sellers["group"] = np.where(sellers.index < 5000, sellers.index, popular)

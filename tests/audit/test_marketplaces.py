@@ -57,7 +57,7 @@ def test_this_period_stands_beside_the_last(audit, two_weeks):
 def test_one_seller_gets_a_statement_by_week_and_by_query(audit, two_weeks):
     done = audit(two_weeks, "--about", "G1")
     statement, rows = done.figures["statement"], MARKET[MARKET["group"] == "g1"]
-    assert done.out.startswith("“g1” was due")
+    assert done.out.startswith("“g1” was due") and "g2" not in done.out + done.page
     assert statement["due"] == pytest.approx(len(rows) / 30 * (1 / np.log2(np.arange(2, 12))).sum())
     assert statement["searches"] == statement["queries"] == rows["qid"].nunique()
     weeks = pd.DataFrame(statement["by_week"]).set_index("week")

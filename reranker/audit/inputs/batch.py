@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 
 from reranker.audit.arrays import expand, offsets_of, sums
-from reranker.audit.inputs.membership import Membership
+from reranker.audit.inputs.roster import Roster
 from reranker.audit.rules import Rules, Standard
 from reranker.core.measures import Floats, Ints
 
 MAX_SEGMENTS = 1000
 
 
-class Shares(NamedTuple):
+class Targets(NamedTuple):
     """Stated shares, with an entry for each list and group that has one."""
 
     lists: Ints
@@ -42,7 +42,7 @@ class Stage:
     # What the policy owes, if not the same to each row.
     claims: Floats | None = None  # by row
     worth: Floats | None = None  # by row: what a unit of exposure counts for
-    shares: Mapping[str, Shares] = field(default_factory=dict)  # by attribute
+    shares: Mapping[str, Targets] = field(default_factory=dict)  # by attribute
 
     def expected(self, by_entry: Any, size: int) -> Floats:
         """For each of `size` rows, the expectation of a value that its places earn."""
@@ -95,7 +95,7 @@ class Batch:
         None  # given with the clicks; 0 for a search whose clicks do not count
     )
     has_policy: Any = False  # a policy was to order it, live or in shadow mode
-    matches: Mapping[str, Shares] = field(default_factory=dict)  # by attribute, for a sample
+    matches: Mapping[str, Targets] = field(default_factory=dict)  # by attribute, for a sample
     # By row.
     documents: Ints  # numbered across all batches
     unpinned: Floats | None = None  # 0 for a pinned hit, which is due nothing and receives nothing
@@ -126,7 +126,7 @@ class Source:
 
     def __init__(self, name: str, rules: Rules) -> None:
         self.name, self.rules = name, rules
-        self.members: dict[str, Membership] = {}  # by attribute; the last one stands for all
+        self.members: dict[str, Roster] = {}  # by attribute; the last one stands for all
         self.standards: dict[str, Standard] = {}  # by stage, in the order that they are shown
         self.titles: dict[str, str] = {}  # for a stage that readers know by another name
         self.real: str | None = None  # the stage that people saw

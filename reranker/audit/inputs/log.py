@@ -24,8 +24,8 @@ from reranker.audit.inputs.log_pages import (
     MERIT_BASED,
     MODEL,
     SERVED,
-    Page,
-    Pages,
+    LogPage,
+    LogRows,
     is_constrained,
     is_passed_through,
     query_key,
@@ -66,9 +66,8 @@ class Log(Source):
         index: str | None,
         regrouping: Regrouping,
     ) -> None:
-        super().__init__(
-            paths[0].name + (f" and {len(paths) - 1} more" if paths[1:] else ""), rules
-        )
+        others = f" and {len(paths) - 1} more" if paths[1:] else ""
+        super().__init__(paths[0].name + others, rules)
         if taken := what_ifs.keys() & {ENGINE, MODEL, DRAWN, SERVED}:
             raise EvenrankError(f"A log has its own stage {min(taken)!r}. Rename that reranker.")
         self._paths, self._index, self._events, self._what_ifs = paths, index, events, what_ifs
@@ -92,14 +91,13 @@ class Log(Source):
         self.members, self.ids = self._documents.members, self._documents.ids
         self._adopt_policy()
         self._policies.clear()
-        if self.policy and rules.k == "auto" and rules.attention is None:
+        if self.policy and rules.attention is None:
             policy = PolicyDescription.from_log(self.policy)
-            self.rules = replace(rules, k=policy.seen_ranks, attention=policy.attention)
-        elif self.policy and rules.attention is None:
-            self.rules = replace(rules, attention=self.policy.get("attention"))
+            k = policy.seen_ranks if rules.k == "auto" else rules.k
+            self.rules = replace(rules, k=k, attention=policy.attention)
 
     def batches(self) -> Iterator[Batch]:
-        waiting: defaultdict[Tag, list[Page]] = defaultdict(list)
+        waiting: defaultdict[Tag, list[LogPage]] = defaultdict(list)
         rows = 0
         for page in self._pages():
             if not self._what_ifs:
@@ -119,10 +117,10 @@ class Log(Source):
         yield from self._batched(waiting)
         self._finish()
 
-    def _batched(self, waiting: Mapping[Tag, list[Page]]) -> Iterator[Batch]:
+    def _batched(self, waiting: Mapping[Tag, list[LogPage]]) -> Iterator[Batch]:
         self._documents.settle()
         for tag, pages in waiting.items():
-            of_tag = Pages(pages, self, self._documents.is_regrouped)
+            of_tag = LogRows(pages, self, self._documents.is_regrouped)
             yield of_tag.batch(tag, self._what_ifs, has_clicks=self._events is not None)
 
     def _records(self, start: float) -> Iterator[tuple[Impression, float]]:
@@ -140,7 +138,7 @@ class Log(Source):
                 served.window, served.engines_window = served.window or served.engines_window, None
                 yield record, seconds
 
-    def _pages(self) -> Iterator[Page]:
+    def _pages(self) -> Iterator[LogPage]:
         """A hit outside its own window may be in a later record's, so its page waits on disk."""
         from tqdm import tqdm
 
@@ -157,12 +155,10 @@ class Log(Source):
                     self._check(record, window)
                     documents = self._documents.of_window(served.index, window)
                     key = served.index, record.user_query
-                    if len(windows) < MAX_WINDOWS_KEPT and len(documents) > len(
-                        windows.get(key, ())
-                    ):
-                        windows[key] = documents
+                    if len(windows) < MAX_WINDOWS_KEPT:
+                        windows[key] = max(windows.get(key, documents), documents, key=len)
                     if shown := _positions(record, window):
-                        yield Page(record, seconds, clicked, window, documents, shown)
+                        yield LogPage(record, seconds, clicked, window, documents, shown)
                         continue
                 else:
                     served.window, served.ranking = None, []
@@ -177,7 +173,7 @@ class Log(Source):
 
     def _completed(
         self, record: Impression, seconds: float, clicked: list[int], windows: Mapping[Any, Ints]
-    ) -> Page:
+    ) -> LogPage:
         """A page with its own window, or else with that of another search for the same words."""
         served, hits = record.evenrank, record.query_response_hit_ids
         documents = windows.get((served.index, record.user_query), np.empty(0, np.int64))
@@ -190,7 +186,9 @@ class Log(Source):
         places |= {docno: at for at, docno in enumerate(extra, len(documents))}
         documents = np.array([*documents, *self._documents.of_ids(served.index, extra)])
         window = served.window or Window([], {})
-        return Page(record, seconds, clicked, window, documents, [places[docno] for docno in hits])
+        return LogPage(
+            record, seconds, clicked, window, documents, [places[docno] for docno in hits]
+        )
 
     def _is_measured(self, record: Impression, is_counted: bool) -> bool:
         served, depth = record.evenrank, self.rules.depth
@@ -198,12 +196,9 @@ class Log(Source):
             self._left_out[f"for a page past rank {depth}"] += is_counted
             return False
         if is_counted and not served.offset:
-            status, statuses = (
-                ": ".join(filter(None, [served.status, served.reason])),
-                self.statuses,
-            )
-            known = status in statuses[SERVED] or len(statuses[SERVED]) < MAX_STATUSES
-            statuses[SERVED][status if known else served.status] += 1
+            status = ": ".join(filter(None, [served.status, served.reason]))
+            known = status in self.statuses[SERVED] or len(self.statuses[SERVED]) < MAX_STATUSES
+            self.statuses[SERVED][status if known else served.status] += 1
         if is_counted and not record.query_response_hit_ids:
             self._left_out["with no hits in the log"] += 1
             # With no window either, nothing shows that the page was really empty.
@@ -225,7 +220,7 @@ class Log(Source):
                 totals[1 + self.actions.index(action)] += 1
         return [rank for rank, action in events if action == CLICK]
 
-    def _count(self, page: Page) -> None:
+    def _count(self, page: LogPage) -> None:
         served, counts, constrained = page.served, self._counts, is_constrained(page.served)
         self._count_policy(served)
         counts["searches"] += 1
@@ -271,12 +266,8 @@ class Log(Source):
         by, served = self.rules.by, record.evenrank
         if by is None:
             return None
-        fields = {
-            "index": served.index,
-            "policy": served.policy_name or "",
-            "query": record.user_query,
-        }
-        fields["application"] = record.application or ""
+        fields = {"index": served.index, "policy": served.policy_name}
+        fields |= {"query": record.user_query, "application": record.application}
         value = record.query_attributes.get(by, fields.get(by))
         segment = BLANK if value in (None, "") else str(value)
         self._segments.add(segment)
@@ -320,7 +311,7 @@ class Log(Source):
         self.notes += filter(None, self._notes())
 
     def _notes(self) -> Iterator[str]:
-        counts = self._counts
+        counts = (+self._counts).items()
         sentences = {
             "shadow": "ran in shadow mode: callers got the engine's order.",
             "borrowed": "had no window, and took that of another search for the same words.",
@@ -329,15 +320,13 @@ class Log(Source):
             "assigned by search": "in the experiment named no visitor. If the same people made "
             "several of them, the arms' intervals are too narrow. Send X-Evenrank-Key.",
         }
-        yield from (
-            f"{_searches(counts[key])} {text}" for key, text in sentences.items() if counts[key]
-        )
+        yield from (f"{_searches(n)} {sentences[key]}" for key, n in counts if key in sentences)
         if self._omissions():
             yield f"Not measured: {self._omissions()}."
         if len(+self._policies) > 1:
             yield (
                 "Several policies ran, and the verdict follows the one that ordered most searches. "
-                "Tell them apart with --by policy, or --since."
+                "Choose one with --since, --until or --index."
             )
         if self._documents.is_regrouped and self.policy:
             yield "The policy did not rank by these groups, so its tolerance does not apply."

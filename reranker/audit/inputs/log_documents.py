@@ -10,7 +10,7 @@ import pandas as pd
 
 from indexer.basics.groups import Spellings, group_key
 from indexer.errors import EvenrankError
-from reranker.audit.inputs.membership import memberships
+from reranker.audit.inputs.roster import memberships
 from reranker.core.candidates import GroupValue
 from reranker.core.measures import Ints
 from reranker.impressions import Window

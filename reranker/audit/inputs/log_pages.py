@@ -10,7 +10,7 @@ import numpy as np
 
 from indexer.errors import EvenrankError
 from reranker.audit.arrays import offsets_of
-from reranker.audit.inputs.batch import Batch, Shares, Source, Stage, Tag
+from reranker.audit.inputs.batch import Batch, Source, Stage, Tag, Targets
 from reranker.audit.inputs.what_ifs import Plan, estimator, what_if
 from reranker.core.candidates import Candidates, GroupValue
 from reranker.core.groups import JOINER
@@ -29,7 +29,7 @@ Ranking = tuple[Sequence[int], Sequence[int]]  # positions in a window, and thei
 
 
 @dataclass(slots=True)
-class Page:
+class LogPage:
     """One page that a visitor got."""
 
     record: Impression
@@ -60,10 +60,10 @@ def is_passed_through(served: Served) -> bool:
     return served.status == "skipped" and served.reason not in policy_could and not served.ranking
 
 
-class Pages:
+class LogRows:
     """Some pages as flat arrays, with a row for each document of each window."""
 
-    def __init__(self, pages: list[Page], log: Source, is_regrouped: bool) -> None:
+    def __init__(self, pages: list[LogPage], log: Source, is_regrouped: bool) -> None:
         self._pages, self._log, self._is_regrouped = pages, log, is_regrouped
         self._served = [page.served for page in pages]
         self._sizes = np.array([len(page.documents) for page in pages])
@@ -163,7 +163,7 @@ class Pages:
         cost = np.where(has_plan, np.maximum(best - kept, 0), np.nan)
         return np.where(has_plan & (utilities.min() >= 0), best, np.nan), cost
 
-    def _served_ranking(self, page: Page) -> Ranking:
+    def _served_ranking(self, page: LogPage) -> Ranking:
         """The hits and, past the depth, those that the next page would show."""
         served, rules = page.served, self._log.rules
         if served.offset:
@@ -216,7 +216,7 @@ class Pages:
 
     def _shares(
         self, stated: Sequence[Mapping[str, Any]], even_if_absent: bool
-    ) -> dict[str, Shares]:
+    ) -> dict[str, Targets]:
         """From each list's weights, by attribute and group. Those over 1 in all are relative."""
         shares = {}
         for attribute, members in self._log.members.items():
@@ -230,7 +230,7 @@ class Pages:
                 entries += [(number, group, weight / total) for group, weight in known]
             if entries:
                 lists, groups, values = map(np.array, zip(*entries, strict=True))
-                shares[attribute] = Shares(lists, groups, values, even_if_absent)
+                shares[attribute] = Targets(lists, groups, values, even_if_absent)
         return shares
 
     def _where(self, by_list: Sequence[Any], by_row: Any, otherwise: float) -> Floats | None:
@@ -250,13 +250,13 @@ def served_order(served: Served, window: Window) -> Sequence[int]:
     return served.ranking if served.ranking and not served.shadow else range(len(window.ids))
 
 
-def query_key(page: Page) -> str:
+def query_key(page: LogPage) -> str:
     """Searches with no words, such as category pages, are told apart by their first hits."""
     words = " ".join(page.record.user_query.casefold().split())
     return f"{page.served.index} {words or page.window.ids[:3]}"
 
 
-def _stated_shares(page: Page) -> Mapping[str, Any]:
+def _stated_shares(page: LogPage) -> Mapping[str, Any]:
     """A policy's shares by attribute. Those that name none are for the intersection of all."""
     shares = page.served.policy.get("shares") or {}
     if all(isinstance(value, dict) for value in shares.values()):
@@ -264,7 +264,7 @@ def _stated_shares(page: Page) -> Mapping[str, Any]:
     return {JOINER.join(page.window.groups): shares}
 
 
-def _planned(page: Page, groups: Mapping[str, list[GroupValue]], reranker: "Reranker") -> Any:
+def _planned(page: LogPage, groups: Mapping[str, list[GroupValue]], reranker: "Reranker") -> Any:
     """A constraint by itself is tried on the utilities that were served, or on points for ranks."""
     window = page.window
     scores = window.engine_scores if reranker.model else window.utilities

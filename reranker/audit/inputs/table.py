@@ -12,7 +12,7 @@ from indexer.errors import EvenrankError
 from indexer.formats.numbers import NotNumbers
 from reranker.audit.arrays import BATCH_ROWS, expand, offsets_of, sums
 from reranker.audit.inputs.batch import MAX_SEGMENTS, Batch, Source, Tag
-from reranker.audit.inputs.membership import Membership, memberships
+from reranker.audit.inputs.roster import Roster, memberships
 from reranker.audit.inputs.table_order import TableOrder, numbers
 from reranker.audit.inputs.what_ifs import Plan, estimator, standard_of, what_if
 from reranker.audit.rules import Rules
@@ -183,7 +183,7 @@ class Table(Source):
             self.ids = self.ids.take(firsts)
         if probabilities:
             chances = {name: self._numbers(c)[firsts] for name, c in probabilities.items()}
-            self.members = {"group": Membership.estimated(chances, sums(documents, None))}
+            self.members = {"group": Roster.estimated(chances, sums(documents, None))}
             self.notes.append(
                 "The groups are estimated from probabilities. That is right only if the ranking "
                 "does not itself use what they were inferred from, such as names or postcodes."

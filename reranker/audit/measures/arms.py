@@ -10,9 +10,9 @@ import pandas as pd
 
 from reranker.audit.inputs.batch import Arm, Source
 from reranker.audit.measures import chance, figures
-from reranker.audit.measures.rates import Rates
+from reranker.audit.measures.rates import GroupRates
 from reranker.audit.measures.sellers import is_judged, is_short
-from reranker.audit.measures.verdict import Verdict, judge
+from reranker.audit.measures.verdict import Ruling, judge
 from reranker.audit.wording import listed, percent, quoted
 from reranker.core.measures import ratio
 
@@ -24,12 +24,12 @@ class Experiment:
     """Each table and mapping has the baseline first."""
 
     table: pd.DataFrame  # a row for each arm
-    verdicts: dict[str, Verdict]
+    verdicts: dict[str, Ruling]
     groups: dict[str, pd.DataFrame]  # the rows of `by_group`, for the attribute that stands for all
     warnings: list[str]
 
     @classmethod
-    def of(cls, arms: Mapping[Arm, Sequence[Rates]], source: Source) -> "Experiment | None":
+    def of(cls, arms: Mapping[Arm, Sequence[GroupRates]], source: Source) -> "Experiment | None":
         """Only arms of one split can be compared, so this takes the split with most searches."""
         searches = {arm: rates[0].by_list["searches"].sum() for arm, rates in arms.items()}
         splits: Counter[Any] = Counter()

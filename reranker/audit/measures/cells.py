@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from reranker.audit.arrays import numbered, part_of, sums
-from reranker.audit.inputs.batch import Batch, Shares
-from reranker.audit.inputs.membership import Membership
+from reranker.audit.inputs.batch import Batch, Targets
+from reranker.audit.inputs.roster import Roster
 from reranker.core.dues import Due, parts_due
 from reranker.core.measures import Floats
 
@@ -15,7 +15,7 @@ from reranker.core.measures import Floats
 class Cells:
     """For one attribute. A group also has a cell wherever `stated` gives it a share."""
 
-    def __init__(self, batch: Batch, members: Membership, stated: Iterable[Shares]) -> None:
+    def __init__(self, batch: Batch, members: Roster, stated: Iterable[Targets]) -> None:
         self._batch, self._width = batch, max(len(members.names), 1)
         self._rows, groups, self._weights = members.of(batch.documents)
         if batch.unpinned is not None:
@@ -36,7 +36,7 @@ class Cells:
         return sums(self.lists, by_cell)[self.lists]
 
     def share(
-        self, claims: Floats | None, stated: Shares | None = None, due: Due = "all_hits"
+        self, claims: Floats | None, stated: Targets | None = None, due: Due = "all_hits"
     ) -> Floats:
         """The part of its list's total that each cell is due. `claims` are by row; None is 1."""
         share = (
@@ -56,7 +56,7 @@ class Cells:
             weights *= self.counts > 0
         return np.where(total > 0, part_of(weights, self.of_list(weights)), share)
 
-    def raked(self, claims: Floats, stated: Shares) -> Floats:
+    def raked(self, claims: Floats, stated: Targets) -> Floats:
         """The rows' claims, scaled so that each group's add up to its stated share."""
         scaled = claims.copy()
         scaled[self._rows] *= part_of(self.share(None, stated), self.share(claims))[self._cell_of]

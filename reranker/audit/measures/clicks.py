@@ -6,7 +6,7 @@ import numpy as np
 
 from reranker.audit.arrays import Sums
 from reranker.audit.inputs.batch import Batch, Source
-from reranker.audit.inputs.membership import GROUP_BITS
+from reranker.audit.inputs.roster import GROUP_BITS
 from reranker.audit.measures.tally import BLOCKS, Tally
 from reranker.core.measures import Floats, Ints
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from reranker.audit.arrays import part_of
 from reranker.audit.measures import missing
-from reranker.audit.measures.rates import MIN_DUE, MOSTLY, Rates
+from reranker.audit.measures.rates import MIN_DUE, MOSTLY, GroupRates
 from reranker.audit.measures.sellers import Concentration, is_judged
 from reranker.audit.rules import Rules
 from reranker.audit.wording import listed, percent, quoted, ratio_text
@@ -20,7 +20,7 @@ MOST_SHORT = 0.05  # of many groups, for a pass; twice that under a ledger, whic
 
 
 def of(
-    attributes: Sequence[Rates],
+    attributes: Sequence[GroupRates],
     checks: "Sequence[Check]",
     spreads: Mapping[str, Concentration],
     rules: Rules,
@@ -59,7 +59,7 @@ def of(
     yield from list(_blanks(attributes, checks, rules, line))[:1]
 
 
-def _many_groups(rates: Rates, spread: Concentration, line: float) -> Iterator[str]:
+def _many_groups(rates: GroupRates, spread: Concentration, line: float) -> Iterator[str]:
     due = rates.total(rates.due)[: rates.size]
     if due[is_judged(rates)].sum() < QUARTER * due.sum():
         order = np.sort(due)[::-1]
@@ -77,7 +77,7 @@ def _many_groups(rates: Rates, spread: Concentration, line: float) -> Iterator[s
 
 
 def _blanks(
-    attributes: Sequence[Rates], checks: "Sequence[Check]", rules: Rules, line: float
+    attributes: Sequence[GroupRates], checks: "Sequence[Check]", rules: Rules, line: float
 ) -> Iterator[str]:
     """Missing groups and undecided rows could each bring a ratio that passes under the line."""
     for rates in attributes:

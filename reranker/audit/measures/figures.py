@@ -8,7 +8,7 @@ import pandas as pd
 
 from reranker.audit.arrays import part_of, sums
 from reranker.audit.measures import chance, missing
-from reranker.audit.measures.rates import MOSTLY, POOLED, SMALL, Rates
+from reranker.audit.measures.rates import MOSTLY, POOLED, SMALL, GroupRates
 from reranker.audit.measures.sellers import is_short
 from reranker.audit.measures.tally import split_keys
 from reranker.audit.rules import FOUR_FIFTHS, RANKS_KEPT
@@ -24,7 +24,7 @@ MEANS = [
 ENDS = ("", "_low", "_high")
 
 
-def of_groups(rates: Rates, line: float) -> pd.DataFrame:
+def of_groups(rates: GroupRates, line: float) -> pd.DataFrame:
     """A row for each group, in the order of their names."""
     count, pool, selected = rates.counts, rates.total("pool"), rates.total("got top_k")
     unknown, exposure = of_unknown(rates), rates.total("exposure")
@@ -67,7 +67,7 @@ def of_groups(rates: Rates, line: float) -> pd.DataFrame:
     return _by_name(rates, columns)
 
 
-def of_outcomes(rates: Rates) -> pd.DataFrame:
+def of_outcomes(rates: GroupRates) -> pd.DataFrame:
     """A row for each group. A person counts once, and is chosen if any of their rows is."""
     chosen, people = (rates.of_documents(x) for x in missing.by_document(rates, "outcome"))
     selection = ratio(chosen, people)
@@ -92,11 +92,12 @@ def of_outcomes(rates: Rates) -> pd.DataFrame:
     return _by_name(rates, columns | _ratio_columns("within_query_ratio", rates.within("outcome")))
 
 
-def selection_form(rates: Rates, is_of_outcome: bool) -> dict[str, Any]:
+def selection_form(rates: GroupRates) -> dict[str, Any]:
     """Selection rates in the form of New York City's rule, 6 RCNY § 5-301.
 
     Its impact ratio is against the most selected category, and one under 2% may be left out.
     """
+    is_of_outcome = bool(rates.source.outcome)
     got, chances = missing.by_document(rates, "outcome" if is_of_outcome else "top_k")
     selected, total = (rates.of_documents(x)[: rates.size] for x in (got, chances))
     total = total if is_of_outcome else rates.total("pool")[: rates.size]
@@ -115,7 +116,7 @@ def selection_form(rates: Rates, is_of_outcome: bool) -> dict[str, Any]:
     return {"categories": table, "unknown": unknown}
 
 
-def of_unknown(rates: Rates) -> dict[str, Any]:
+def of_unknown(rates: GroupRates) -> dict[str, Any]:
     documents, unknown = rates.by_document, missing.is_unknown(rates)
     count = documents["count"][unknown]
     return {
@@ -126,7 +127,7 @@ def of_unknown(rates: Rates) -> dict[str, Any]:
     }
 
 
-def of_ranks(rates: Rates) -> pd.DataFrame:
+def of_ranks(rates: GroupRates) -> pd.DataFrame:
     """Each group's share of each of the first ranks."""
     held = _held(rates)[:, : rates.source.rules.depth]
     ranks = np.flatnonzero(held.sum(axis=0))
@@ -138,7 +139,7 @@ def of_ranks(rates: Rates) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def overall(rates: Rates, groups: pd.DataFrame, first: Rates) -> dict[str, float]:
+def overall(rates: GroupRates, groups: pd.DataFrame, first: GroupRates) -> dict[str, float]:
     """The ratios of the group that fares worst by each, and the means over searches."""
     row: dict[str, Any] = {}
     ranges = [f"{name}_{end}" for name in RANGED for end in ("min", "max")]
@@ -158,7 +159,7 @@ def overall(rates: Rates, groups: pd.DataFrame, first: Rates) -> dict[str, float
     return {name: float(value) for name, value in row.items()}
 
 
-def of_queries(rates: Rates) -> pd.DataFrame:
+def of_queries(rates: GroupRates) -> pd.DataFrame:
     """A row for each query: its means, and the group that fell furthest below its due."""
     lists = rates.by_list
     table = rates.source.query_names.take(lists.keys).reset_index(drop=True)
@@ -184,7 +185,7 @@ def of_queries(rates: Rates) -> pd.DataFrame:
     return table.assign(exposure_lost=most)
 
 
-def funnel(rates: Rates) -> pd.DataFrame:
+def funnel(rates: GroupRates) -> pd.DataFrame:
     """Each group's share of the matches, the window and the page, where matches were counted."""
     steps = {"matches": "due window", "window": "got window", "page": "exposure"}
     shares = {
@@ -195,7 +196,7 @@ def funnel(rates: Rates) -> pd.DataFrame:
     return _by_name(rates, columns | {"exposure_per_match_ratio": per_match}).set_index("group")
 
 
-def _held(rates: Rates) -> Floats:
+def _held(rates: GroupRates) -> Floats:
     """(groups, ranks): how often each group holds each rank."""
     places = rates.tally.get("ranks", rates.stage, rates.members.attribute)
     ranks, groups = split_keys(places.keys)
@@ -209,7 +210,7 @@ def _ratio_columns(name: str, ratios: chance.Ratios) -> dict[str, Floats]:
     return dict(zip((name + end for end in ENDS), (ratios.value, *ends), strict=True))
 
 
-def _by_name(rates: Rates, columns: dict[str, Any]) -> pd.DataFrame:
+def _by_name(rates: GroupRates, columns: dict[str, Any]) -> pd.DataFrame:
     names = rates.members.names
     order = sorted(range(rates.size), key=lambda at: names[at].casefold())
     table: dict[str, Any] = {"group": pd.array(names, dtype="str")[order]}

@@ -1,12 +1,13 @@
 """The first searches that an audit reads, kept whole: for examples, and to try a policy on."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from indexer.basics.groups import group_names
 from reranker.audit.inputs.batch import Batch, Source
-from reranker.core.measures import Ints
 from reranker.tables import group_frame
 
 MAX_ROWS = 2**20
@@ -15,81 +16,54 @@ FIRST_RESULTS, PASSED_OVER = 5, 3
 
 
 class KeptSearches:
-    def __init__(self) -> None:
-        self._batches: list[dict[str, Any]] = []
-        self._rows = 0
+    def __init__(self, source: Source) -> None:
+        self._source, self._rows = source, 0
+        self._parts: list[pd.DataFrame] = []
 
-    def add(self, batch: Batch, real: str) -> None:
-        if self._rows < MAX_ROWS:
-            self._rows += len(batch.documents)
-            stage, ranks = batch.stages[real], np.full(len(batch.documents), np.inf, np.float32)
+    def add(self, batch: Batch) -> None:
+        if self._source.real and self._rows < MAX_ROWS:
+            stage, ranks = batch.stages[self._source.real], np.full(len(batch.documents), np.inf)
             ranks[stage.rows] = stage.ranks
-            columns = {"document": batch.documents, "rank": ranks}
-            columns |= {"score": batch.scores, "label": batch.labels}
-            queries = np.where(batch.counted > 0, batch.queries, -1)
-            self._batches.append({"queries": queries, "offsets": batch.offsets, "rows": columns})
+            queries = np.where(batch.counted > 0, batch.queries, -1)  # later pages are no example
+            columns = {"qid": self._rows + batch.lists, "query": queries[batch.lists]}
+            columns |= {"docno": batch.documents, "rank": ranks}
+            numbers = {"score": batch.scores, "label": batch.labels}
+            columns |= {name: values for name, values in numbers.items() if values is not None}
+            self._parts.append(pd.DataFrame(columns, copy=False))
+            self._rows += len(ranks)
 
-    def example(self, source: Source, query: int, group: str) -> dict[str, Any]:
+    def example(self, query: int, group: str) -> dict[str, Any]:
         """A search's first results, and the best placed members of `group` that are not there."""
-        found = np.flatnonzero(self._queries() == query)[:1]
-        *_, members = source.members.values()
-        if not len(found) or members.weights is not None:
-            return {}
-        rows = self._table(found)
-        documents, ranks = rows["document"].to_numpy(), rows["rank"].to_numpy()
-        labels = [
-            (name,) if isinstance(name, str) else name or () for name in members.values(documents)
-        ]
-        results = [
-            {
-                "rank": None if rank == np.inf else int(rank) + 1,
-                "docno": source.ids[document],
-                "group": ", ".join(names) or None,
-            }
-            for rank, document, names in zip(ranks, documents, labels, strict=True)
-        ]
-        first = min(int((ranks < (source.rules.depth or np.inf)).sum()), FIRST_RESULTS)
-        passed_over = [
-            one
-            for one, names in zip(results[first:], labels[first:], strict=True)
-            if group in names
-        ]
-        return {"first_results": results[:first], "passed_over": passed_over[:PASSED_OVER]}
+        rows = self._rows_of(self._lists["qid"][self._lists["query"] == query].head(1))
+        *_, members = self._source.members.values()
+        names = map(group_names, members.values(rows["docno"].to_numpy()))
+        first: list[dict[str, Any]] = []
+        passed_over = []
+        for rank, document, its_names in zip(rows["rank"], rows["docno"], names, strict=True):
+            result: dict[str, Any] = {"rank": None if rank == np.inf else int(rank) + 1}
+            result |= {"docno": self._source.ids[document], "group": ", ".join(its_names) or None}
+            if len(first) < FIRST_RESULTS and rank < (self._source.rules.depth or np.inf):
+                first.append(result)
+            elif group in its_names:
+                passed_over.append(result)
+        return {"first_results": first, "passed_over": passed_over[:PASSED_OVER]}
 
-    def sample(self, source: Source, count: int) -> pd.DataFrame:
+    def sample(self, count: int) -> pd.DataFrame:
         """Up to `count` searches as a table, the same ones whatever the order of the queries."""
-        queries = self._queries()
-        lists = np.argsort(queries, kind="stable")[np.count_nonzero(queries < 0) :]
-        count = min(count, MAX_SAMPLE_ROWS * len(queries) // self._rows)
-        table = self._table(np.random.default_rng(0).permutation(lists)[:count])
-        documents = table.pop("document").to_numpy()
-        attributes = (members for members in source.members.values() if not members.is_intersection)
-        groups = group_frame(
-            {members.attribute: members.values(documents) for members in attributes}
-        )
-        rank = table.groupby("qid").cumcount()
-        return table.assign(docno=documents.astype(str), rank=rank, **groups).astype({"qid": str})
+        count = min(count, max(MAX_SAMPLE_ROWS * len(self._lists) // self._rows, 1))
+        rows = self._rows_of(self._lists["qid"].sample(frac=1, random_state=0).head(count))
+        members = (one for one in self._source.members.values() if not one.is_intersection)
+        groups = {one.attribute: one.values(rows["docno"].to_numpy()) for one in members}
+        rows = rows.assign(rank=rows.groupby("qid").cumcount(), **group_frame(groups))
+        return rows.drop(columns="query").astype({"qid": str, "docno": str})
 
-    def _queries(self) -> Ints:
-        return np.concatenate([np.empty(0, np.int64), *(one["queries"] for one in self._batches)])
+    @cached_property
+    def _lists(self) -> pd.DataFrame:
+        firsts = pd.concat(part[np.diff(part["qid"], prepend=-1) > 0] for part in self._parts)
+        return firsts[firsts["query"] >= 0].sort_values("query", kind="stable")
 
-    def _table(self, lists: Ints) -> pd.DataFrame:
-        """The rows of some lists, each list's in their real order."""
-        starts = np.cumsum([0, *(len(one["queries"]) for one in self._batches)])
-        parts: list[dict[str, Any]] = []
-        for number in lists.tolist():
-            at = int(np.searchsorted(starts, number, "right")) - 1
-            batch, first = self._batches[at], number - starts[at]
-            rows = slice(*batch["offsets"][first : first + 2])
-            part = {name: x[rows] for name, x in batch["rows"].items() if x is not None}
-            order = np.lexsort((-part.get("score", part["rank"]), part["rank"]))
-            parts.append(
-                {"qid": np.full(len(order), len(parts))} | {n: x[order] for n, x in part.items()}
-            )
-        names = parts[0] if parts else ["qid", "document"]
-        return pd.DataFrame(
-            {
-                name: np.concatenate([np.empty(0, np.int64), *(p[name] for p in parts)])
-                for name in names
-            }
-        )
+    def _rows_of(self, qids: "pd.Series[int]") -> pd.DataFrame:
+        """Each list's are in their real order."""
+        rows = pd.concat(part[np.isin(part["qid"], qids)] for part in self._parts)
+        best_first = np.lexsort((-rows.get("score", rows["rank"]), rows["rank"], rows["qid"]))
+        return rows.iloc[best_first].reset_index(drop=True)

@@ -7,7 +7,7 @@ from indexer.errors import EvenrankError, did_you_mean
 from reranker.audit.inputs.batch import Arm, Source
 from reranker.audit.measures.clicks import ClickLog
 from reranker.audit.measures.kept import KeptSearches
-from reranker.audit.measures.rates import Rates
+from reranker.audit.measures.rates import GroupRates
 from reranker.audit.measures.tally import BatchTally, Tally
 
 
@@ -16,22 +16,23 @@ class Measured:
     """All that is left of a source's searches."""
 
     source: Source
+    kept: KeptSearches
     whole: Tally = field(default_factory=Tally)
     arms: dict[Arm, Tally] = field(default_factory=lambda: defaultdict(Tally))
     segments: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    kept: KeptSearches = field(default_factory=KeptSearches)
     clicks: dict[str, dict[str, float]] = field(default_factory=dict)  # their change, by stage
     period: tuple[float, float] | None = None  # the first and last second
 
-    def rates(self, stage: str, tally: Tally | None = None) -> list[Rates]:
+    def rates(self, stage: str, tally: Tally | None = None) -> list[GroupRates]:
         """Those of each attribute."""
         return [
-            Rates(tally or self.whole, stage, name, self.source) for name in self.source.members
+            GroupRates(tally or self.whole, stage, name, self.source)
+            for name in self.source.members
         ]
 
 
 def measure(source: Source) -> Measured:
-    measured, clicks, clicks_are_merit = Measured(source), None, False
+    measured, clicks, clicks_are_merit = Measured(source, KeptSearches(source)), None, False
     for batch in source.batches():
         if batch.clicks is not None and batch.labels is None:
             batch, clicks_are_merit = replace(batch, merit=None), True
@@ -45,8 +46,7 @@ def measure(source: Source) -> Measured:
             measured.arms[arm].merge(tally)
         if segment is not None:
             measured.segments[segment].merge(tally)
-        if source.real:
-            measured.kept.add(batch, source.real)
+        measured.kept.add(batch)
         if batch.clicks is not None:
             clicks = clicks or ClickLog(source)
             clicks.add(batch)

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from reranker.audit.measures.rates import Rates
+from reranker.audit.measures.rates import GroupRates
 from reranker.core.measures import Floats, ratio
 
 
-def by_document(rates: Rates, measure: str) -> tuple[Floats, Floats]:
+def by_document(rates: GroupRates, measure: str) -> tuple[Floats, Floats]:
     """What each document got, and out of how many chances. For an outcome, a person has one."""
     sums = rates.by_document
     if measure == "outcome":
@@ -16,12 +16,12 @@ def by_document(rates: Rates, measure: str) -> tuple[Floats, Floats]:
     return sums[measure], sums["count"]
 
 
-def is_unknown(rates: Rates) -> Any:
+def is_unknown(rates: GroupRates) -> Any:
     """For each document that has sums."""
     return rates.members.kinds[rates.by_document.keys] == 0
 
 
-def ranges(rates: Rates, measure: str) -> tuple[Floats, Floats, Floats]:
+def ranges(rates: GroupRates, measure: str) -> tuple[Floats, Floats, Floats]:
     """Each group's ratio, up to 1, and the least and the most that missing groups allow."""
     got, chances = by_document(rates, measure)
     if measure == "outcome":
@@ -37,7 +37,7 @@ def ranges(rates: Rates, measure: str) -> tuple[Floats, Floats, Floats]:
     return now, *ends
 
 
-def if_undecided(rates: Rates) -> Floats:
+def if_undecided(rates: GroupRates) -> Floats:
     """Each group's outcome ratio if its undecided people are refused, and the others' chosen."""
     chosen, decided = (rates.of_documents(x) for x in by_document(rates, "outcome"))
     if (decided >= rates.documents).all():

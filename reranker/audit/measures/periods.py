@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from reranker.audit.arrays import sums
-from reranker.audit.measures.rates import Rates
+from reranker.audit.measures.rates import GroupRates
 from reranker.audit.measures.tally import split_keys
 from reranker.audit.rules import DAY, HOUR, WEEK
 from reranker.core.measures import ratio
@@ -19,7 +19,7 @@ BOOKS = ["due", "received"]
 QUERIES_LISTED = 100
 
 
-def timeline(rates: Rates) -> pd.DataFrame | None:
+def timeline(rates: GroupRates) -> pd.DataFrame | None:
     """A row for each period and group, with its share of what a policy promised and delivered."""
     hours = _hours(rates)
     hours = hours[hours["start"] + HOUR > rates.source.rules.start]
@@ -47,7 +47,7 @@ def timeline(rates: Rates) -> pd.DataFrame | None:
     return pd.DataFrame(columns)
 
 
-def against_last(rates: Rates) -> pd.DataFrame | None:
+def against_last(rates: GroupRates) -> pd.DataFrame | None:
     """The part of its due that each group, and each pool, got in this period and the one before.
 
     Without a stated period, these are the last seven days and the seven before.
@@ -69,7 +69,7 @@ def against_last(rates: Rates) -> pd.DataFrame | None:
     return table
 
 
-def statement(rates: Rates, group: int) -> dict[str, Any]:
+def statement(rates: GroupRates, group: int) -> dict[str, Any]:
     """What one group was due and received: in all, by week, and where it is owed most."""
     hours = _hours(rates)
     hours = hours[hours["group"] == group]
@@ -93,7 +93,7 @@ def statement(rates: Rates, group: int) -> dict[str, Any]:
     }
 
 
-def _hours(rates: Rates) -> pd.DataFrame:
+def _hours(rates: GroupRates) -> pd.DataFrame:
     sums = rates.tally.get("hours", rates.stage, rates.members.attribute)
     hours, groups = split_keys(sums.keys)
     columns = {name: sums[name] for name in ("count", "received", "promised", "delivered")}

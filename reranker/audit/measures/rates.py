@@ -28,7 +28,7 @@ POOLED = {
 }
 
 
-class Rates:
+class GroupRates:
     """Arrays have an entry for each group and, after those, for each pool of small groups."""
 
     def __init__(self, tally: Tally, stage: str, attribute: str, source: Source) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from reranker.audit.arrays import part_of, sums
-from reranker.audit.measures.rates import MIN_DUE, Rates
+from reranker.audit.measures.rates import MIN_DUE, GroupRates
 from reranker.core.measures import Floats
 
 SHUFFLES = 8
@@ -25,7 +25,7 @@ class Concentration:
     short_by_chance: float  # how many would, if a document's ranks owed nothing to its group
 
     @classmethod
-    def of(cls, rates: Rates, line: float) -> "Concentration":
+    def of(cls, rates: GroupRates, line: float) -> "Concentration":
         present = rates.counts[: rates.size] > 0
         received, due = (
             rates.total(name)[: rates.size][present] for name in ("received", rates.due)
@@ -48,17 +48,17 @@ class Concentration:
         )
 
 
-def is_judged(rates: Rates) -> Any:
+def is_judged(rates: GroupRates) -> Any:
     """The groups that are due enough for a shortfall to mean something."""
     return (rates.compared & (rates.total(rates.due) >= MIN_DUE))[: rates.size]
 
 
-def is_short(rates: Rates, line: float, received: Floats | None = None) -> Any:
+def is_short(rates: GroupRates, line: float, received: Floats | None = None) -> Any:
     received = rates.total("received")[: rates.size] if received is None else received
     return is_judged(rates) & (received < line * rates.total(rates.due)[: rates.size] - 1e-9)
 
 
-def _short_by_chance(rates: Rates, line: float) -> float:
+def _short_by_chance(rates: GroupRates, line: float) -> float:
     """Let each document take the fortunes of another that turns up about as often."""
     documents = rates.by_document
     positions, groups, _ = rates.members.of(documents.keys)

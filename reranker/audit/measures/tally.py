@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reranker.audit.arrays import Sums, part_of, sums
-from reranker.audit.inputs.batch import Batch, Shares, Source, Stage
-from reranker.audit.inputs.membership import GROUP_BITS, Membership
+from reranker.audit.inputs.batch import Batch, Source, Stage, Targets
+from reranker.audit.inputs.roster import GROUP_BITS, Roster
 from reranker.audit.measures import per_query
 from reranker.audit.measures.cells import Cells
 from reranker.audit.rules import DAY, HOUR, RANKS_KEPT
@@ -180,7 +180,7 @@ class BatchTally(Tally):
         self,
         name: str,
         stage: Stage,
-        members: Membership,
+        members: Roster,
         measures: dict[str, Measure],
         noises: dict[str, Floats],
         exposure: Floats,
@@ -234,7 +234,7 @@ class BatchTally(Tally):
         return claims if stated else None
 
     def _add_details(
-        self, name: str, members: Membership, columns: dict[str, Floats], noise: Floats
+        self, name: str, members: Roster, columns: dict[str, Floats], noise: Floats
     ) -> None:
         """What groups were due and received in each query, and over time."""
         batch, cells = self._batch, self._cells[members.attribute]
@@ -268,7 +268,7 @@ class BatchTally(Tally):
         self,
         kind: str,
         stage: str,
-        members: Membership,
+        members: Roster,
         by_list: Ints,
         columns: dict[str, Floats],
         at_once: bool = False,
@@ -281,7 +281,7 @@ class BatchTally(Tally):
             keys = np.arange(len(members.names))
         self.get(kind, stage, members.attribute).add(keys, columns)
 
-    def _add_ranks(self, name: str, stage: Stage, members: Membership) -> None:
+    def _add_ranks(self, name: str, stage: Stage, members: Roster) -> None:
         rows, ranks, chances = stage.places(stage.ranks < RANKS_KEPT)
         positions, groups, weights = members.of(self._batch.documents[rows])
         held = (chances * self._unpinned[rows])[positions] * weights
@@ -291,7 +291,7 @@ class BatchTally(Tally):
         keys = ranks << GROUP_BITS | groups
         self.get("ranks", name, members.attribute).add(keys, {"held": totals[totals != 0]})
 
-    def _stated_by_user(self) -> Iterator[tuple[str, Shares]]:
+    def _stated_by_user(self) -> Iterator[tuple[str, Targets]]:
         """The same in every list. Groups with no share divide the rest by their documents."""
         lists = np.arange(len(self._batch.sizes))
         for attribute, members in self._source.members.items():
@@ -307,5 +307,5 @@ class BatchTally(Tally):
                 shares = np.tile(values[groups] / values.sum(), len(lists))
                 yield (
                     attribute,
-                    Shares(lists.repeat(len(groups)), np.tile(groups, len(lists)), shares, True),
+                    Targets(lists.repeat(len(groups)), np.tile(groups, len(lists)), shares, True),
                 )

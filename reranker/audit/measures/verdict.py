@@ -15,10 +15,11 @@ import numpy as np
 
 from reranker.audit.arrays import part_of, sums
 from reranker.audit.measures import chance, doubts
-from reranker.audit.measures.rates import POOLED, SMALL, Rates
+from reranker.audit.measures.rates import POOLED, SMALL, GroupRates
 from reranker.audit.measures.sellers import SHUFFLES, Concentration, is_judged
 from reranker.audit.measures.tally import split_keys
 from reranker.audit.rules import NARROWED, Rules
+from reranker.core.groups import JOINER
 
 MEASURES = ("exposure", "top_k", "top_3", "rank_1", "page_2", "outcome", "window")
 FOR_A_PASS = ("exposure", "top_k", "outcome", *POOLED)
@@ -54,7 +55,7 @@ class Check(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Ruling:
     verdict: str
     line: float
     checks: list[Check]
@@ -65,19 +66,21 @@ class Verdict:
     queries: int
     queries_needed: float  # about how many would settle `unsettled`
     spreads: dict[str, Concentration]  # for each attribute with many groups
-    segments: dict[str, "Verdict"] = field(default_factory=dict)
+    segments: dict[str, "Ruling"] = field(default_factory=dict)
 
 
-def line_of(rates: Rates, rules: Rules) -> float:
+def line_of(rates: GroupRates, rules: Rules) -> float:
     """The line is a part of what the policy promises."""
     return rules.line * _promise(rates, rules)
 
 
 def judge(
-    whole: Sequence[Rates], rules: Rules, segments: Mapping[str, Sequence[Rates]] | None = None
-) -> Verdict:
+    whole: Sequence[GroupRates],
+    rules: Rules,
+    segments: Mapping[str, Sequence[GroupRates]] | None = None,
+) -> Ruling:
     """`whole`, and each of `segments`, has the rates of each attribute."""
-    parts: dict[str | None, Sequence[Rates]] = {None: whole, **(segments or {})}  # type: ignore[dict-item]
+    parts: dict[str | None, Sequence[GroupRates]] = {None: whole, **(segments or {})}  # type: ignore[dict-item]
     line, checks, spreads = line_of(whole[0], rules), {}, {}
     for name, part in parts.items():
         crowded = (rates for rates in part if rates.members.is_crowded)
@@ -87,10 +90,11 @@ def judge(
             found += [_many_short(*spread) for spread in spreads[name].items() if spread[1].short]
         checks[name] = [check._replace(segment=name) for check in found] if name else found
     limit = chance.threshold(sum(check.tries for found in checks.values() for check in found))
+    limits = {"many_short": chance.threshold(2 * len(parts))}  # it speaks for all those groups
 
-    def verdict(name: str | None, within: dict[str, Verdict]) -> Verdict:
+    def verdict(name: str | None, within: dict[str, Ruling]) -> Ruling:
         own = checks[name]
-        gaps = [check for check in own if check.ratio < line and check.surprise > limit]
+        gaps = [c for c in own if c.ratio < line and c.surprise > limits.get(c.measure, limit)]
         if any(check.measure in MEASURES for check in gaps):  # which that one would only echo
             gaps = [check for check in gaps if check.measure != "some_searches"]
         gaps += [check for segment in within.values() for check in segment.gaps]
@@ -104,11 +108,11 @@ def judge(
         its_doubts = list(doubts.of(parts[name], own, spreads[name], rules, line))
         queries = len(parts[name][0].by_list.keys)
         times = max((_times_more(check, line) for check in unsettled), default=np.nan)
-        return Verdict(
+        return Ruling(
             "gap" if gaps else "undefined" if unsettled or its_doubts else "no_gap",
             line,
             own,
-            sorted(gaps, key=lambda check: (check.measure == "page_2", check.high, check.ratio)),
+            sorted(gaps, key=_mildness),
             unsettled,
             list(dict.fromkeys(unjudged)),
             its_doubts,
@@ -121,17 +125,23 @@ def judge(
     return verdict(None, {name: verdict(name, {}) for name in segments or {}})
 
 
-def is_judged_by_due(rates: Rates, rules: Rules) -> bool:
+def _mildness(check: Check) -> tuple[bool, float]:
+    """The best that a gap could be. A narrow finding leads only if it is clearly the worst."""
+    narrowness = (check.segment is not None) + (JOINER in check.attribute)
+    return check.measure == "page_2", check.high + 0.1 * narrowness
+
+
+def is_judged_by_due(rates: GroupRates, rules: Rules) -> bool:
     """Many groups are, and so are those whose ledger promises only a part of their due."""
     is_partial = _promise(rates, rules) < 1 or rates.due == "best_hit"
     return rates.members.is_crowded or (rates.standard.over_traffic and is_partial)
 
 
-def _promise(rates: Rates, rules: Rules) -> float:
+def _promise(rates: GroupRates, rules: Rules) -> float:
     return 1 - (rates.standard.tolerance if rules.tolerance is None else rules.tolerance)
 
 
-def _measures(rates: Rates, rules: Rules) -> list[str]:
+def _measures(rates: GroupRates, rules: Rules) -> list[str]:
     standard, measures = rates.standard, list(MEASURES)
     if standard.over_traffic or standard.by_merit or rates.members.is_crowded:
         measures = ["exposure", "outcome", "window"]  # such a policy promises nothing by rank
@@ -143,7 +153,7 @@ def _measures(rates: Rates, rules: Rules) -> list[str]:
     return [name for name in measures if name in POOLED or rates.has(f"got {name}")]
 
 
-def _checks(rates: Rates, rules: Rules) -> Iterator[Check]:
+def _checks(rates: GroupRates, rules: Rules) -> Iterator[Check]:
     members, promise = rates.members, _promise(rates, rules)
     protected = rules.protected or rates.standard.protected
     is_protected, is_pool = rates.mask(protected), np.arange(len(rates.names)) >= rates.size
@@ -189,7 +199,7 @@ def _checks(rates: Rates, rules: Rules) -> Iterator[Check]:
         yield from _some_searches(rates, wanted & rates.compared)
 
 
-def _some_searches(rates: Rates, wanted: Any) -> Iterator[Check]:
+def _some_searches(rates: GroupRates, wanted: Any) -> Iterator[Check]:
     """Gaps in opposite directions cancel in any total, but not in a sum of squares."""
     cells = rates.tally.get("queries", rates.stage, rates.members.attribute)
     queries, groups = split_keys(cells.keys)

@@ -78,7 +78,7 @@ class Audit(Result):
         rule = f"under {SMALL:.0%} of the documents and fewer than {STRAY_DOCUMENTS}"
         if self.rules.min_count:
             rule = f"fewer than {self.rules.min_count:,} results"
-        for attribute in self.attributes[:-1] or self.attributes:
+        for attribute in self.singles:
             groups = self.groups(attribute=attribute)
             small = groups.index[~groups["compared"] & (groups["count"] > 0)]
             if len(small) and attribute not in self.crowded:

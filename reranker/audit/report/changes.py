@@ -75,12 +75,9 @@ def _gap_change(result: Result, before: str, after: str, verb: str) -> str:
     if result.crowded:
         was, now = (result.spread(result.crowded[0], stage).short for stage in (before, after))
         return f"The number of groups that are short {verb} from {was:,} to {now:,}."
-    names = result.attributes[:-1] or result.attributes
-    first, last = (
-        ratio_text(min(result.groups(stage, name)["within_query_ratio"].min() for name in names))
-        for stage in (before, after)
-    )
-    return f"The lowest ratio of exposure {verb} from {first} to {last}."
+    ratios = result.by_group[result.by_group["attribute"].isin(result.singles)]
+    lowest = ratios.groupby("stage")["within_query_ratio"].min().map(ratio_text)
+    return f"The lowest ratio of exposure {verb} from {lowest[before]} to {lowest[after]}."
 
 
 def _places(result: Result, changed: float) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from reranker.audit.measures.verdict import Verdict
+from reranker.audit.measures.verdict import Ruling
 from reranker.audit.report.findings import Finding, told
 from reranker.audit.result import Result
 
@@ -55,7 +55,7 @@ def _stage(result: Result, stage: str, finding: Finding) -> dict[str, Any]:
     }
 
 
-def _verdict(result: Result, verdict: Verdict) -> dict[str, Any]:
+def _verdict(result: Result, verdict: Ruling) -> dict[str, Any]:
     headline, *details = told(result, verdict)
     found: dict[str, Any] = {"verdict": verdict.verdict, "headline": headline, "details": details}
     for name, checks in (("gaps", verdict.gaps), ("unsettled", verdict.unsettled)):

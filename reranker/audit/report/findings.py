@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from reranker.audit.measures.rates import MIN_DUE
-from reranker.audit.measures.verdict import Check, Verdict
+from reranker.audit.measures.verdict import Check, Ruling
 from reranker.audit.pricing import CostEstimate
 from reranker.audit.report import changes
 from reranker.audit.result import NEARLY_EQUAL, Result
@@ -59,21 +59,30 @@ def finding(result: Result, stage: str, cost: CostEstimate | None) -> Finding:
         details = [*changes.against_real(result, stage), *(x for x in details if x not in said)]
         headline = f"What-if, with {stage_phrase(stage)}: {lowered(headline)}"
         return Finding(verdict.verdict, headline, details)
-    details = [_pool(result, verdict), *details, *_context(result, verdict)]
+    warnings = result.measured.source.warnings
+    if found := result.statement:  # it may be sent to that group, so it names no other
+        headline = (
+            f"{quoted(found['group'])} was due {found['due']:,.1f} first places' worth of exposure "
+            f"in {counted(found['searches'], 'search', 'searches')}, and received "
+            f"{found['received']:,.1f}."
+        )
+        return Finding(verdict.verdict, headline, warnings)
+    headline += f" {_pool(result, verdict)}"
+    details += _context(result, verdict)
     details += [*changes.on_the_way(result), *changes.closing_the_gap(result, cost)]
     if result.coverage is not None:
         missed = sum(n for key, n in result.statuses[stage].items() if key.startswith("closest"))
         but = f" In {missed:,} it could not meet its aim, or left a group behind." if missed else ""
         details.append(f"A fair policy ordered {percent(result.coverage)} of the searches.{but}")
-    if opening := [*_statement(result), *changes.between_arms(result)]:
-        details = [*opening[1:], f"Over all searches: {lowered(headline)}", *details]
-        headline = opening[0]
-    else:
-        headline += f" {details.pop(0)}"
-    return Finding(verdict.verdict, headline, [*result.measured.source.warnings, *details])
+    if arms := list(changes.between_arms(result)):
+        headline, details = (
+            arms[0],
+            [*arms[1:], f"Over all searches: {lowered(headline)}", *details],
+        )
+    return Finding(verdict.verdict, headline, [*warnings, *details])
 
 
-def told(result: Result, verdict: Verdict) -> list[str]:
+def told(result: Result, verdict: Ruling) -> list[str]:
     """A verdict's headline, and then its other reasons."""
     worst: dict[object, Check] = {}  # of each kind, since most gaps echo another
     for check in verdict.gaps:
@@ -99,7 +108,7 @@ def told(result: Result, verdict: Verdict) -> list[str]:
     return [headline, *([f"Too few results to judge: {listed(names)}."] if names else [])]
 
 
-def _gap(result: Result, verdict: Verdict, check: Check) -> str:
+def _gap(result: Result, verdict: Ruling, check: Check) -> str:
     if check.measure == "many_short":
         spread = (verdict.segments.get(str(check.segment)) or verdict).spreads[check.attribute]
         text = (
@@ -124,7 +133,7 @@ def _gap(result: Result, verdict: Verdict, check: Check) -> str:
     return f"{text}."
 
 
-def _unsettled(result: Result, verdict: Verdict) -> Iterator[str]:
+def _unsettled(result: Result, verdict: Ruling) -> Iterator[str]:
     if not verdict.unsettled:
         return
     check = verdict.unsettled[0]
@@ -141,7 +150,7 @@ def _unsettled(result: Result, verdict: Verdict) -> Iterator[str]:
         yield f"About {needed:,.0f} different queries would settle it, against {verdict.queries:,}."
 
 
-def _pool(result: Result, verdict: Verdict) -> str:
+def _pool(result: Result, verdict: Ruling) -> str:
     """Who was in the running."""
     source, rates = result.measured.source, result.rates(result.real)
     if result.rules.shares or rates.share_of_searches("stated") > 0.5:
@@ -153,7 +162,7 @@ def _pool(result: Result, verdict: Verdict) -> str:
     return f"That is among the {size} of an average search."
 
 
-def _context(result: Result, verdict: Verdict) -> Iterator[str]:
+def _context(result: Result, verdict: Ruling) -> Iterator[str]:
     """What else a reader of the real ranking's verdict must know."""
     if verdict.line != result.rules.line:
         promise = percent(verdict.line / result.rules.line)
@@ -188,7 +197,7 @@ def _context(result: Result, verdict: Verdict) -> Iterator[str]:
                 f"{ratio_text(low[0]['impact_ratio'])} ({result.title(measure).lower()}). That "
                 "arises before ranking: its members are in searches with worse odds."
             )
-    for attribute in result.attributes[:-1] or result.attributes:
+    for attribute in result.singles:
         if unknown := result.unknown_of(result.real, attribute)["count"]:
             yield f"{percent(unknown / result.rows)} of the results have no {quoted(attribute)}."
 
@@ -205,12 +214,3 @@ def _retrieval(result: Result) -> Iterator[str]:
                 f"{percent(row['page'])} of the exposure: match for match, a ratio of "
                 f"{ratio_text(row['exposure_per_match_ratio'])}."
             )
-
-
-def _statement(result: Result) -> Iterator[str]:
-    if found := result.statement:
-        yield (
-            f"{quoted(found['group'])} was due {found['due']:,.1f} first places' worth of exposure "
-            f"in {counted(found['searches'], 'search', 'searches')}, and received "
-            f"{found['received']:,.1f}."
-        )

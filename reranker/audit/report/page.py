@@ -24,6 +24,7 @@ def _environment() -> Environment:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        optimized=False,  # a page is rendered once
     )
     environment.globals |= {"charts": charts, "words": wording, "told": told}
     environment.filters |= {

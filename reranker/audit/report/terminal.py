@@ -14,6 +14,9 @@ NAME_WIDTH = 32  # a longer name gets a line of its own
 def render(result: Result, findings: Mapping[str, Finding], notes: Sequence[str]) -> str:
     shown = [findings[stage] for stage in filter(None, [result.real, *result.what_ifs])]
     parts = [_wrapped([finding.headline, *finding.details]) for finding in shown]
+    if found := result.statement:
+        weeks = [[x["week"], number(x["due"]), number(x["received"])] for x in found["by_week"]]
+        return f"{parts[0]}\n\n{_aligned(['week of', 'due', 'received'], weeks)}"
     segments = result.verdicts[result.main_stage].segments.items()
     parts.append(_wrapped(f"{isolated(n)}: {told(result, one)[0]}" for n, one in segments))
     parts += [f"{result.volume}.", *(_groups(result, name) for name in result.attributes)]

@@ -13,12 +13,12 @@ from reranker.core.groups import JOINER
 from reranker.core.measures import Floats, Ints
 
 GROUP_BITS = 20  # a key holds a group's number in its last bits
-MAX_GROUPS = 1_000_000
+GROUP_LIMIT = 1_000_000
 MANY_INTERSECTIONS = 250
 REST = "other"  # the group that has what the stated probabilities leave
 
 
-class Membership:
+class Roster:
     """Numbers groups as they turn up, so that all batches agree.
 
     A *kind* is one distinct set of groups. Kind 0, the unknown one, has none.
@@ -37,7 +37,7 @@ class Membership:
         self._groups, self._offsets = np.empty(0, np.int64), np.zeros(2, np.int64)
 
     @classmethod
-    def estimated(cls, probabilities: Mapping[str, Floats], counts: Floats) -> "Membership":
+    def estimated(cls, probabilities: Mapping[str, Floats], counts: Floats) -> "Roster":
         """From each document's probabilities, and how many results it makes.
 
         The weights are those of least squares. With them, a group's total over its count is the
@@ -77,9 +77,9 @@ class Membership:
     def add(self, codes: Ints, cells: Sequence[object]) -> None:
         """Take in the next documents. Each has the cell of its code, and -1 is unknown."""
         kinds = np.array([*map(self._kind, cells), 0])
-        if len(self.names) > MAX_GROUPS:
+        if len(self.names) > GROUP_LIMIT:
             raise EvenrankError(
-                f"Found over {MAX_GROUPS:,} groups, such as {self.names[0]!r}, which is more than "
+                f"Found over {GROUP_LIMIT:,} groups, such as {self.names[0]!r}, which is more than "
                 "an audit compares. Choose a column of categories, or merge rare values."
             )
         self.kinds = np.append(self.kinds, kinds[codes])
@@ -132,9 +132,9 @@ class Membership:
         return self._kind_of.setdefault(groups, len(self._kind_of))
 
 
-def memberships(attributes: Sequence[str], unknown: Collection[str]) -> dict[str, Membership]:
+def memberships(attributes: Sequence[str], unknown: Collection[str]) -> dict[str, Roster]:
     """One for each attribute and, last, for their intersection if there are several."""
-    members = {name: Membership(name, unknown) for name in attributes}
+    members = {name: Roster(name, unknown) for name in attributes}
     if len(attributes) > 1:
-        members[JOINER.join(attributes)] = Membership(JOINER.join(attributes), unknown, True)
+        members[JOINER.join(attributes)] = Roster(JOINER.join(attributes), unknown, True)
     return members

@@ -14,6 +14,17 @@ from tests.audit.data import fair, planted
 AUDITS = 200
 THREE = {"group.sex": [1, 1], "group.age": [3, 4, 3], "group.ethnicity": [60, 18, 13, 6, 3]}
 SELLERS = 1 / np.arange(1, 5001)
+OPTIONS = {"hired": ("outcome", "hired"), "job": ("by", "job"), "p": ("probabilities", {"g0": "p"})}
+
+
+def with_decisions(rng: np.random.Generator) -> pd.DataFrame:
+    table = fair(rng, 200, [7, 2, 1], documents=3000)
+    return table.assign(hired=table["score"] > 12, job=table["qid"] % 5)
+
+
+def with_probabilities(rng: np.random.Generator) -> pd.DataFrame:
+    table = fair(rng, 200, documents=3000).drop(columns="group")
+    return table.assign(p=rng.beta(1, 2, 3000)[table["docno"]])
 
 
 def split_up(rng: np.random.Generator, queries: int) -> pd.DataFrame:
@@ -33,6 +44,8 @@ FAIR = {
     "3 attributes, both kinds of repeats": partial(
         fair, queries=100, shares=THREE, documents=1000, repeats=5
     ),
+    "hires in 5 job families": with_decisions,
+    "groups as probabilities": with_probabilities,
     "100 groups, 500 queries": partial(fair, queries=500, shares=np.ones(100)),
     "5,000 groups, both kinds of repeats": partial(
         fair, queries=500, shares=SELLERS, documents=20_000, repeats=4
@@ -61,9 +74,14 @@ TRIALS = [
 ]
 
 
+def verdict(table: pd.DataFrame) -> str:
+    options = {name: value for column, (name, value) in OPTIONS.items() if column in table}
+    return compare(table, **options).verdicts["ranking"].verdict
+
+
 def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
     for cases, what, wrong, allowed in TRIALS:
         for name, generate in cases.items():
-            verdicts = [compare(generate(rng)).verdicts["ranking"].verdict for _ in range(AUDITS)]
+            verdicts = [verdict(generate(rng)) for _ in range(AUDITS)]
             errors = 100 * np.isin(verdicts, wrong).mean()
             yield Row(f"{what}: {name}", "Python", errors, "the limit", allowed, 1, unit="%")

@@ -243,7 +243,7 @@ def _audit_log(
         key = _logged_key(logs, arguments)
         arguments.column += [("docno", key)] if key else []
         table = options.read_groups(arguments)
-    elif arguments.column:
+    else:
         _refuse(arguments, ["column"], "does not apply to a log")
 
     def groups_of(index: str, ids: list[str]) -> "pd.DataFrame | None":
@@ -262,7 +262,10 @@ def _audit_log(
 
     rules |= {"groups": arguments.group, "groups_of": groups_of, "groups_key": key}
     rules |= {"events": events, "index": arguments.index, "actions": arguments.action}
-    return audit_log(logs, rerankers, **rules)
+    audit = audit_log(logs, rerankers, **rules)
+    if table is not None and not audit.measured.source.is_regrouped:
+        log.warning("The log has these groups, so --groups-from fills in only hits with no window.")
+    return audit
 
 
 def _logged_key(logs: list[Path], arguments: argparse.Namespace) -> str | None:

@@ -134,6 +134,7 @@ class Source:
         self.audited = ""
         self.statuses: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by stage
         self.ids: Any = []  # by document
+        self.has_repeats = True  # some document may have several results
         self.query_names = pd.DataFrame()  # `qid` and `query`, by query
         self.merit = ""  # what stands for relevance in disparate treatment and impact
         self.outcome: str | None = None  # the column of a real decision
@@ -142,6 +143,7 @@ class Source:
         self.warnings: list[str] = []  # these stand beside the finding
         self.notes: list[str] = []
         self.policy: dict[str, Any] | None = None  # the settings that a log records
+        self.is_regrouped = False  # a log is audited by other groups than it was ranked by
         self.coverage: float | None = None  # the share of a log's searches that got a fair page
         self.actions: Sequence[str] = ()  # the events that were counted
         # For each arm and visitor: their searches, and their events of each action.

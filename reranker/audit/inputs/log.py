@@ -89,6 +89,7 @@ class Log(Source):
         logged = logged_attributes(first)
         self._documents = LogDocuments(logged, regrouping, rules.unknown)
         self.members, self.ids = self._documents.members, self._documents.ids
+        self.is_regrouped = self._documents.is_regrouped
         self._adopt_policy()
         self._policies.clear()
         if self.policy and rules.attention is None:
@@ -120,7 +121,7 @@ class Log(Source):
     def _batched(self, waiting: Mapping[Tag, list[LogPage]]) -> Iterator[Batch]:
         self._documents.settle()
         for tag, pages in waiting.items():
-            of_tag = LogRows(pages, self, self._documents.is_regrouped)
+            of_tag = LogRows(pages, self)
             yield of_tag.batch(tag, self._what_ifs, has_clicks=self._events is not None)
 
     def _records(self, start: float) -> Iterator[tuple[Impression, float]]:
@@ -249,7 +250,7 @@ class Log(Source):
         standard = Standard()
         if self._policies:
             self.policy = self._policy_examples[self._policies.most_common(1)[0][0]]
-        if self.policy and not self._documents.is_regrouped:
+        if self.policy and not self.is_regrouped:
             policy = PolicyDescription.from_log(self.policy)
             standard = Standard(
                 tolerance=policy.tolerance,
@@ -328,7 +329,7 @@ class Log(Source):
                 "Several policies ran, and the verdict follows the one that ordered most searches. "
                 "Choose one with --since, --until or --index."
             )
-        if self._documents.is_regrouped and self.policy:
+        if self.is_regrouped and self.policy:
             yield "The policy did not rank by these groups, so its tolerance does not apply."
         if len(self._indices) > 1 and not self._index:
             names = listed([quoted(name) for name in sorted(self._indices)])

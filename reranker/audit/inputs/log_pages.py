@@ -63,8 +63,8 @@ def is_passed_through(served: Served) -> bool:
 class LogRows:
     """Some pages as flat arrays, with a row for each document of each window."""
 
-    def __init__(self, pages: list[LogPage], log: Source, is_regrouped: bool) -> None:
-        self._pages, self._log, self._is_regrouped = pages, log, is_regrouped
+    def __init__(self, pages: list[LogPage], log: Source) -> None:
+        self._pages, self._log, self._is_regrouped = pages, log, log.is_regrouped
         self._served = [page.served for page in pages]
         self._sizes = np.array([len(page.documents) for page in pages])
         self._offsets = offsets_of(self._sizes)

@@ -177,10 +177,8 @@ class Table(Source):
             for part in parts:
                 documents = pd.factorize(documents * (len(frame) + 1) + part)[0]
             firsts = _one_of_each(documents)
-        self._documents = documents
-        self.ids = frame["docno"].array
-        if len(firsts) < len(frame):
-            self.ids = self.ids.take(firsts)
+        self._documents, self.has_repeats = documents, len(firsts) < len(frame)
+        self.ids = frame["docno"].array.take(firsts) if self.has_repeats else frame["docno"].array
         if probabilities:
             chances = {name: self._numbers(c)[firsts] for name, c in probabilities.items()}
             self.members = {"group": Roster.estimated(chances, sums(documents, None))}

@@ -117,7 +117,8 @@ class BatchTally(Tally):
             claims, total = self._unpinned if claims is None else claims, batch.per_list(got)
             is_uncentred = (has_shares & (key != "outcome")) | (key == "window")
             usual = part_of(total, batch.per_list(claims)) * ~is_uncentred
-            luck = by_document[f"luck {key}"] = got - claims * usual.repeat(batch.sizes)
+            luck = got - claims * usual.repeat(batch.sizes)
+            by_document |= {f"luck {key}": luck} if self._source.has_repeats else {}
             squares = by_list[f"squares {key}"] = batch.per_list(luck * luck)
             noises[key] = part_of(squares * batch.sizes, total * (batch.sizes - ~is_uncentred))
         self.get("documents", name).add(batch.documents, by_document)

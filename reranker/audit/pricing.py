@@ -41,8 +41,9 @@ def estimate_cost(result: Result) -> CostEstimate | None:
     given |= {"protected": list(rules.protected) or None, "shares": dict(rules.shares) or "window"}
     options, count = "--constraint proportional", SEARCHES
     if result.crowded:
-        given |= {"scope": "traffic", "tolerance": LEDGER_TOLERANCE}
-        options, count = f"--scope traffic --tolerance {LEDGER_TOLERANCE}", LEDGER_SEARCHES
+        given |= {"scope": "traffic", "tolerance": LEDGER_TOLERANCE, "due": rates.due}
+        options = f"--scope traffic --tolerance {LEDGER_TOLERANCE} --due {rates.due}"
+        count = LEDGER_SEARCHES
     sample = result.measured.kept.sample(count)
     # A policy refuses scores that disagree with the ranks. The ranks alone still give a price.
     for table in (sample, sample.drop(columns="score", errors="ignore")):

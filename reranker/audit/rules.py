@@ -38,7 +38,7 @@ class Rules:
         line: a ratio under this is a gap.
         measure: narrows the verdict to one ratio, such as "exposure_ratio".
         tolerance: the part of its due that a group may miss. By default a log's own, or else 0.
-        due: "best_hit" or "all_hits". By default a log's own, or else as the ledger chooses.
+        due: "best_hit" or "all_hits". By default a log's own, or else "all_hits".
         protected: the only groups that the verdict is about.
         expected_groups: groups to compare however small they are. One with no result is undefined.
         reference: the group that the others of its attribute are compared with.
@@ -136,7 +136,7 @@ class Standard:
     over_traffic: bool = False  # only each group's total is promised
     by_merit: bool = False  # groups are due exposure for their relevance, not for their number
     intersect: bool = False
-    due: Dues = None
+    due: Dues = "all_hits"  # None leaves it to the number of groups
 
     def due_of(self, attribute: str, is_crowded: bool, rules: Rules) -> Due:
         """The user's choice, or the policy's, or else the one that a ledger would make."""

@@ -47,7 +47,7 @@ def counted(count: float, one: str, many: str = "") -> str:
 
 
 def change(value: float) -> str:
-    return f"{'+' if value > 0 else ''}{percent(value)}"
+    return f"{'+' if value >= 0.0005 else ''}{percent(round(value, 3) + 0.0)}"
 
 
 def listed(items: Sequence[str], most: int = 5) -> str:

@@ -146,6 +146,11 @@ def test_queries_go_to_a_cluster_or_through_a_proxy(
     direct = audit(*arguments, engine_url).figures
     assert (direct["queries"], direct["groups"]["women"]["selection_rate"]) == (20, 0)
 
+    rows = "".join(f"{word},{number % 2}\n" for number, word in enumerate(words))
+    (tmp_path / "queries.csv").write_text(f"query,half\n{rows}")
+    halves = audit("queries.csv", "--by", "half", *arguments[1:], engine_url).figures
+    assert list(halves["finding"]["by"]) == ["0", "1"]
+
     tables = {
         "cluster": {"url": engine_url},
         "server": {"port": 0},

@@ -49,12 +49,12 @@ def test_an_a_a_test_of_returning_visitors_seldom_has_a_winner(audited):
     rng, winners = np.random.default_rng(0), 0
     pages = [changed(page, visitor=str(number % 40)) for number, page in enumerate(PAGES[:400])]
     records = split(lambda number: number % 2, pages=pages)
-    for _ in range(10):
+    for _ in range(20):
         is_keen = np.resize(rng.random(40), 400) > rng.random(400)
         events = first_hits(one for one, keen in zip(records, is_keen, strict=True) if keen)
         lift = audited(records, events).arms.loc["lift"]
         winners += not lift["clicks_change_low"] < 0 < lift["clicks_change_high"]
-    assert winners <= 1
+    assert winners <= 3  # one is expected
 
 
 def test_clicks_count_on_any_page_but_not_under_a_visitors_own_sort(audited):

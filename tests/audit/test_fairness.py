@@ -268,3 +268,8 @@ def test_a_gap_that_only_combinations_show_is_named():
     table = table.assign(**{"group.gender": list("fmfm" * 40), "group.age": list("yooy" * 40)})
     audit = compare(table, k=2, attention=[1, 1], measure="impact_ratio")
     assert {gap.group for gap in audit.verdicts["ranking"].gaps} == {"f & o", "m & y"}
+
+
+def test_positions_that_restart_on_each_page_are_counted_on():
+    log = lists("AABB", "AABB").assign(search_id="s", page=[1, 1, 2, 2] * 2, position=[1, 2] * 4)
+    assert compare(log.drop(columns="rank"), k=2).groups()["selected"].tolist() == [4, 0]

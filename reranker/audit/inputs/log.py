@@ -235,8 +235,9 @@ class Log(Source):
         counts["short"] += len(page.shown) < min(self.rules.depth or 0, len(page.window.ids))
 
     def _count_policy(self, served: Served) -> None:
-        if served.format < 3 and served.window and served.window.prices:
-            served.policy |= {"scope": "traffic", "due": "all_hits"}  # which it did not record
+        if served.format < 3 and served.policy:  # which recorded neither
+            has_ledger = served.window and served.window.prices
+            served.policy |= {"scope": "traffic" if has_ledger else "query", "due": "all_hits"}
         if served.policy.get("constraint", "none") != "none":
             key = str([served.policy.get(name) for name in POLICY_KEYS])
             self._policies[key] += 1 if served.ranking else 0

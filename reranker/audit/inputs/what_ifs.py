@@ -67,12 +67,14 @@ def standard_of(reranker: "Reranker | None") -> Standard:
         return Standard()
     from reranker.ledger import ExposureLedger
 
+    policy = reranker.policy
+    rule = policy.terms.policy if isinstance(policy, ExposureLedger) else policy
     return Standard(
-        protected=getattr(reranker.policy, "protected_names", ()),
-        over_traffic=isinstance(reranker.policy, ExposureLedger),
+        protected=getattr(rule, "protected_names", ()),
+        over_traffic=rule is not policy,
         by_merit=follows_merit(reranker),
-        intersect=getattr(reranker.policy, "intersect", False),
-        due=getattr(reranker.policy, "due", None),
+        intersect=getattr(rule, "intersect", False),
+        due=getattr(rule, "due", "all_hits"),
     )
 
 

@@ -65,8 +65,8 @@ def _many_groups(rates: GroupRates, spread: Concentration, line: float) -> Itera
         order = np.sort(due)[::-1]
         typical = order[np.searchsorted(order.cumsum(), 2 * QUARTER * due.sum())]
         yield (
-            f"Only {spread.judged:,} of the {spread.groups:,} groups turn up often enough to "
-            f"judge. That takes about {max(MIN_DUE / typical, 2):,.0f} times as many searches."
+            f"Too few groups turn up often enough to judge: {spread.judged:,} of "
+            f"{spread.groups:,}. That takes about {max(MIN_DUE / typical, 2):,.0f} times as many searches."
         )
     elif spread.short > MOST_SHORT * (1 + rates.is_promised) * spread.judged:
         yield (

@@ -218,7 +218,7 @@ def _some_searches(rates: GroupRates, wanted: Any) -> Iterator[Check]:
     fair, excess = cells["fair top_k"], cells["got top_k"] - cells["due top_k"]
     # A group that is ahead everywhere is behind nowhere.
     excess = excess - np.maximum(part_of(by_group(excess), by_group(fair)), 0)[groups] * fair
-    scale, variance = searches * (1 + alike * (searches - 1)), cells["variance"] / searches
+    scale, variance = searches * (1 + alike * (searches - 1)), cells["variance"].clip(0) / searches
     squares, expected = by_group(excess**2 / scale), by_group(variance)
     surprise = chance.excess_surprise(
         squares, expected, by_group(2 * variance**2 + variance) * overlap

@@ -74,13 +74,17 @@ def between_arms(result: Result) -> Iterator[str]:
 def _gap_change(result: Result, before: str, after: str, verb: str) -> str:
     if result.crowded:
         was, now = (result.spread(result.crowded[0], stage).short for stage in (before, after))
-        return f"The number of groups that are short {verb} from {was:,} to {now:,}."
+        dues = {result.rates(stage, result.crowded[0]).due for stage in (before, after)}
+        unlike = ", by another rule for dues. To use one, give --due" if len(dues) > 1 else ""
+        return f"The number of groups that are short {verb} from {was:,} to {now:,}{unlike}."
     ratios = result.by_group[result.by_group["attribute"].isin(result.singles)]
     lowest = ratios.groupby("stage")["within_query_ratio"].min().map(ratio_text)
     return f"The lowest ratio of exposure {verb} from {lowest[before]} to {lowest[after]}."
 
 
 def _places(result: Result, changed: float) -> str:
+    if result.k is None:
+        return "Results would only change places"
     return f"On an average page, {number(changed, 1)} of the results in {result.top} would be new"
 
 

@@ -171,7 +171,7 @@ def _context(result: Result, verdict: Ruling) -> Iterator[str]:
             f"{ratio_text(verdict.line)}. To judge against equality, add --tolerance 0."
         )
     yield from _retrieval(result)
-    for attribute, spread in verdict.spreads.items():
+    for attribute, spread in (item for item in verdict.spreads.items() if item[1].judged):
         names = [quoted(name) for name in result.short(attribute, result.real).index]
         yield (
             f"{spread.judged:,} of the {spread.groups:,} groups of {quoted(attribute)} are due at "

@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ Rerankers = dict[str, "Reranker"]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    many = partial(add, action="append", default=[])
     add(
         "inputs",
         nargs="+",
@@ -40,49 +42,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="REPORT.html", help="write the report")
     add("--json", type=Path, metavar="FILE", help="write every figure as JSON")
     add("--qrels", "--judgments", type=Path, metavar="FILE", help="labels, if the table has none")
-    add(
-        "--model",
-        type=Path,
-        action="append",
-        default=[],
-        help="measure this model's order as a what-if; repeatable",
-    )
+    many("--model", type=Path, help="measure this model's order as a what-if; repeatable")
     add("--outcome", metavar="COLUMN", help="a real decision to compare too, such as `hired`")
     add("-k", "--k", dest="depth", type=int, metavar="N", help="the same as --depth")
     add("--index", metavar="NAME", help="the index to send the queries to, or to pick from a log")
     add("--url", help="the cluster or proxy to send the queries to (default: from the settings)")
     add("--min-count", type=int, default=0, metavar="N", help="do not compare smaller groups")
-    add(
-        "--unknown",
-        action="append",
-        default=[],
-        metavar="LABEL",
-        help="a label that means unknown, such as 'Prefer not to say'; repeatable",
-    )
-    add(
-        "--ignore-unknown",
-        action="store_true",
-        help="allow a pass even if missing labels could hide a gap",
-    )
+    many("--unknown", metavar="LABEL", help="a label that means unknown; repeatable")
+    add("--ignore-unknown", action="store_true", help="judge only the results of known group")
     add("--by", metavar="COLUMN", help="a verdict for each value, such as a job family")
     add("--reference", metavar="GROUP", help="whom the others are compared with")
-    add(
+    many(
         "--probability",
-        action="append",
-        default=[],
         type=options.pair,
         metavar="GROUP=COLUMN",
         help="a group's probability, in place of a column of groups; repeatable",
     )
     add("--since", metavar="DATE", help="the first day to audit; the period before is compared")
     add("--until", metavar="DATE", help="the last day to audit")
-    add(
-        "--action",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="an event to compare an experiment's arms on, such as purchase; repeatable",
-    )
+    many("--action", metavar="NAME", help="an event to compare arms on, as `purchase`; repeatable")
     add("--about", metavar="GROUP", help="a statement for one group, such as a seller")
     gate = parser.add_argument_group(f"the gate, which exits with {GATE_FAILED}").add_argument
     gate(
@@ -139,8 +117,6 @@ def _check(arguments: argparse.Namespace) -> None:
         _refuse(arguments, sources, "gives groups, and so does --probability")
     if arguments.min_coverage is not None and not 0 <= arguments.min_coverage <= 1:
         raise EvenrankError("--min-coverage takes a share from 0 to 1, such as 0.9.")
-    if isinstance(arguments.depth, int) and arguments.depth < 1:
-        raise EvenrankError(f"-k must be a whole number from 1, not {arguments.depth}.")
     if arguments.url:  # this refuses a password in it, which the report would quote
         options.settings(arguments, required=False)
     options.check_apart([arguments.out, arguments.json], [*arguments.inputs, *_others(arguments)])
@@ -205,7 +181,7 @@ def _audit(arguments: argparse.Namespace, rerankers: Rerankers) -> "Audit":
     policy = _policy(arguments)
     same_names = ("min_count", "unknown", "ignore_unknown", "by", "since", "until", "about", "due")
     rules = {name: getattr(arguments, name) for name in same_names} | {
-        "k": policy.seen_ranks if arguments.depth else "auto",
+        "k": {None: "auto", "all": None}.get(arguments.depth, arguments.depth),
         "attention": policy.attention,
         "measure": arguments.fail_on,
         # With a constraint it belongs to the what-if, and must not excuse the real ranking.

@@ -197,3 +197,10 @@ def test_intersections_are_due_what_the_stated_shares_imply(rng):
     assert verdict(table).verdict == "gap"
     found = compare(table, shares={"f": 0.5, "g0": 0.5}).groups()
     assert found["within_query_ratio"].min() > 0.85
+
+
+def test_many_groups_do_not_pass_while_many_results_have_none(rng):
+    table = fair(rng, 2000, np.ones(60))
+    table["group"] = table["group"].mask(table.index % 5 == 0)
+    assert "--ignore-unknown" in compare(table).failures()[0]
+    assert compare(table, ignore_unknown=True).failures() == []

@@ -92,4 +92,5 @@ def test_purchases_and_regrouped_sellers_are_compared_by_arm(audit, tmp_path):
     assert none["groups"]["small"]["exposure_ratio"] < 0.5
     assert lift["groups"]["small"]["exposure_ratio"] > 0.9
     assert "“purchase” events per search differ by +" in done.page
+    assert "“click”" not in done.page
     assert "Did you mean 'purchase'" in audit(*options, "--action", "purchases").err

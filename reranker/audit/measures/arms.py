@@ -52,7 +52,7 @@ class Experiment:
                 "verdict": verdicts[name].verdict,
                 "searches": int(searches[arm]),
                 "visitors": len(source.visits[arm]),
-                "coverage": rates.by_list["with cost_of_fairness"].sum() / searches[arm],
+                "coverage": rates.by_list["with cost_of_fairness"].sum() / max(searches[arm], 1),
                 **{key + end: seen[key + end] for key in figures.RANGED for end in figures.ENDS},
                 "short_share": float(ratio(is_short(rates, line).sum(), is_judged(rates).sum())),
                 **_actions(source, arm, chosen[0]),
@@ -64,9 +64,8 @@ class Experiment:
                 "The log holds several splits, and only the arms of the largest are compared. "
                 "Choose another with --since, --until or --index."
             )
-        return cls(
-            pd.DataFrame.from_dict(rows, "index").rename_axis("arm"), verdicts, groups, warnings
-        )
+        table = pd.DataFrame.from_dict(rows, "index").rename_axis("arm")
+        return cls(table, verdicts, groups, warnings)
 
 
 def action_key(action: str) -> str:
@@ -76,20 +75,15 @@ def action_key(action: str) -> str:
 def _actions(source: Source, arm: Arm, baseline: Arm) -> dict[str, float]:
     """Events for each search. A visitor's searches are alike, so visitors are the units."""
     columns: dict[str, Any] = {}
-    own, base = (
-        np.array(list(source.visits[one].values()), np.float64).T for one in (arm, baseline)
-    )
+    own, base = (np.array([*source.visits[one].values()], float).T for one in (arm, baseline))
     for at, action in enumerate(source.actions, 1):
         mean, error = chance.mean_and_error(own[at], own[0])
         base_mean, base_error = chance.mean_and_error(base[at], base[0])
         factor, key = ratio(mean, base_mean), action_key(action)
         spread = np.hypot(ratio(error, mean), ratio(base_error, base_mean)) * (arm != baseline)
-        low, high = (factor * np.exp(sign * chance.Z_95 * spread) for sign in (-1, 1))
+        changes = factor * np.exp(np.array([0, -1, 1]) * chance.Z_95 * spread) - 1
         columns |= {key: own[at].sum(), **chance.with_interval(f"{key}_per_search", mean, error)}
-        columns |= {
-            f"{key}_change{end}": x - 1
-            for end, x in zip(figures.ENDS, (factor, low, high), strict=True)
-        }
+        columns |= {f"{key}_change{end}": x for end, x in zip(figures.ENDS, changes, strict=True)}
     blank = [f"clicks_{key}{end}" for key in ("per_search", "change") for end in figures.ENDS]
     return dict.fromkeys(blank, np.nan) | {key: float(value) for key, value in columns.items()}
 
@@ -109,15 +103,10 @@ def _lopsided(visitors: Mapping[Arm, int]) -> list[str]:
     counts: Counter[str] = Counter()
     for arm, count in visitors.items():
         counts[arm.name] += count
-    strays = [
-        abs(counts[n] - total * x) > UNLIKELY * (total * x * (1 - x)) ** 0.5 + 1
-        for n, x in split.items()
-    ]
-    if not any(strays):
+    shares, found = np.array([(x, counts[name]) for name, x in split.items()]).reshape(-1, 2).T
+    if (abs(found - total * shares) <= UNLIKELY * np.sqrt(total * shares * (1 - shares)) + 1).all():
         return []
-    sizes = [
-        f"{quoted(n)} has {counts[n]:,} and should have {percent(x)}" for n, x in split.items() if x
-    ]
+    sizes = [f"{quoted(n)} has {counts[n]:,} and should have {percent(split[n])}" for n in split]
     return [
         f"The arms' visitors do not match the split: {listed(sizes)}. Chance does not explain "
         "that, so do not trust the comparison until you know what does."

@@ -7,9 +7,9 @@ import numpy as np
 
 from reranker.audit.arrays import numbered, part_of, sums
 from reranker.audit.inputs.batch import Batch, Targets
-from reranker.audit.inputs.roster import Roster
+from reranker.audit.inputs.roster import GROUP_BITS, Roster
 from reranker.core.dues import Due, parts_due
-from reranker.core.measures import Floats
+from reranker.core.measures import Floats, Ints
 
 
 class Cells:
@@ -27,6 +27,10 @@ class Cells:
         self._cell_of = positions[: len(self._rows)]
         self.lists, self.groups = np.divmod(self._keys, self._width)
         self.counts = sums(self._cell_of, self._weights, len(self._keys))
+
+    def keys_by(self, by_list: Ints) -> Ints:
+        """For each cell, a key of its list's number here and of its group."""
+        return np.asarray(by_list[self.lists] << GROUP_BITS | self.groups)
 
     def total(self, by_row: Floats) -> Floats:
         return sums(self._cell_of, by_row[self._rows] * self._weights, len(self._keys))

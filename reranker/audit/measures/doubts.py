@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from reranker.audit.measures.verdict import Check
 
 QUARTER = 0.25
+WORDS = {"exposure": "exposure", "top_k": "the top places", "outcome": "outcomes"}
+FILL_IN = "Fill them in, or judge only the results of known group with --ignore-unknown."
 MOST_SHORT = 0.05  # of many groups, for a pass; twice that under a ledger, which lags
 
 
@@ -29,9 +31,8 @@ def of(
     """A sentence for each doubt, which says how to settle it."""
     first, source = attributes[0], attributes[0].source
     yield from source.doubts
-    are_stated = all(
-        r.mask(rules.shares).any() for r in attributes if not r.members.is_intersection
-    )
+    singles = attributes[:-1] or attributes
+    are_stated = all(rates.mask(rules.shares).any() for rates in singles)
     if source.cut and not are_stated and rules.measure in (None, "impact_ratio"):
         yield (
             f"{source.cut}, which says too little of who was left out. Add the other candidates, "
@@ -53,20 +54,27 @@ def of(
             "This ratio needs relevance, which too many of the results lack. Add labels, or use "
             "--fail-on exposure_ratio."
         )
-    for rates in attributes:
-        if rates.members.is_crowded and not (rules.protected or rates.members.is_intersection):
+    blanks: list[str] = []
+    for rates in singles:
+        if not rates.members.is_crowded:
+            own = [check for check in checks if check.attribute == rates.members.attribute]
+            blanks += [doubt for name in WORDS for doubt in _blanks(rates, own, name, rules, line)]
+        elif not rules.protected:
             yield from _many_groups(rates, spreads[rates.members.attribute], line)
-    yield from list(_blanks(attributes, checks, rules, line))[:1]
+    yield from blanks[:1]
 
 
 def _many_groups(rates: GroupRates, spread: Concentration, line: float) -> Iterator[str]:
-    due = rates.total(rates.due)[: rates.size]
+    due, results = rates.total(rates.due)[: rates.size], rates.by_document["count"]
+    known = results[~missing.is_unknown(rates)].sum()
+    if known < MOSTLY * results.sum() and not rates.source.rules.ignore_unknown:
+        yield f"Over a tenth of the results have no group. {FILL_IN}"
     if due[is_judged(rates)].sum() < QUARTER * due.sum():
         order = np.sort(due)[::-1]
-        typical = order[np.searchsorted(order.cumsum(), 2 * QUARTER * due.sum())]
+        times = max(MIN_DUE / order[np.searchsorted(order.cumsum(), due.sum() / 2)], 2)
         yield (
             f"Too few groups turn up often enough to judge: {spread.judged:,} of "
-            f"{spread.groups:,}. That takes about {max(MIN_DUE / typical, 2):,.0f} times as many searches."
+            f"{spread.groups:,}. That takes about {times:,.0f} times as many searches."
         )
     elif spread.short > MOST_SHORT * (1 + rates.is_promised) * spread.judged:
         yield (
@@ -77,43 +85,21 @@ def _many_groups(rates: GroupRates, spread: Concentration, line: float) -> Itera
 
 
 def _blanks(
-    attributes: Sequence[GroupRates], checks: "Sequence[Check]", rules: Rules, line: float
+    rates: GroupRates, checks: "Sequence[Check]", measure: str, rules: Rules, line: float
 ) -> Iterator[str]:
     """Missing groups and undecided rows could each bring a ratio that passes under the line."""
-    for rates in attributes:
-        if rates.members.is_crowded or rates.members.is_intersection:
-            continue
-        for measure, words in (
-            ("exposure",) * 2,
-            ("top_k", "the top places"),
-            ("outcome", "outcomes"),
-        ):
-            passing = {
-                rates.names.index(check.group): check.ratio
-                for check in checks
-                if (check.attribute, check.measure) == (rates.members.attribute, measure)
-                and check.is_needed
-                and check.ratio >= line
-            }
-            if not passing:
-                continue
-            groups, ratios = list(passing), np.array(list(passing.values()))
-            now, least, _ = missing.ranges(rates, measure)
-            worst = np.nan_to_num(
-                ratios * part_of(least, now)[groups] + (least == now)[groups], nan=1
-            )
-            if worst.min() < line and not rules.ignore_unknown:
-                yield (
-                    f"The groups that are missing could bring a ratio of {words} down to "
-                    f"{ratio_text(worst.min(), line)}. Fill them in, or judge only the results of "
-                    "known group with --ignore-unknown."
-                )
-            if (
-                measure == "outcome"
-                and (lowest := missing.if_undecided(rates)[groups].min()) < line
-            ):
-                yield (
-                    f"Rows with a blank {quoted(rates.source.outcome)} are undecided, and could "
-                    f"bring its ratio down to {ratio_text(lowest, line)}. Where a blank means no, "
-                    "write no."
-                )
+    passing = [c for c in checks if c.measure == measure and c.is_needed and c.ratio >= line]
+    if not passing:
+        return
+    groups = [rates.names.index(check.group) for check in passing]
+    now, least, _ = missing.ranges(rates, measure)
+    fall = np.where(least < now, part_of(least, now), 1)[groups]
+    worst = (fall * [check.ratio for check in passing]).min()
+    if worst < line and not rules.ignore_unknown:
+        what = f"a ratio of {WORDS[measure]} down to {ratio_text(worst, line)}"
+        yield f"The groups that are missing could bring {what}. {FILL_IN}"
+    if measure == "outcome" and (worst := missing.if_undecided(rates)[groups].min()) < line:
+        yield (
+            f"Rows with a blank {quoted(rates.source.outcome)} are undecided, and could bring its "
+            f"ratio down to {ratio_text(worst, line)}. Where a blank means no, write no."
+        )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from reranker.audit.arrays import part_of, sums
+from reranker.audit.arrays import sums
 from reranker.audit.measures import chance, missing
 from reranker.audit.measures.rates import MOSTLY, POOLED, SMALL, GroupRates
 from reranker.audit.measures.sellers import is_short
@@ -30,7 +30,6 @@ def of_groups(rates: GroupRates, line: float) -> pd.DataFrame:
     unknown, exposure = of_unknown(rates), rates.total("exposure")
     known_count = rates.by_document["count"].sum() - unknown["count"]
     known_exposure = rates.by_document["exposure"].sum() - unknown["exposure"]
-    clicks = rates.total("merit clicks")
     columns: dict[str, Any] = {
         "count": count.round().astype(np.int64),
         "documents": rates.documents.astype(np.int64),
@@ -38,7 +37,7 @@ def of_groups(rates: GroupRates, line: float) -> pd.DataFrame:
         "share": ratio(pool, known_count),
         "selected": selected.round(9),
         "exposure_share": ratio(exposure, known_exposure),
-        "click_share": ratio(clicks, clicks[: rates.size].sum()),
+        "click_share": rates.shares_of("merit clicks"),
         "due": rates.total(rates.due).round(9),
         "received": rates.total("received").round(9),
         "short": np.pad(is_short(rates, line), (0, len(count) - rates.size)),
@@ -46,12 +45,9 @@ def of_groups(rates: GroupRates, line: float) -> pd.DataFrame:
     for name, total in (("selection_rate", "got top_k"), ("exposure", "exposure")):
         mean, error = chance.mean_and_error(rates.by_block(total), rates.by_block("count"))
         columns |= chance.with_interval(name, mean.round(12), error)
-    if rates.has("above median"):
-        columns["scoring_rate"] = ratio(rates.total("above median"), count)
-    for name in RATIOS:
-        columns |= _ratio_columns(
-            name, rates.pooled(name) if name in POOLED else rates.within("exposure")
-        )
+    for name in POOLED:
+        columns |= _ratio_columns(name, rates.pooled(name))
+    columns |= _ratio_columns("within_query_ratio", rates.within("exposure"))
     for name, measure in RANGED.items():
         _, columns[f"{name}_min"], columns[f"{name}_max"] = missing.ranges(rates, measure)
     held, has_shares = _held(rates), rates.share_of_searches("stated") > 0
@@ -60,10 +56,9 @@ def of_groups(rates: GroupRates, line: float) -> pd.DataFrame:
         tells = held[:, depth - 1].any() and (has_shares or reached.sum() < MOSTLY * known_count)
         columns[name] = rates.over_reference(ratio(reached, pool * tells))
     if rates.is_pages_only:
-        undefined = ("selection_rate", *(() if has_shares else ("impact_ratio",)))
-        columns |= {
-            n: count * np.nan for n in columns if n.startswith(undefined) and "_at_" not in n
-        }
+        undefined = ("selection_rate",) if has_shares else ("selection_rate", "impact_ratio")
+        names = [name for name in columns if name.startswith(undefined) and "_at_" not in name]
+        columns |= dict.fromkeys(names, count * np.nan)
     return _by_name(rates, columns)
 
 
@@ -168,29 +163,25 @@ def of_queries(rates: GroupRates) -> pd.DataFrame:
         table[name] = ratio(lists[name], lists[f"with {name}"])
     cells = rates.tally.get("queries", rates.stage, rates.members.attribute)
     queries, groups = split_keys(cells.keys)
-    kept = np.flatnonzero((cells["count"] > 0) & (not rates.members.is_crowded))
-    queries, groups = np.searchsorted(lists.keys, queries[kept]), groups[kept]
-    count, due, received = (cells[name][kept] for name in ("count", "all_hits", "received"))
-    lowest, highest, most = np.full(len(table), np.inf), np.zeros(len(table)), np.zeros(len(table))
-    np.minimum.at(lowest, queries, received / count)
-    np.maximum.at(highest, queries, received / count)
-    np.maximum.at(most, queries, due - received)
-    table["exposure_ratio"] = ratio(lowest, highest * (sums(queries, None, len(table)) > 1))
-    worst, is_worst = np.full(len(table), -1), np.flatnonzero(due - received == most[queries])
-    worst[queries[is_worst]] = is_worst
-    names = pd.array(rates.members.names, dtype="str")
-    table["group"] = names.take(np.append(groups, -1)[worst], allow_fill=True)
-    for name, values in (("share", due), ("exposure_share", received)):
-        table[name] = ratio(np.append(values, np.nan)[worst], sums(queries, received, len(table)))
-    return table.assign(exposure_lost=most)
+    rows = pd.DataFrame({name: cells[name] for name in ("count", "all_hits", "received")})
+    rows = rows.assign(query=queries, group=pd.array(rates.members.names, dtype="str")[groups])
+    rows = rows[(rows["count"] > 0) & (not rates.members.is_crowded)]
+    per_result = (rows["received"] / rows["count"]).groupby(rows["query"])
+    rows["exposure_lost"] = (rows["all_hits"] - rows["received"]).clip(lower=0)
+    worst = (
+        rows.sort_values("exposure_lost").drop_duplicates("query", keep="last").set_index("query")
+    )
+    total = rows.groupby("query")["received"].sum()
+    worst["share"], worst["exposure_share"] = worst["all_hits"] / total, worst["received"] / total
+    worst["exposure_ratio"] = (per_result.min() / per_result.max())[per_result.size() > 1]
+    columns = ["exposure_ratio", "group", "share", "exposure_share", "exposure_lost"]
+    return table.join(worst[columns].reindex(lists.keys).reset_index(drop=True))
 
 
 def funnel(rates: GroupRates) -> pd.DataFrame:
     """Each group's share of the matches, the window and the page, where matches were counted."""
     steps = {"matches": "due window", "window": "got window", "page": "exposure"}
-    shares = {
-        n: part_of(rates.total(x), rates.total(x)[: rates.size].sum()) for n, x in steps.items()
-    }
+    shares = {step: rates.shares_of(column) for step, column in steps.items()}
     per_match = rates.over_reference(ratio(shares["page"], shares["matches"]))
     columns = shares | _ratio_columns("window_ratio", rates.within("window"))
     return _by_name(rates, columns | {"exposure_per_match_ratio": per_match}).set_index("group")

@@ -45,7 +45,7 @@ class GroupRates:
         self._pools = _pools(counts, documents, self.members.is_crowded)
         self.names = [*self.members.names, *self._pools]
         self.counts, self.documents = self.with_pools(counts), self.with_pools(documents).round()
-        self.shares = part_of(self.total("pool"), self.total("pool")[: self.size].sum())
+        self.shares = np.nan_to_num(self.shares_of("pool"))
 
         def by_group(values: Floats) -> Floats:
             return self.with_pools(sums(groups, values, self.size))
@@ -70,6 +70,9 @@ class GroupRates:
 
     def total(self, column: str) -> Floats:
         return np.asarray(self.by_block(column).sum(axis=1))
+
+    def shares_of(self, column: str) -> Floats:
+        return ratio(self.total(column), self.total(column)[: self.size].sum())
 
     def of_documents(self, values: Floats) -> Floats:
         """Each group's total of a value that has an entry for each of `by_document`."""
@@ -110,7 +113,7 @@ class GroupRates:
         is_stray = _is_stray(self.documents, self.documents[: self.size].sum())
         if self.members.is_crowded:
             is_stray &= self.total(self.due) < MIN_DUE
-        is_matched = self.total("due window") > SMALL * self.total("due window")[: self.size].sum()
+        is_matched = self.shares_of("due window") > SMALL
         return self.named | is_matched | ((self.counts > 0) & ~is_stray)
 
     @cached_property

@@ -79,12 +79,8 @@ class BatchTally(Tally):
         self._attention = self._rules.weights(max(int(batch.sizes.max()), last_rank + 1))
         self._stated = dict(self._stated_by_user())
         self._cells = {}
+        given = [self._stated, batch.matches, *(stage.shares for stage in batch.stages.values())]
         for name, members in source.members.items():
-            given = [
-                self._stated,
-                batch.matches,
-                *(stage.shares for stage in batch.stages.values()),
-            ]
             self._cells[name] = Cells(batch, members, [one[name] for one in given if name in one])
 
         self._real_top: Floats | None = None
@@ -137,20 +133,15 @@ class BatchTally(Tally):
         def between(first: int, last: float) -> Floats:
             return self._expected(stage, 1.0 * ((first <= stage.ranks) & (stage.ranks < last)))
 
-        measures = {
-            "exposure": Measure(
-                exposure if stage.worth is None else exposure * stage.worth, stage.claims
-            ),
-            "top_k": Measure(between(0, k or np.inf)),
-        }
+        earned = exposure if stage.worth is None else exposure * stage.worth
+        top = between(0, k or np.inf)
+        measures = {"exposure": Measure(earned, stage.claims), "top_k": Measure(top)}
         if not all(members.is_crowded for members in self._source.members.values()):
             for key, depth in (("rank_1", 1), ("top_3", 3)):
                 if depth < (k or np.inf):
                     measures[key] = Measure(between(0, depth))
             if k:  # of those who are not on page 1, so that being there is never a loss
-                measures["page_2"] = Measure(
-                    between(k, 2 * k), self._unpinned - measures["top_k"].got
-                )
+                measures["page_2"] = Measure(between(k, 2 * k), self._unpinned - top)
         if is_real and batch.decisions is not None:
             is_decided = 1.0 * ~np.isnan(batch.decisions)
             measures["outcome"] = Measure(np.nan_to_num(batch.decisions), is_decided)
@@ -223,9 +214,12 @@ class BatchTally(Tally):
 
         # A policy's promise is about these very queries, so only its draws are a matter of chance.
         lots = np.where(stage.is_promised, batch.draw_lots, batch.query_lots)
-        blocks = lots % (1 if members.is_crowded else BLOCKS)
-        self._add_cells("groups", name, members, blocks, columns, at_once=members.is_crowded)
         self._add_details(name, members, columns, noises["top_k"])
+        keys = cells.keys_by(lots % BLOCKS)
+        if members.is_crowded:  # they have no blocks, and are summed at once to spare memory
+            keys = np.arange(len(members.names))
+            columns = {key: sums(cells.groups, x, len(keys)) for key, x in columns.items()}
+        self.get("groups", name, attribute).add(keys, columns)
 
     def _raked(self, stage: Stage) -> Floats | None:
         """Each row's claim, such that intersections agree with the attributes' stated shares."""
@@ -240,47 +234,25 @@ class BatchTally(Tally):
         """What groups were due and received in each query, and over time."""
         batch, cells = self._batch, self._cells[members.attribute]
         books = {key: columns[key] for key in ("count", "best_hit", "all_hits", "received")}
-        about = members.find(self._rules.about)
-        if not members.is_crowded:
-            by_query = books | {
-                key: columns[key] for key in ("got top_k", "due top_k", "fair top_k")
-            }
-            by_query["variance"] = columns["fair top_k"] * noise[cells.lists]
-            by_query["searches"] = batch.counted[cells.lists]
-            self._add_cells("queries", name, members, batch.queries, by_query)
-        elif about is not None:
-            its = np.flatnonzero(cells.groups == about)
-            keys = batch.queries[cells.lists[its]] << GROUP_BITS | about
-            by_query = {key: values[its] for key, values in books.items()}
-            by_query["searches"] = batch.counted[cells.lists[its]]
-            self.get("queries", name, members.attribute).add(keys, by_query)
+        by_query = books | {key: columns[key] for key in ("got top_k", "due top_k", "fair top_k")}
+        by_query["variance"] = columns["fair top_k"] * noise[cells.lists]
+        by_query["searches"] = batch.counted[cells.lists]
+        # Of many groups, only the one whose statement is wanted is followed query by query.
+        is_followed = members.mask([self._rules.about]) | (not members.is_crowded)
+        kept = np.flatnonzero(is_followed[cells.groups])
+        by_query = {key: values[kept] for key, values in by_query.items()}
+        keys = cells.keys_by(batch.queries)[kept]
+        self.get("queries", name, members.attribute).add(keys, by_query)
         if batch.seconds is not None and name == self._source.real:
             has_policy = np.broadcast_to(batch.has_policy, len(batch.sizes))[cells.lists]
             books["promised"] = books["all_hits"] * has_policy
             books["delivered"] = books["received"] * has_policy
             step = DAY if members.is_crowded else HOUR
             hours = (np.maximum(batch.seconds, 0) // step * step // HOUR).astype(np.int64)
-            self._add_cells("hours", name, members, hours, books)
+            self.get("hours", name, members.attribute).add(cells.keys_by(hours), books)
             if members is next(iter(self._source.members.values())):
                 keys = (np.maximum(batch.seconds, 0) // HOUR).astype(np.int64)
                 self.get("hours", name).add(keys, {"searches": batch.counted})
-
-    def _add_cells(
-        self,
-        kind: str,
-        stage: str,
-        members: Roster,
-        by_list: Ints,
-        columns: dict[str, Floats],
-        at_once: bool = False,
-    ) -> None:
-        """`at_once` is for keys that are groups alone: it spares keeping a row for each cell."""
-        cells = self._cells[members.attribute]
-        keys = by_list[cells.lists] << GROUP_BITS | cells.groups
-        if at_once:
-            columns = {key: sums(keys, x, len(members.names)) for key, x in columns.items()}
-            keys = np.arange(len(members.names))
-        self.get(kind, stage, members.attribute).add(keys, columns)
 
     def _add_ranks(self, name: str, stage: Stage, members: Roster) -> None:
         rows, ranks, chances = stage.places(stage.ranks < RANKS_KEPT)
@@ -305,8 +277,6 @@ class BatchTally(Tally):
                 sizes = members.total(every, np.ones(len(every))) * (values == 0)
                 values += part_of(max(1 - values.sum(), 0) * sizes, sizes.sum())
                 groups = np.flatnonzero(values)
+                entries = lists.repeat(len(groups)), np.tile(groups, len(lists))
                 shares = np.tile(values[groups] / values.sum(), len(lists))
-                yield (
-                    attribute,
-                    Targets(lists.repeat(len(groups)), np.tile(groups, len(lists)), shares, True),
-                )
+                yield attribute, Targets(*entries, shares, True)

@@ -67,7 +67,8 @@ def between_arms(result: Result) -> Iterator[str]:
         )
         for action in result.measured.source.actions:
             estimate = _estimate(row, f"{action_key(action)}_change")
-            yield f"In {quoted(arm)}, {quoted(action)} events per search differ by {estimate}."
+            if row[action_key(action)] or base[action_key(action)]:
+                yield f"In {quoted(arm)}, {quoted(action)} events per search differ by {estimate}."
     yield from result.experiment.warnings
 
 

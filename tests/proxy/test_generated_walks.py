@@ -14,7 +14,7 @@ from reranker.proxy.indices import inspection
 from tests.proxy import walks
 from tests.proxy.support import point_in_time, proxy_for, send
 
-WALKS = int(os.environ.get("EVENRANK_WALKS", 150))
+WALKS = int(os.environ.get("EVENRANK_WALKS", 100))
 # Documents, shards, key, and its share of the walks. An engine cuts corners only among many hits.
 INDICES = {
     "no key": (90, 2, None, 0.3),

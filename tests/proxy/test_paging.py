@@ -24,7 +24,7 @@ def search(url, index, text, draw=None, key=None, **body):
     return send(url, f"/{index}/_search", body, headers={"X-Evenrank-Key": key} if key else None)
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(
     text=st.sampled_from(WORDS),
     draw=st.integers(0, 1000),

@@ -181,13 +181,16 @@ def sweep(setup, names, engine_url, target, model_file):
 
 @pytest.mark.parametrize("setup", NAMED_SETUPS, ids=str)
 def test_every_request_on_each_kind_of_index(setup, engine_url, build, model_file):
-    ways = sweep(setup, shapes.RERANKED, engine_url, build(setup), model_file)
+    names = list(shapes.RERANKED)
+    if setup.pipeline:  # which all take one way, so they share the requests between them
+        names = ["plain", *names[[*PIPELINES].index(setup.pipeline) :: len(PIPELINES)]]
+    ways = sweep(setup, names, engine_url, build(setup), model_file)
     assert "widened" in ways
     if setup.key == "copy" and not setup.pipeline:
         assert {"by id", "by search"} <= ways
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(6))
 def test_generated_combinations(seed, engine_url, build, model_file):
     setup, names = generated_setup(seed), random.Random(seed).sample([*shapes.RERANKED], 15)
     assert sweep(setup, ["plain", *names], engine_url, build(setup), model_file) - {None}

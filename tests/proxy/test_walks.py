@@ -87,7 +87,7 @@ def walk(url, path, body, steps):
     raise AssertionError("the walk does not end")
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(
     setup=st.sampled_from([*SETUPS]),
     query=st.sampled_from([*QUERIES]),

@@ -54,7 +54,7 @@ class Service:
         return self.catalog.settings
 
     @property
-    def most_search_bytes(self) -> int:
+    def max_search_bytes(self) -> int:
         return self.settings.server.max_search_mb << 20
 
     def indices_behind(self, name: str) -> set[str]:

@@ -145,6 +145,15 @@ def test_a_cluster_that_forbids_patterns_still_gets_its_top_ups(shim, load, serv
         assert "z" in send(url, f"/{index}/_search", {"query": BY_SOLD}).ids
 
 
+def test_an_intersection_of_a_protected_group_is_topped_up(load, serve):
+    late = [{"_id": f"z{n}", "g": "women", "age": "old", "sold": 1} for n in range(150)]
+    index = load([*listings(150, g="men", age="old", sold=5), *late], MAPPING)
+    policy = {"intersect": True, "protected": ["women"], "shares": "matches"}
+    with serve(index, group=["g", "age"], **policy) as url:
+        hits = send(url, f"/{index}/_search", {"query": BY_SOLD}).hits
+    assert [hit["_source"]["g"] for hit in hits].count("women") == 5
+
+
 def test_documents_that_join_a_tie_in_the_middle_of_a_walk(client, load, serve):
     index, added = load(listings(400), MAPPING, shards=2), iter(range(1000))
 

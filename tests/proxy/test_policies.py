@@ -145,6 +145,7 @@ deadline = 20
 path = "served"
 [indices.{index}]
 group = "gender"
+constraint = "demographic_parity"
 shadow = true
 [indices.{index}.policies.lift]
 shadow = false

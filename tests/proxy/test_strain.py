@@ -356,7 +356,8 @@ def test_one_index_with_many_groups_takes_no_others_metrics(engine_url, jobs, on
     with proxy_and_admin(engine_url, indices) as (url, admin):
         for start in range(0, 300, 20):
             rerank(jobs, range(start, start + 20))
-        rerank(one_shard_jobs, ["f", "m"])
+        rerank(one_shard_jobs, ["f", "aB3", "Ab3"])
         eventually(lambda: total(admin, "searches_total") == 16)
         assert total(admin, "window_documents_total", group="(other)") == 100
-        assert total(admin, "window_documents_total", index=one_shard_jobs, group="f") == 1
+        for group in ("f", "aB3", "Ab3"):
+            assert total(admin, "window_documents_total", index=one_shard_jobs, group=group) == 1

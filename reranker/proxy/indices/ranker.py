@@ -45,7 +45,6 @@ class Gathered:
     preference: Sequence[int] | None = None  # among equals, from the sort's tie-breakers; 0 is best
     worth_by_rank: Floats | None = None  # for a list whose order no score explains
     retrieved: int | None = None  # if it was topped up, how many came before that
-    is_from_caller: bool = False  # the rerank endpoint's
     is_large: bool = False  # too large even to size up on the event loop
     is_narrowed: bool = False  # the search's own options gave fewer hits than the window
 

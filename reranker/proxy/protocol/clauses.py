@@ -1,7 +1,7 @@
 """What a query's clauses say: the visitor's words, and whether we know every clause."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -107,6 +107,15 @@ def clauses_in(node: object) -> Iterator[tuple[str, Any]]:
         return  # a list of terms can be very long
     for child in node:
         yield from clauses_in(child)
+
+
+def rewritten(node: Any, change: Callable[[str, dict[str, Any]], Any], key: str = "") -> Any:
+    """A copy, with `change(key, object)` in place of each object at any depth."""
+    if isinstance(node, list) and node and isinstance(node[0], dict):
+        return [rewritten(child, change) for child in node]
+    if not isinstance(node, dict):
+        return node
+    return change(key, {name: rewritten(child, change, name) for name, child in node.items()})
 
 
 def semantic_fields_in(query: object, mapped: Mapping[str, bool]) -> dict[str, bool]:

@@ -67,7 +67,7 @@ async def read_batch(
 
     Parsed bodies are large, so most items are left for `prepare` to parse when their turn comes.
     """
-    limit = service.most_search_bytes
+    limit = service.max_search_bytes
     text = await text_start(request, sent, limit)
     params, text, headers = unpack(request, text)
     batch = visit_of(request, route.target, params, {}, headers)

@@ -33,7 +33,7 @@ async def rerank(service: Service, request: web.BaseRequest) -> web.Response:
     if index.settings.groups_from and not is_operator(request):
         message = f"With `groups_from`, only an operator may rerank. {HOW_TO_BE_AN_OPERATOR}"
         raise Refused(403, "forbidden", message)
-    limit = service.most_search_bytes
+    limit = service.max_search_bytes
     sent = await read_body(request, limit)
     try:
         text = await text_start(request, sent, limit)

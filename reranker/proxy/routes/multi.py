@@ -60,11 +60,11 @@ async def multi_search(
     service: Service, request: web.BaseRequest, route: wire.Route
 ) -> web.StreamResponse:
     started = time.perf_counter()
-    sent = await read_start(request, service.most_search_bytes)
+    sent = await read_start(request, service.max_search_bytes)
     try:
         batch, items = await read_batch(service, request, route, sent)
     except Skipped as skipped:
-        plain = await without_our_keys(request, sent, service.most_search_bytes)
+        plain = await without_our_keys(request, sent, service.max_search_bytes)
         upstream, status = service.upstream, skipped.header
         return await relay(upstream, request, body=plain or sent, status=status, as_sent=not plain)
     answer = _MultiAnswer(service, request, batch, deque(items), started)

@@ -50,7 +50,7 @@ _TEMPLATE_PARAMS = frozenset(
 async def search(
     service: Service, request: web.BaseRequest, route: wire.Route
 ) -> web.StreamResponse:
-    catalog, limit = service.catalog, service.most_search_bytes
+    catalog, limit = service.catalog, service.max_search_bytes
     try:
         await catalog.reached_by(route.target)
         sent = await read_body(request, limit)

@@ -112,7 +112,7 @@ async def _gather(call: Call, run: Run) -> Gathered:
         candidates = _candidates(call, run)
     if not (ranker.model or RELEVANCE in ranker.features):
         _check_best_first(candidates)
-    return Gathered(candidates, shares, is_from_caller=True, is_large=is_large)
+    return Gathered(candidates, shares, is_large=is_large)
 
 
 def _matches(call: Call, run: Run) -> Matches | None:

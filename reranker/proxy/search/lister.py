@@ -7,6 +7,7 @@ aggregate. So every request for positions in the list does as the caller's own s
 from typing import Any
 
 from reranker.proxy.indices.inspection import SEQ_NO, Key, shard_tag, tagged
+from reranker.proxy.protocol.clauses import rewritten
 from reranker.proxy.protocol.search import DISPLAY, SUMMARIES
 from reranker.proxy.protocol.wire import without
 from reranker.proxy.search import matches
@@ -35,7 +36,7 @@ class Lister:
         self._params = without(search.params, DISPLAY)
         self.body = without(search.body, DISPLAY)
         if b"inner_hits" in search.reveals:
-            self.body = _without_inner_hits(self.body)
+            self.body = rewritten(self.body, _without_inner_hits)
         if search.collapse_field:
             self.body["collapse"] = {"field": search.collapse_field}
 
@@ -123,13 +124,5 @@ def _name_by_key(answer: Answer[Listed], key: Key) -> None:
         raise StaleWindow from None
 
 
-def _without_inner_hits(node: Any, parent: str = "") -> Any:
-    if isinstance(node, list) and node and isinstance(node[0], dict):
-        return [_without_inner_hits(child) for child in node]
-    if not isinstance(node, dict):
-        return node
-    return {
-        name: _without_inner_hits(child, name)
-        for name, child in node.items()
-        if not (name == "inner_hits" and parent in _JOINS)
-    }
+def _without_inner_hits(kind: str, clause: dict[str, Any]) -> dict[str, Any]:
+    return without(clause, ("inner_hits",)) if kind in _JOINS else clause

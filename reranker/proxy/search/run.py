@@ -80,7 +80,7 @@ class Run:
             utilities = ranker.score(gathered)
         else:
             utilities = await off_the_loop(ranker.score, gathered)
-        source = "rerank" if gathered.is_from_caller else "search"
+        source = "rerank" if self.visit.brings_candidates else "search"
         showing = Showing(source, name_in_books, self.identity.is_one_visitors)
         compute = _on_the_loop if ranker.is_quick(gathered) else off_the_loop
         ranked = await self.service.ledgers.rank(

@@ -4,10 +4,11 @@ Vector searches take some of their options from `size`. Each is written out wher
 and otherwise the search is not widened past the size at which it would change.
 """
 
+from functools import partial
 from typing import Any
 
 from reranker.proxy.indices.inspection import Layout
-from reranker.proxy.protocol.clauses import clauses_in, semantic_fields_in
+from reranker.proxy.protocol.clauses import clauses_in, rewritten, semantic_fields_in
 from reranker.proxy.protocol.search import Search, listed
 from reranker.proxy.protocol.wire import whole_number
 
@@ -21,7 +22,7 @@ def with_sizes_stated(search: Search, layout: Layout) -> dict[str, Any]:
     """The search's body, with the options that default to `size` written out."""
     body, size = dict(search.body), search.size
     for key in body.keys() & _SIZED_BY_THE_SEARCH:
-        body[key] = _with_knn_defaults(body[key], _knn_defaults(size, layout))
+        body[key] = rewritten(body[key], partial(_with_defaults, _knn_defaults(size, layout)))
     if "knn" in body:
         sections = [{"k": size} | s if isinstance(s, dict) else s for s in listed(body["knn"])]
         body["knn"] = sections if isinstance(body["knn"], list) else sections[0]
@@ -62,13 +63,9 @@ def _lacks_k(entry: tuple[str, Any]) -> bool:
     return is_knn and isinstance(clause.get("field"), str) and "k" not in clause
 
 
-def _with_knn_defaults(node: Any, defaults: dict[str, int], key: str = "") -> Any:
-    if isinstance(node, list) and node and isinstance(node[0], dict):
-        return [_with_knn_defaults(child, defaults) for child in node]
-    if not isinstance(node, dict):
-        return node
+def _with_defaults(defaults: dict[str, int], key: str, node: dict[str, Any]) -> dict[str, Any]:
     if not _lacks_k((key, node)):
-        return {name: _with_knn_defaults(child, defaults, name) for name, child in node.items()}
+        return node
     stated = defaults | node
     if "k" in stated:
         stated["k"] = min(stated["k"], whole_number(node.get("num_candidates")) or stated["k"])

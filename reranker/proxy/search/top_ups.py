@@ -79,8 +79,9 @@ def _short_groups(
             needed = math.ceil(weight / total * seen_ranks(source) - 1e-9)
             if settings.shares == "matches":
                 needed = min(needed, int(weight))
-            key = group_key(group)
-            if present[key] < needed and (key in protected or not protected):
+            key = group_key(group) or ""
+            is_protected = not protected or not protected.isdisjoint([key, *key.split(JOINER)])
+            if present[key] < needed and is_protected:
                 short.append((weight / total, named, str(group)))
     short.sort(key=lambda entry: -entry[0])
     return [(named, group) for _, named, group in short[:MAX_TOP_UPS]]

@@ -13,6 +13,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
+from indexer.basics.groups import group_key
 from reranker.core.candidates import GroupValue
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.telemetry.counters import Counters, SeriesName
@@ -50,7 +51,7 @@ class _Labels(dict[str | None, str]):
         self.taken: set[str] = set()
 
     def __missing__(self, group: str | None) -> str:
-        label = (group or "(unknown)")[:LONGEST_LABEL].casefold()
+        label = group_key(group and group[:LONGEST_LABEL]) or "(unknown)"
         if len(self.taken) < MAX_GROUP_LABELS:
             self.taken.add(label)
         elif label not in self.taken:

@@ -189,7 +189,7 @@ def seed_point(seed: int) -> float:
     return ((bits ^ (bits >> 31)) >> 11) / 2**53
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _ranking_at(table: Indices, weights: Floats, point: float) -> tuple[Indices, float]:
     """The draw at `point` from a `RankingDistribution`'s arrays, and its probability."""
     chosen = 0
@@ -202,7 +202,7 @@ def _ranking_at(table: Indices, weights: Floats, point: float) -> tuple[Indices,
     return ranking, weights[chosen] * share
 
 
-@kernel(error_model="numpy")
+@kernel()
 def take_turns(ranking: Indices, ties: Indices, turn: float) -> tuple[Indices, float]:
     """Shift each tie by `turn` of a full circle. Also, the share of turns with this result."""
     n = len(ranking)
@@ -232,7 +232,7 @@ def take_turns(ranking: Indices, ties: Indices, turn: float) -> tuple[Indices, f
     return rotated, latest - earliest
 
 
-@kernel(error_model="numpy")
+@kernel()
 def exposure_of(table: Indices, weights: Floats, attention: Floats) -> Floats:
     """Each document's expected attention, from a `RankingDistribution`'s arrays."""
     n = len(attention)

@@ -28,7 +28,7 @@ STRONG_CLAIM = 0.1
 STEP = 0.025
 
 
-@kernel(error_model="numpy")
+@kernel()
 def find_accounts(
     numbers: Indices, layer_attribute: Indices, claims: Floats, kind: int
 ) -> tuple[Indices, Indices, Indices, bool]:
@@ -98,7 +98,7 @@ def _enrol_partly_unknown(members: Indices, layer_attribute: Indices, first_acco
                 known_in[attribute] = document + 1
 
 
-@kernel(error_model="numpy")
+@kernel()
 def price_documents(
     utilities: Floats,
     pinned: Flags,
@@ -160,7 +160,7 @@ def price_documents(
     return prices, best
 
 
-@kernel(error_model="numpy")
+@kernel()
 def page_entries(
     utilities: Floats,
     pinned: Flags,
@@ -211,7 +211,7 @@ def _step(taught: float, first_place: float) -> float:
     return STEP / math.sqrt(1 + taught / first_place)
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _worth(utilities: Floats, pinned: Flags, kind: int) -> Floats:
     """What a unit of attention brings each document: under impact, its chance of a click."""
     worth, most = np.zeros(len(utilities)), 1.0

@@ -25,7 +25,7 @@ TWO_SIDED_CATCH_UP, LEAST_AIM, HEAD_START = 5.0, 0.5, 30.0
 BEHIND_PLACES, BEHIND_PART = 10.0, 0.1
 
 
-@kernel(error_model="numpy")
+@kernel()
 def learn(entries: Floats, balances: Floats, targets: Floats, steps: Floats, unit: float) -> None:
     """Fill in each change of price. A group that the page could not have paid has no TAUGHT.
 
@@ -43,7 +43,7 @@ def learn(entries: Floats, balances: Floats, targets: Floats, steps: Floats, uni
             entry[PRICE] = steps[account] * (aim * target * entry[DUE] - entry[RECEIVED]) / unit
 
 
-@kernel(error_model="numpy")
+@kernel()
 def furthest_behind(balances: Floats, targets: Floats, unit: float) -> float:
     """The largest part of its due that an account lacks, among those that are behind; or 0."""
     furthest = 0.0

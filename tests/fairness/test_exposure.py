@@ -69,6 +69,13 @@ def test_a_group_without_utility_is_not_constrained(constraint):
     assert policy.solve([0.9, 0.8, 0, 0], list("aabb")).status == "single_group"
 
 
+def test_a_draw_under_individual_fairness_does_not_write_out_the_other_rankings():
+    plan = FairExposure("individual", depth=None).solve(np.linspace(1, 0.5, 40))
+    order, probability = plan.draw(7)
+    assert "_table" not in vars(plan)
+    assert probability == pytest.approx(plan.weights[(plan.rankings == order).all(axis=1)].sum())
+
+
 def test_documents_without_utility_come_last_under_individual_fairness():
     plan = FairExposure("individual").solve([0, 0.5, 0.6, 0])
     assert set(plan.rankings[:, :2].ravel()) == {1, 2}

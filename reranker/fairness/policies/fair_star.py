@@ -133,7 +133,7 @@ def minimum_counts(k: int, p: float, alpha: float = 0.1, adjust: bool = True) ->
     return table
 
 
-@kernel(error_model="numpy")
+@kernel()
 def failure_rate(table: Indices, p: float) -> float:
     """The chance that a ranking, protected at each rank with chance p, falls below the table."""
     passing = np.zeros(len(table) + 2)  # by the count of protected documents so far
@@ -150,7 +150,7 @@ def failure_rate(table: Indices, p: float) -> float:
     return failed
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _quantiles(k: int, p: float, alpha: float) -> Indices:
     """Walk along the boundary, updating P(X = count) and P(X <= count) as either index grows."""
     table = np.zeros(k, np.int64)
@@ -169,7 +169,7 @@ def _quantiles(k: int, p: float, alpha: float) -> Indices:
     return table
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _merge(
     order: Indices, tier_end: Indices, protected: NDArray[np.bool_], table: Indices
 ) -> tuple[Indices, bool, float]:

@@ -85,7 +85,7 @@ def _one_group_each(layers: Indices, code_of: Indices, chosen: Indices) -> Indic
     return groups
 
 
-@kernel(error_model="numpy")
+@kernel()
 def arrange(
     table: Indices,
     utilities: Floats,

@@ -87,7 +87,7 @@ def _bands(worth: Floats, tier_end: Indices, width: float) -> Indices:
     return band_end
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _targets(
     falling: Floats, seen: Floats, tier_end: Indices, ratio: float
 ) -> tuple[Floats, float, float]:

@@ -42,7 +42,7 @@ def empty_scratch(n: int, depth: int, groups: int) -> Scratch:
     return Scratch(np.zeros(n), head, np.zeros(n), indices, np.zeros(groups))
 
 
-@kernel(error_model="numpy")
+@kernel()
 def worth_and_budget(falling: Floats, attention: Floats, max_cost: float) -> tuple[Floats, float]:
     """Utilities in [0, 1] in their true proportions, and `max_cost` of the sorted page's.
 

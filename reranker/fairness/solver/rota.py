@@ -157,7 +157,7 @@ def _find_seat(
             return
 
 
-@kernel(error_model="numpy")
+@kernel()
 def _continued(turns: Indices, weights: Indices, ranks: int) -> Indices:
     """Each further rank goes to the group, among those under their share, that is due soonest."""
     result, counts, tickets = np.zeros(ranks, np.int64), np.zeros(len(weights)), weights.sum()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reranker.core.distribution import Floats, Indices, RankingDistribution
+from reranker.core.distribution import Drawn, Floats, Indices, RankingDistribution
 from reranker.core.kernels import kernel, step
 
 
@@ -32,7 +32,7 @@ class Schedule(RankingDistribution):
 
     @cached_property
     def _table(self) -> Indices:  # type: ignore[override]
-        return np.array([self._at(start)[0] for start in self._cuts[:-1]])
+        return np.array([self.at(start).order for start in self._cuts[:-1]])
 
     @cached_property
     def _weights(self) -> Floats:  # type: ignore[override]
@@ -53,8 +53,9 @@ class Schedule(RankingDistribution):
         changes = np.bincount(starts, costs, count) - np.bincount(ends, costs, count)
         return float(changes.cumsum()[:-1].max())
 
-    def _at(self, point: float) -> tuple[Indices, float]:
-        return _ranking_at(self._order, self._pieces, self._spans, point)
+    def at(self, point: float) -> Drawn:
+        order, probability = _ranking_at(self._order, self._pieces, self._spans, point)
+        return Drawn(order, probability, self.status, self.reason, self.shortfall)
 
     @cached_property
     def _cuts(self) -> Floats:
@@ -71,7 +72,7 @@ class Pieces(NamedTuple):
     following: Indices  # the lane's next piece, or -1
 
 
-@kernel(error_model="numpy")
+@kernel()
 def build_schedule(exposure: Floats, seen: Floats, tier_end: Indices) -> tuple[Indices, Floats]:
     """Return each seen piece's (place, rank) and (start, end). `exposure` falls in each tier."""
     n = len(exposure)

@@ -66,7 +66,7 @@ def _merge_runs(scores: Floats, order: Indices, width: int, merged: Indices) -> 
             merged[out + place] = order[rest + place]
 
 
-@kernel(error_model="numpy")
+@kernel()
 def sort_in_tiers(utilities: Floats, tiers: Indices) -> tuple[Indices, Indices]:
     """The order by rising tier and falling utility, and for each place, where its tier ends.
 

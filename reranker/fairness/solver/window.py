@@ -23,7 +23,7 @@ from reranker.fairness.solver.ties import (
 FAIR, ALREADY_FAIR, CLOSEST, SINGLE_GROUP, BAD_UTILITY, TOO_MANY_GROUPS = range(6)  # outcomes
 
 
-@kernel(error_model="numpy")
+@kernel()
 def solve_window(
     utilities: Floats,
     seen: Floats,

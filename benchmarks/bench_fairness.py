@@ -11,7 +11,8 @@ from scipy.optimize import linprog
 
 from benchmarks.harness import EVENRANK, Row, command, seconds
 from reranker.core.policy import position_weights
-from reranker.fairness import FairExposure, FairStar, Policy
+from reranker.fairness import FairExposure, FairStar
+from reranker.pipeline import Policy
 
 Window = tuple[np.ndarray, np.ndarray]
 HIGHS = "HiGHS, compact LP"

@@ -17,7 +17,7 @@ from reranker.core.groups import check_protected
 from reranker.core.measures import rank_order, top_rows
 from reranker.core.order import check_table_order
 from reranker.core.policy import PolicyDescription, position_weights
-from reranker.fairness import FairExposure, Policy, make_policy
+from reranker.fairness import FairExposure, make_policy
 from reranker.fairness.policies.base import QueryPolicy
 from reranker.features import ENGINE_SCORE
 from reranker.ledger import ExposureLedger
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
     from reranker.tables import AnyFrame
 
+Policy = QueryPolicy | ExposureLedger
 RandomState = int | np.random.Generator | None
 
 _SORT = QueryPolicy()
@@ -37,8 +38,6 @@ _SORT = QueryPolicy()
 def build_policy(description: PolicyDescription) -> Policy | None:
     """The policy that settings or a command describe: None, one for each search, or a ledger."""
     options = description.options
-    if description.constraint == "none" and description.max_per_page:
-        return QueryPolicy(description.attention, options["depth"], None, description.max_per_page)
     if description.scope == "query" or description.constraint == "none":
         return make_policy(**options)
     del options["scope"], options["alpha"]
@@ -61,7 +60,7 @@ class Windows:
         return len(self.offsets) - 1
 
     def __iter__(self) -> Iterator[tuple[Floats, dict[str, Sequence[Any]]]]:
-        """The arguments of `Policy.solve` for each search."""
+        """The arguments of a policy's `solve` for each search."""
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, search: int) -> tuple[Floats, dict[str, Sequence[Any]]]:
@@ -166,7 +165,7 @@ class Reranker:
     def plans(self, frame: "AnyFrame") -> Iterator[tuple[Indices, RankingDistribution]]:
         """For each search, (rows, plan): the plan's document i is `frame.iloc[rows[i]]`."""
         windows = self.windows(frame)
-        planned = self._plans(windows, windows.seeds(0))
+        planned = self.planned(windows, windows.seeds(0))
         if _is_proportional(self.policy):
             planned = iter(sorted(planned, key=lambda one: one[0].start))
         for span, plan, _ in planned:
@@ -240,7 +239,7 @@ class Reranker:
             attention = position_weights(None, ranks.max(initial=0) + 1)
             return Draws(ranks, attention, Counter(already_fair=len(windows)))
         draws = Draws(np.zeros(len(windows.rows), np.int64), np.zeros(0), Counter())
-        for span, plan, drawn in self._plans(windows, seeds):
+        for span, plan, drawn in self.planned(windows, seeds):
             draws.orders[span] = drawn.order
             draws.attention = max(draws.attention, plan.attention, key=len)
             draws.statuses[drawn.status] += 1
@@ -249,7 +248,7 @@ class Reranker:
             draws.left_to_traffic += bool(plan.left_to_traffic)
         return draws
 
-    def _plans(
+    def planned(
         self, windows: Windows, seeds: NDArray[np.uint64]
     ) -> Iterator[tuple[slice, RankingDistribution, Drawn]]:
         """Where each search lies in `windows.rows`, its plan, and the draw of its seed."""
@@ -283,7 +282,7 @@ class Reranker:
                 "The table has no column 'group', which the constraint needs. "
                 f"Columns: {', '.join(table.columns)}."
             )
-        protected = getattr(self.policy, "protected_names", ())
+        protected = self.policy.protected_names
         # Once found, the names are spelt right. A later table, perhaps one search, may lack them.
         if protected and protected != self._protected_found:
             check_protected(protected, distinct_groups(table), "row of the table")

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from reranker.audit import Audit
-    from reranker.core.policy import PolicyDescription
     from reranker.models import Model
     from reranker.pipeline import Reranker
 
@@ -82,8 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="fail if a smaller share of a log's searches got a fair page",
     )
     options.add_table_options(parser)
-    options.add_policy_options(parser, constraint=None)
-    parser.set_defaults(tolerance=None, alpha=None)  # so that giving them can be told from not
+    options.add_policy_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int | None:
@@ -126,11 +124,6 @@ def _refuse(arguments: argparse.Namespace, names: Iterable[str], why: str) -> No
     for name in names:
         if getattr(arguments, name) not in (None, []) and getattr(arguments, name) is not False:
             raise EvenrankError(f"--{name.replace('_', '-')} {why}. Leave it out.")
-
-
-def _policy(arguments: argparse.Namespace) -> "PolicyDescription":
-    defaults = {"tolerance": arguments.tolerance or 0.0, "alpha": arguments.alpha or 0.1}
-    return options.policy(argparse.Namespace(**vars(arguments) | defaults))
 
 
 def _others(arguments: argparse.Namespace) -> list[Path]:
@@ -178,7 +171,7 @@ def _gate_coverage(audit: "Audit", least: float | None) -> bool:
 def _audit(arguments: argparse.Namespace, rerankers: Rerankers) -> "Audit":
     from reranker.audit.inputs import files
 
-    policy = _policy(arguments)
+    policy = options.policy(arguments)
     same_names = ("min_count", "unknown", "ignore_unknown", "by", "since", "until", "about", "due")
     rules = {name: getattr(arguments, name) for name in same_names} | {
         "k": {None: "auto", "all": None}.get(arguments.depth, arguments.depth),
@@ -313,7 +306,7 @@ def _rerankers(arguments: argparse.Namespace) -> Rerankers:
 
     def constrained(model: "Model | None") -> "Reranker":
         # Each stage needs a policy of its own, since a ledger remembers what it has ranked.
-        return Reranker(model, build_policy(_policy(arguments)))
+        return Reranker(model, build_policy(options.policy(arguments)))
 
     paths = list(dict.fromkeys(arguments.model))
     if not paths:

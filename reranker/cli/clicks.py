@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 
 from indexer.errors import EvenrankError
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--action",
         action="append",
-        type=_action,
+        type=partial(options.named_number, like="purchase=5", default="1"),
         metavar="NAME[=WEIGHT]",
         help="an action that counts, as in purchase=5; repeatable (default: click)",
     )
@@ -103,11 +104,3 @@ def run(arguments: argparse.Namespace) -> None:
         write_text(arguments.propensities, json.dumps({"attention": result.attention}) + "\n")
     print(result.summary())
     print(f"Wrote {arguments.out}")
-
-
-def _action(text: str) -> tuple[str, float]:
-    name, weighted, weight = text.partition("=")
-    try:
-        return name, float(weight) if weighted else 1.0
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"write {text!r} like purchase=5") from None

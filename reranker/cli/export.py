@@ -35,15 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import msgspec
 
-    from reranker.config import DEFAULT_FILE, MAX_WINDOW, IndexSettings, load_settings
+    from reranker.config import MAX_WINDOW, IndexSettings
     from reranker.features import fill
     from reranker.models import load_model
     from reranker.models.export import to_ltr_plugin, to_rescore
 
     model = load_model(arguments.model)
-    has_settings = arguments.config or arguments.index or Path(DEFAULT_FILE).exists()
-    settings = load_settings(arguments.config) if has_settings else None
-    index = settings.index(arguments.index) if settings else IndexSettings(group=[])
+    settings = options.settings(arguments, required=bool(arguments.index))
+    index = settings.index(arguments.index) if settings.indices else IndexSettings(group=[])
     window = index.window if arguments.window is None else arguments.window
     if not 1 <= window <= MAX_WINDOW:
         raise EvenrankError(f"--window must be from 1 to {MAX_WINDOW:,}, not {window}.")
@@ -56,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     fields = _group_fields(model, [arguments.group] if arguments.group else index.groups)
     export = to_rescore if arguments.to == "rescore" else to_ltr_plugin
     exported = export(model, fields, window)
-    if settings:
+    if settings.indices:
         _check_fields(model, list(fields.values()), settings, settings.index_name(arguments.index))
     if arguments.query is not None:
         exported["rescore"] = fill(exported["rescore"], arguments.query)

@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from indexer.basics.fields import name_key
 from indexer.errors import EvenrankError
@@ -23,10 +24,9 @@ _RANKED = ("qid", "query", "docno", "score", "rank")
 
 
 def add_config_option(parser: argparse.ArgumentParser) -> None:
-    if not any(action.dest == "config" for action in parser._actions):
-        parser.add_argument(
-            "--config", type=Path, metavar="FILE", help="settings (default: ./evenrank.toml)"
-        )
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="settings (default: ./evenrank.toml)"
+    )
 
 
 def settings(arguments: argparse.Namespace, *, required: bool = True) -> "Settings":
@@ -188,16 +188,14 @@ def columns_for_table(path: str | Path, arguments: argparse.Namespace) -> dict[s
     return columns
 
 
-def add_policy_options(
-    parser: argparse.ArgumentParser, constraint: str | None = "proportional"
-) -> None:
+def add_policy_options(parser: argparse.ArgumentParser) -> None:
+    """The defaults are those of `PolicyDescription`."""
     add = parser.add_argument_group("fairness").add_argument
     add(
         "--constraint",
-        default=constraint,
         metavar="NAME",
         help="proportional, demographic_parity, disparate_treatment, disparate_impact, "
-        "individual, fa_ir or none" + (f" (default: {constraint})" if constraint else ""),
+        "individual, fa_ir or none (default: proportional; in an audit, none)",
     )
     add(
         "--scope",
@@ -218,7 +216,7 @@ def add_policy_options(
         help="which of a group's results earn it exposure (default: best_hit over 50 groups)",
     )
     add("--depth", type=depth, metavar="N|all", help="ranks that count as seen (default: 10)")
-    add("--tolerance", type=float, default=0.0, metavar="T", help="0.2 is the four-fifths rule")
+    add("--tolerance", type=float, metavar="T", help="0.2 is the four-fifths rule")
     add(
         "--protected",
         action="append",
@@ -235,24 +233,22 @@ def add_policy_options(
         "--share",
         action="append",
         default=[],
-        type=_share,
+        type=partial(named_number, like="female=0.5"),
         metavar="GROUP=SHARE",
         help="a target share of exposure (default: its share of the list); repeatable",
     )
     add("--intersect", action="store_true", help="constrain the attributes' intersections")
-    add("--alpha", type=float, default=0.1, help="the significance level of fa_ir (default: 0.1)")
+    add("--alpha", type=float, help="the significance level of fa_ir (default: 0.1)")
 
 
 def policy(arguments: argparse.Namespace) -> "PolicyDescription":
     """The policy that the options of `add_policy_options` describe."""
     from reranker.core.policy import PolicyDescription, read_attention
 
-    given: dict[str, Any] = {
-        key: getattr(arguments, key, None) for key in PolicyDescription.__struct_fields__
-    }
+    given = {key: getattr(arguments, key, None) for key in PolicyDescription.__struct_fields__}
     given["attention"] = read_attention(arguments.attention)
-    given["shares"] = dict(arguments.share) or "window"
-    return PolicyDescription(**given)
+    given["shares"] = dict(arguments.share) or None
+    return PolicyDescription(**{key: value for key, value in given.items() if value is not None})
 
 
 def pair(text: str) -> tuple[str, str]:
@@ -262,12 +258,13 @@ def pair(text: str) -> tuple[str, str]:
     return name, value
 
 
-def _share(text: str) -> tuple[str, float]:
-    group, share = pair(text)
-    try:
-        return group, float(share)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"write {text!r} like female=0.5") from None
+def named_number(text: str, like: str, default: str = "") -> tuple[str, float]:
+    """Parse NAME=NUMBER. With a `default`, the name alone will do."""
+    name, has_number, number = text.partition("=")
+    with suppress(ValueError):
+        if name.strip():
+            return name.strip(), float(number if has_number else default)
+    raise argparse.ArgumentTypeError(f"write {text!r} like {like}")
 
 
 def depth(text: str) -> int | str:

@@ -11,9 +11,8 @@ from indexer.errors import EvenrankError, did_you_mean
 from reranker.cli import options
 
 if TYPE_CHECKING:
-    from reranker.fairness import Policy
     from reranker.ledger import ExposureLedger
-    from reranker.pipeline import Reranker, Windows
+    from reranker.pipeline import Policy, Reranker, Windows
 
 log = logging.getLogger(__name__)
 

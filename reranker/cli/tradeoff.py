@@ -21,29 +21,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from reranker.fairness import make_policy, tradeoff_over
     from reranker.fairness.policies.exposure import KINDS, STATUSES
-    from reranker.fairness.policies.tradeoffs import TOLERANCES
+    from reranker.fairness.policies.tradeoffs import TOLERANCES, TradeoffPoint
+    from reranker.pipeline import Reranker, build_policy
 
-    if arguments.scope == "traffic":
+    description = options.policy(arguments)
+    policy = build_policy(description)
+    if description.constraint not in KINDS:
         raise EvenrankError(
-            "tradeoff plans each search by itself. For the cost over all traffic, run "
-            "`evenrank rerank --scope traffic` with each --tolerance."
-        )
-    chosen = options.policy(arguments).options
-    policy = make_policy(**chosen)
-    if arguments.constraint not in KINDS:
-        raise EvenrankError(
-            f"{arguments.constraint} has no tolerance. Choose one of {', '.join(KINDS)}."
+            f"{description.constraint} has no tolerance. Choose one of {', '.join(KINDS)}."
         )
     _, windows = read_windows(arguments, policy)
     tolerances = set(arguments.tolerances or TOLERANCES)
     if arguments.tolerance:
         tolerances.add(arguments.tolerance)
-    for key in ("tolerance", "alpha", "scope", "newcomers"):
-        del chosen[key]
-    progress = tqdm(windows, unit=" queries", leave=False, disable=None)
-    points = tradeoff_over(progress, tolerances=sorted(tolerances), **chosen)
+    points = [TradeoffPoint(tolerance) for tolerance in sorted(tolerances)]
+    for point in tqdm(points, unit=" tolerances", leave=False, disable=None):
+        # As in `rerank`, so that the cost includes what is evened over the whole table.
+        description.tolerance = point.tolerance
+        reranker = Reranker(policy=build_policy(description))
+        for _, plan, _ in reranker.planned(windows, windows.seeds(0)):
+            point.add(plan)
 
     print(f"tolerance {'utility':>10} {' '.join(f'{name:>12}' for name in STATUSES)}  cost")
     for point in points:

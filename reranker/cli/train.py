@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tree",
         action="append",
         default=[],
-        type=_tree_setting,
+        type=partial(options.named_number, like="num_leaves=31"),
         metavar="NAME=VALUE",
         help="a setting of LightGBM, as in num_leaves=31; repeatable",
     )
@@ -187,11 +188,3 @@ def _gamma(text: str) -> float | str:
         return "auto" if text.lower() == "auto" else float(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor `auto`") from None
-
-
-def _tree_setting(text: str) -> tuple[str, float]:
-    name, _, value = text.partition("=")
-    try:
-        return name.strip(), float(value)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"write {text!r} like num_leaves=31") from None

@@ -35,17 +35,9 @@ def learn(
 def compile_kernels() -> None:
     """Train and rank on noise, so that a first run compiles while it waits for the engine."""
     always_compile()
-    table = noise_table()
-    model = DELTR(gamma=1).fit(table).model_
-    Reranker(model, FairExposure()).transform(table)
-    ExposureLedger().rank([2, 1], ["female", "male"])
-
-
-def noise_table() -> pd.DataFrame:
-    """Just enough for any trainer to learn from."""
     rows = np.arange(600)
     feature = np.random.default_rng(0).normal(size=len(rows))
-    group = np.where(rows % 2, "female", "male")
-    return pd.DataFrame(
-        {"qid": rows // 20, "docno": rows, "group": group, "feature": feature, "label": feature > 0}
-    ).astype({"label": float})
+    table = pd.DataFrame({"qid": rows // 20, "docno": rows, "group": rows % 2, "feature": feature})
+    table["label"] = 1.0 * (feature > 0)
+    Reranker(DELTR(gamma=1).fit(table).model_, FairExposure()).transform(table)
+    ExposureLedger().rank([2, 1], ["female", "male"])

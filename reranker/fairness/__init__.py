@@ -5,14 +5,13 @@ from reranker.fairness.policies.exposure import FairExposure
 from reranker.fairness.policies.fair_star import FairStar, failure_rate, minimum_counts
 from reranker.fairness.policies.general import Constraint, solve_general
 from reranker.fairness.policies.tradeoffs import TradeoffPoint, tradeoff, tradeoff_over
-from reranker.fairness.policy import CONSTRAINTS, Policy, make_policy
+from reranker.fairness.policy import CONSTRAINTS, make_policy
 
 __all__ = [
     "CONSTRAINTS",
     "Constraint",
     "FairExposure",
     "FairStar",
-    "Policy",
     "TradeoffPoint",
     "decompose",
     "failure_rate",

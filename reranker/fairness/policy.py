@@ -1,42 +1,16 @@
-"""What a policy is, and how settings name one."""
+"""The policy that settings name."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
-
-from numpy.typing import ArrayLike
+from typing import Any
 
 from indexer.errors import EvenrankError
-from reranker.core.distribution import RankingDistribution
 from reranker.core.policy import DEFAULT_CONSTRAINT
-from reranker.fairness.inputs import Groups, check_constraint
+from reranker.fairness.inputs import check_constraint
+from reranker.fairness.policies.base import QueryPolicy
 from reranker.fairness.policies.exposure import KINDS, FairExposure
 from reranker.fairness.policies.fair_star import FairStar
 from reranker.fairness.policies.proportional import Prices
-from reranker.fairness.shares import GivenShares
 
 CONSTRAINTS = (*KINDS, "fa_ir", "none")
-
-
-class Policy(Protocol):
-    """What orders a window: `FairExposure`, `FairStar` or `ExposureLedger`."""
-
-    @property
-    def needs_relevance(self) -> bool:
-        """Whether utilities must be proportional to relevance, and not only in its order."""
-
-    @property
-    def needs_groups(self) -> bool: ...
-
-    def solve(
-        self,
-        utilities: ArrayLike,
-        groups: Groups = None,
-        shares: GivenShares | None = None,
-        *,
-        pinned: Sequence[int] = (),
-        tiers: Sequence[int] | None = None,
-    ) -> RankingDistribution:
-        """Plan one window, as `FairExposure.solve` describes."""
 
 
 def make_policy(
@@ -47,15 +21,17 @@ def make_policy(
     newcomers: object = None,
     prices: Prices | None = None,
     **options: Any,
-) -> Policy | None:
-    """The policy for each search that settings describe, or None for the constraint "none".
+) -> QueryPolicy | None:
+    """The policy for each search that settings describe, or None if a plain sort will do.
 
     It takes the `policy` of a record in the impression log, whose `prices` are those that the small
     groups had. `alpha` is that of `FairStar`, and the other options are those of `FairExposure`.
     """
     check_constraint(constraint, CONSTRAINTS)
     if constraint == "none":
-        return None
+        of_a_sort = ("attention", "depth", "max_per_page")
+        kept = {key: value for key, value in options.items() if key in of_a_sort}
+        return QueryPolicy(**kept) if kept.get("max_per_page") else None
     if scope != "query":
         raise EvenrankError(
             "A policy over traffic is an ExposureLedger. Its log replays with `ledger.replay`."

@@ -9,7 +9,7 @@ from reranker.tables import AnyFrame, standardize
 from reranker.training.datasets.prepare import REQUIRED
 
 if TYPE_CHECKING:
-    from reranker.fairness import Policy
+    from reranker.pipeline import Policy
 
 
 def fair_labels(frame: AnyFrame, policy: "Policy", random_state: int = 0) -> pd.DataFrame:

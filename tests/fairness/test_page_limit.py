@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from reranker import EvenrankError, ExposureLedger, FairExposure
 from reranker.core.policy import PolicyDescription
+from reranker.fairness import make_policy
 from reranker.ledger import replay
 from reranker.pipeline import build_policy
 
@@ -55,6 +56,11 @@ def test_no_group_fills_a_page_while_its_tier_has_others(rows, terms):
         if "scope" in terms:
             limits = {"pinned": pinned, "tiers": tiers, "groups": groups, "max_per_page": MOST}
             assert replay(utilities, plan.prices, PAGE, **limits).tolist() == order
+
+
+def test_a_logged_page_limit_replays_without_a_constraint():
+    logged = PolicyDescription(constraint="none", depth=2, max_per_page=1).options
+    assert make_policy(**logged).solve([3, 2, 1], list("aab")).draw(0)[0].tolist() == [0, 2, 1]
 
 
 def test_a_page_keeps_its_order_and_what_does_not_fit_opens_the_next():

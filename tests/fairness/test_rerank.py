@@ -170,6 +170,18 @@ def test_tradeoff_prints_the_mean_utility_of_each_tolerance(evenrank, run):
     assert utilities[0] < utilities[1] < utilities[2] == pytest.approx(best.mean(), abs=1e-4)
 
 
+@pytest.mark.parametrize("scope", ["query", "traffic"])
+def test_tradeoff_counts_the_cost_of_groups_that_are_evened_over_the_table(evenrank, run, scope):
+    run["group"] += "-" + (run["docno"].astype(int) // 2).astype(str)  # each has a twelfth
+    run.to_csv("run.csv", index=False)
+    line = evenrank("tradeoff", "run.csv", "--scope", scope, "--tolerances", 0).out.splitlines()[1]
+    evenrank(*RERANK, "--scope", scope, "--seed", 0)
+    served = pd.read_csv("out.csv")["engine_score"].to_numpy().reshape(300, 12)
+    utility, best = (x @ log_attention(12, 10) for x in (served, np.sort(served)[:, ::-1]))
+    assert float(line.split()[1]) == pytest.approx(utility.mean(), abs=0.01)  # one draw
+    assert utility.mean() < 0.99 * best.mean()
+
+
 @pytest.mark.parametrize("policy", [FairExposure, FairStar, ExposureLedger])
 def test_a_misspelt_protected_group_is_refused_in_python_too(run, policy):
     with pytest.raises(EvenrankError, match=r"'Femal'. Did you mean 'female'"):

@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from reranker.core.distribution import RankingDistribution
 from reranker.core.policy import DEFAULT_CONSTRAINT
 from reranker.fairness.inputs import Groups
 from reranker.fairness.policies.exposure import FairExposure
@@ -22,6 +23,11 @@ class TradeoffPoint:
     utility: float = 0.0
     cost_of_fairness: float = 0.0
     statuses: Counter[str] = field(default_factory=Counter)
+
+    def add(self, plan: RankingDistribution) -> None:
+        self.utility += plan.utility
+        self.cost_of_fairness += plan.cost_of_fairness
+        self.statuses[plan.status] += 1
 
 
 def tradeoff(
@@ -57,8 +63,5 @@ def tradeoff_over(
     points = [TradeoffPoint(policy.tolerance) for policy in policies]
     for utilities, groups in windows:
         for policy, point in zip(policies, points, strict=True):
-            plan = policy.solve(utilities, groups)
-            point.utility += plan.utility
-            point.cost_of_fairness += plan.cost_of_fairness
-            point.statuses[plan.status] += 1
+            point.add(policy.solve(utilities, groups))
     return points

@@ -83,5 +83,5 @@ def run(rng: np.random.Generator, folder: Path) -> Iterator[Row]:
     for cases, what, wrong, allowed in TRIALS:
         for name, generate in cases.items():
             verdicts = [verdict(generate(rng)) for _ in range(AUDITS)]
-            errors = 100 * np.isin(verdicts, wrong).mean()
-            yield Row(f"{what}: {name}", "Python", errors, "the limit", allowed, 1, unit="%")
+            errors, limit = int(np.isin(verdicts, wrong).sum()), AUDITS * allowed / 100
+            yield Row(f"{what}: {name}", "Python", errors, "the limit", limit, 1, unit="audits")

@@ -40,7 +40,7 @@ class Row:
     @property
     def met(self) -> bool:
         ratio = self.ours / self.peer
-        return ratio <= (self.at_most or ratio) and 1 / ratio >= (self.faster_by or 0)
+        return ratio <= (self.at_most or ratio) and ratio * (self.faster_by or 0) <= 1
 
 
 @contextmanager

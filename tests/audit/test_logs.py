@@ -198,3 +198,11 @@ def test_every_hit_of_any_mix_of_records_is_measured(tmp_path_factory, kinds):
     assert received[received > 0].to_dict() == pytest.approx(dict(expected))
     assert audit.searches == len(records) - kinds.count("page 2")
     assert json.loads(audit.to_json())["simulated"] and "</html>" in audit.to_html()
+
+
+def test_a_what_if_evens_a_small_group_over_the_logs_traffic_as_over_a_table(audited):
+    table = biased(queries=400, size=30, groups=["men"] * 9 + ["women"])
+    table["score"] -= table["group"] == "women"
+    what_if = {"new": Reranker(policy=FairExposure())}
+    audit = audited(impressions(table, constraint="none"), rerankers=what_if)
+    assert audit.figures("served")["impact_ratio"] < 0.5 < 0.85 < audit.figures()["impact_ratio"]

@@ -71,6 +71,11 @@ class Log(Source):
         if taken := what_ifs.keys() & {ENGINE, MODEL, DRAWN, SERVED}:
             raise EvenrankError(f"A log has its own stage {min(taken)!r}. Rename that reranker.")
         self._paths, self._index, self._events, self._what_ifs = paths, index, events, what_ifs
+        self._replays = {}
+        if what_ifs:
+            from reranker.audit.inputs.replay import Replay  # slow to import
+
+            self._replays = {name: Replay(one) for name, one in what_ifs.items()}
         self.real, self.audited = SERVED, [SERVED, *what_ifs][-1]
         self.actions = events.actions if events else ()
         self._counts: Counter[str] = Counter()  # first pages of the period, by what is true of them
@@ -122,7 +127,7 @@ class Log(Source):
         self._documents.settle()
         for tag, pages in waiting.items():
             of_tag = LogRows(pages, self)
-            yield of_tag.batch(tag, self._what_ifs, has_clicks=self._events is not None)
+            yield of_tag.batch(tag, self._replays, has_clicks=self._events is not None)
 
     def _records(self, start: float) -> Iterator[tuple[Impression, float]]:
         """The chosen index's records from `start` to the period's end, each with its time."""

@@ -8,18 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from indexer.errors import EvenrankError
 from reranker.audit.arrays import offsets_of
 from reranker.audit.inputs.batch import Batch, Source, Stage, Tag, Targets
 from reranker.audit.inputs.what_ifs import Plan, estimator, what_if
-from reranker.core.candidates import Candidates, GroupValue
 from reranker.core.groups import JOINER
 from reranker.core.measures import Floats, Ints, rank_order, top_rows
 from reranker.core.policy import position_weights
 from reranker.impressions import Impression, Served, Window
 
 if TYPE_CHECKING:
-    from reranker.pipeline import Reranker
+    from reranker.audit.inputs.replay import Replay
 
 # The orders that a record holds, under names that no what-if of the user's can have.
 ENGINE, MODEL, DRAWN, SERVED = "retrieval", "logged model", "logged fair", "served"
@@ -73,13 +71,14 @@ class LogRows:
         self._utilities = self._by_row(page.window.utilities for page in pages)
         self._as_served = [self._served_ranking(page) for page in pages]
 
-    def batch(self, tag: Tag, what_ifs: "Mapping[str, Reranker]", has_clicks: bool) -> Batch:
+    def batch(self, tag: Tag, replays: "Mapping[str, Replay]", has_clicks: bool) -> Batch:
         pages, served, starts = self._pages, self._served, self._offsets.tolist()
         stages = self._logged_stages()
         is_relevance = [s.model or s.policy.get("constraint") in MERIT_BASED for s in served]
         merit = self._where(is_relevance, self._utilities, np.nan)
-        for name, reranker in what_ifs.items():
-            stages[name], utilities = self._what_if(name, reranker, tag)
+        what_ifs = {name: replay.reranker for name, replay in replays.items()}
+        for name, replay in replays.items():
+            stages[name], utilities = self._what_if(name, replay, tag)
             merit = utilities if name == estimator(what_ifs) else merit
 
         unpinned, clicks = np.ones(len(self._documents)), np.zeros(len(self._documents))
@@ -190,15 +189,12 @@ class LogRows:
         )
         return Stage(positions + self._offsets[:-1].repeat(sizes), ranks, offsets_of(sizes), **owed)
 
-    def _what_if(self, name: str, reranker: "Reranker", tag: Tag) -> tuple[Stage, Floats]:
-        attributes = [
-            members for members in self._log.members.values() if not members.is_intersection
-        ]
-        groups = {members.attribute: members.values(self._documents) for members in attributes}
-        plans = []
-        for page, start, (shown, _) in zip(
-            self._pages, self._offsets, self._as_served, strict=False
-        ):
+    def _what_if(self, name: str, replay: "Replay", tag: Tag) -> tuple[Stage, Floats]:
+        singles = {key: one for key, one in self._log.members.items() if not one.is_intersection}
+        groups = {key: one.values(self._documents) for key, one in singles.items()}
+        counts = {key: len(one.names) for key, one in singles.items()}
+        reranker, starts, plans = replay.reranker, self._offsets[:-1], []
+        for page, start, (shown, _) in zip(self._pages, starts, self._as_served, strict=True):
             size = len(page.window.ids)
             lacks_features = reranker.model and not page.served.ranking
             if page.served.offset or is_passed_through(page.served) or lacks_features or not size:
@@ -208,7 +204,8 @@ class LogRows:
             else:
                 rows = np.arange(start, start + size)
                 its_groups = {key: values[start : start + size] for key, values in groups.items()}
-                plan = Plan.of(_planned(page, its_groups, reranker), self._log.rules.ranks_needed)
+                planned = replay.plan(page.record, page.window, its_groups, counts)
+                plan = Plan.of(planned, self._log.rules.ranks_needed)
             plans.append((rows, plan))
             if reranker.policy is not None and not (page.served.offset or tag.is_earlier):
                 self._log.statuses[name][plan.status] += 1
@@ -262,28 +259,6 @@ def _stated_shares(page: LogPage) -> Mapping[str, Any]:
     if all(isinstance(value, dict) for value in shares.values()):
         return shares
     return {JOINER.join(page.window.groups): shares}
-
-
-def _planned(page: LogPage, groups: Mapping[str, list[GroupValue]], reranker: "Reranker") -> Any:
-    """A constraint by itself is tried on the utilities that were served, or on points for ranks."""
-    window = page.window
-    scores = window.engine_scores if reranker.model else window.utilities
-    features = {
-        name: np.array(values, object if any(isinstance(v, str) for v in values) else np.float64)
-        for name, values in window.features.items()
-    }
-    candidates = Candidates(
-        np.array(scores or range(2 * len(window.ids), len(window.ids), -1), np.float64),
-        groups,
-        features,
-        ids=window.ids,
-        pinned=window.pinned,
-        tiers=window.tiers or None,
-    )
-    try:
-        return reranker.plan(candidates)
-    except EvenrankError as error:
-        raise EvenrankError(f"Search {page.record.query_id!r}: {error}") from error
 
 
 def _lots(names: Iterable[str]) -> Ints:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 QUARTER = 0.25
 WORDS = {"exposure": "exposure", "top_k": "the top places", "outcome": "outcomes"}
 FILL_IN = "Fill them in, or judge only the results of known group with --ignore-unknown."
-MOST_SHORT = 0.05  # of many groups, for a pass; twice that under a ledger, which lags
+MAX_SHORT = 0.05  # of many groups, for a pass; twice that under a ledger, which lags
 
 
 def of(
@@ -76,7 +76,7 @@ def _many_groups(rates: GroupRates, spread: Concentration, line: float) -> Itera
             f"Too few groups turn up often enough to judge: {spread.judged:,} of "
             f"{spread.groups:,}. That takes about {times:,.0f} times as many searches."
         )
-    elif spread.short > MOST_SHORT * (1 + rates.is_promised) * spread.judged:
+    elif spread.short > MAX_SHORT * (1 + rates.is_promised) * spread.judged:
         yield (
             f"{spread.short:,} of {spread.judged:,} groups get under {percent(line)} of their due, "
             f"and chance alone would leave about {spread.short_by_chance:,.0f}. Among so many, a "

@@ -24,7 +24,7 @@ from reranker.core.groups import JOINER
 MEASURES = ("exposure", "top_k", "top_3", "rank_1", "page_2", "outcome", "window")
 FOR_A_PASS = ("exposure", "top_k", "outcome", *POOLED)
 QUERIES_NAMED = 3
-MOST_TIMES_MORE = 100
+MAX_TIMES_MORE = 100
 
 
 class Check(NamedTuple):
@@ -251,4 +251,4 @@ def _times_more(check: Check, line: float) -> float:
     times = (1.65 * width / max(-log(line), 0.01)) ** 2
     if times < 1.5:  # they would have passed by now, so the ratio lies near the line
         times = (width / max(abs(log(check.ratio / line)), 0.001)) ** 2
-    return max(times, 1.5) if times < MOST_TIMES_MORE or width > 0.1 else np.nan
+    return max(times, 1.5) if times < MAX_TIMES_MORE or width > 0.1 else np.nan

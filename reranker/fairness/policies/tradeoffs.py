@@ -58,7 +58,10 @@ def tradeoff_over(
     tolerances: Sequence[float] = TOLERANCES,
     **options: Any,
 ) -> list[TradeoffPoint]:
-    """The same over many (utilities, groups), such as `Reranker.windows(table)`."""
+    """The same over many (utilities, groups), such as `Reranker.windows(table)`.
+
+    Each is planned alone. `evenrank tradeoff` also counts the small groups that a table evens.
+    """
     policies = [FairExposure(constraint, tolerance=one, **options) for one in tolerances]
     points = [TradeoffPoint(policy.tolerance) for policy in policies]
     for utilities, groups in windows:

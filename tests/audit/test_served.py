@@ -61,7 +61,7 @@ def test_a_gap_at_retrieval_shows_until_shares_follow_the_matches(served, shares
     women = audit.funnels["owner"].loc["women"]
     assert (women["matches"], women["window"] < 0.25) == (pytest.approx(0.33, abs=0.03), True)
     if shares == "window":
-        assert [gap.measure for gap in audit.verdicts["served"].gaps] == ["window"]
+        assert audit.finding.headline.startswith("Before any reranking, the engine is")
         assert women["exposure_per_match_ratio"] < 0.7
     else:
         assert verdicts(audit) == ["gap", "no_gap"], audit

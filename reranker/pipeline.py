@@ -313,9 +313,10 @@ class Reranker:
             check_table_order(table, rows, offsets, column)
             return values
         # Points for each place above the last, so that they are the same from rank 0 or 1.
+        # The last has 3, or in a short list the first would pass for a clear best match.
         last = np.empty(len(values))
         last[rows] = np.repeat(np.maximum.reduceat(values[rows], offsets[:-1]), np.diff(offsets))
-        return last - values + 1
+        return last - values + 3
 
 
 def _is_proportional(policy: Policy | None) -> TypeGuard[FairExposure]:

@@ -121,6 +121,14 @@ def read_protected(protected: Iterable[Any] | None) -> tuple[Any, ...]:
     return tuple(name for name in names if group_key(name))
 
 
+def read_count(name: str, value: Any) -> int:
+    """0 stands for None."""
+    is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if not (value is None or (is_whole and 1 <= value <= 10**6)):
+        raise EvenrankError(f"{name} must be a whole number from 1 to a million; got {value!r}.")
+    return int(value or 0)
+
+
 def read_fraction(name: str, value: Any, example: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise EvenrankError(f"{name} must be a number from 0 to 1 ({example}); got {value!r}.")

@@ -11,10 +11,17 @@ from numpy.typing import ArrayLike
 from indexer.errors import EvenrankError
 from reranker.core.candidates import Candidates
 from reranker.core.distribution import Indices
-from reranker.core.dues import Dues
+from reranker.core.dues import Dues, check_due
 from reranker.core.policy import Attention, Depth
 from reranker.fairness import FairExposure
-from reranker.fairness.inputs import AttentionBySize, Groups, read_groups, read_pins, read_utilities
+from reranker.fairness.inputs import (
+    AttentionBySize,
+    Groups,
+    read_count,
+    read_groups,
+    read_pins,
+    read_utilities,
+)
 from reranker.fairness.shares import GivenShares
 from reranker.ledger.claims import Terms
 from reranker.ledger.learning import COLUMNS, DUE, PRICE, RECEIVED, add_entries
@@ -84,13 +91,11 @@ class ExposureLedger:
             intersect=intersect,
             max_cost=max_cost,
             max_per_page=max_per_page,
-            due=due,
             shares_are_counts=shares_are_counts,
         )
         if not (isinstance(half_life_days, int | float) and half_life_days > 0):
             raise EvenrankError(f"half_life_days must be above 0; got {half_life_days!r}.")
-        if not (newcomers is None or (type(newcomers) is int and newcomers >= 1)):
-            raise EvenrankError(f"newcomers must be a number of first pages; got {newcomers!r}.")
+        policy.due, newcomers = check_due(due), read_count("newcomers", newcomers)
         self.terms = Terms(policy, AttentionBySize(attention, depth), newcomers)
         self.constraint, self.tolerance = policy.constraint, policy.tolerance
         self.needs_relevance, self.needs_groups = policy.needs_relevance, policy.needs_groups

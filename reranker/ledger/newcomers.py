@@ -43,13 +43,14 @@ class Newcomers:
     def queue(self, balances: Floats, start: Indices, depth: int) -> Indices:
         """The documents that wait for a place, nearest to the page first.
 
-        A seller goes back one round for each whole start that it has had, so relisting only takes
-        the places that nobody else is waiting for.
+        But a listing waits behind others while its seller has had more places for other listings,
+        so relisting takes only the places that nobody else is waiting for.
         """
         ranks = np.argsort(start)[self._documents]
-        rounds = (balances[self._seller_rows, RECEIVED] + 0.5) // self._impressions
-        waits = is_waiting(balances[: len(ranks), PRICE], self._impressions) & (ranks >= depth)
-        in_turn = np.lexsort((ranks, rounds))
+        progress = balances[: len(ranks), PRICE]
+        for_others = balances[self._seller_rows, RECEIVED] - progress * self._impressions
+        waits = is_waiting(progress, self._impressions) & (ranks >= depth)
+        in_turn = np.lexsort((ranks, np.maximum(for_others, 0.5)))
         return np.asarray(self._documents[in_turn[waits[in_turn]]])
 
     def entries(self, balances: Floats, shown: Indices, lifted: int | None) -> Floats:

@@ -11,15 +11,27 @@ from typing import Any
 import numpy as np
 
 from reranker.core.distribution import Drawn, Floats, Indices, RankingDistribution
-from reranker.core.kernels import kernel
+from reranker.core.kernels import kernel, step
 from reranker.fairness import FairExposure
 from reranker.fairness.policies.derived import DerivedPlan, PinnedPlan
 from reranker.fairness.policies.proportional import BANDS, Prices, ProportionalPlan
-from reranker.fairness.solver.dealing import BAND_STARTS, DOCUMENT, GROUP, TIER
+from reranker.fairness.solver.dealing import (
+    ATTRIBUTE,
+    BAND_STARTS,
+    BY_BEST_HIT,
+    DOCUMENT,
+    GROUP,
+    MEMBERS,
+    NUMBER,
+    SMALL_CODE,
+    TIER,
+)
+from reranker.fairness.solver.rates import CAP, FLOOR, bounds_of
 from reranker.ledger.accounts import Name
 from reranker.ledger.learning import (
     COLUMNS,
     DUE,
+    HIGHEST_PRICE,
     LOWEST,
     PRICE,
     RECEIVED,
@@ -32,11 +44,13 @@ from reranker.ledger.learning import (
 BOOKED_RANKS = 20  # or two pages, if that is more
 # A price of p lets a document compete as if its rank were e^p times nearer to the top.
 MAX_LIFT = 6.0
-# Enough to even a group that is three times ahead. A search that is repeated all day can then
-# move a small group's best candidate from first place to second, and never off the page.
-MAX_DROP = 1.2
+# A group that is ahead gives way. Its best member falls from first place to second if she is the
+# only one, since the account may then be hers alone. With many she falls further, but stays on
+# the page.
+LONE_DROP, MAX_DROP = 1.2, 2.7
 # A price moves by STEP / (HEAD_START + due) ** POWER for each place that a search left owing.
 STEP, HEAD_START, POWER = 1.0, 10.0, 0.75
+TRACE = 1e-6  # of a price, which a store may round
 
 
 def band_attributes(attributes: Iterable[str]) -> list[str]:
@@ -51,8 +65,7 @@ class SmallGroups:
         while isinstance(plan, DerivedPlan):
             self._pins, plan = plan if isinstance(plan, PinnedPlan) else self._pins, plan.inner
         assert isinstance(plan, ProportionalPlan), "no other plan leaves groups to traffic"
-        self._plan, self._target = plan, 1 - policy.tolerance
-        self._most_drop = 0.0 if policy.tolerance or policy.protected else MAX_DROP
+        self._plan, self._ratio = plan, 1 - policy.tolerance
         self.names: list[Name] = [
             (f"{attribute}, {band}", key, name)
             for attribute, key, name in plan.small_names
@@ -62,8 +75,7 @@ class SmallGroups:
     def set_balances(self, balances: Floats) -> None:
         """Price the plan, before anything is drawn from it."""
         self._balances, plan = balances, self._plan
-        plan.prices = _prices(balances, plan.division.small, self._most_drop)
-        plan.behind = furthest_behind(balances, np.full(len(balances), self._target), 1.0)
+        plan.prices, plan.behind = _prices(balances, plan.division.small, self._ratio)
 
     def prices(self) -> Prices:
         prices: dict[str, Any] = {}
@@ -84,20 +96,30 @@ class SmallGroups:
             division.small,
             division.small_shares,
             self._balances,
-            self._target,
-            self._most_drop,
+            self._ratio,
         )
 
 
+@step(allocates=False)
+def _deepest_drop(group: Indices) -> float:
+    if group[BY_BEST_HIT] or not bounds_of(group[SMALL_CODE]) & CAP:
+        return 0.0
+    return min(LONE_DROP + math.log(group[MEMBERS]) / 2, MAX_DROP)
+
+
 @kernel()
-def _prices(balances: Floats, small: Indices, most_drop: float) -> Floats:
-    """Rounded, since the log holds them."""
-    prices = np.zeros((len(small), len(BAND_STARTS)))
+def _prices(balances: Floats, small: Indices, ratio: float) -> tuple[Floats, float]:
+    """The prices, rounded since the log holds them; and how far any group is behind."""
+    prices, floors = np.zeros((len(small), len(BAND_STARTS))), np.zeros(len(balances))
     for account in range(len(balances)):
-        group, band = divmod(account, len(BAND_STARTS))
-        price = max(balances[account, PRICE] * MAX_LIFT, 0.0 if small[group, 3] else -most_drop)
-        prices[group, band] = np.rint(price * 1000) / 1000
-    return prices
+        row, band = divmod(account, len(BAND_STARTS))
+        price = max(balances[account, PRICE] * MAX_LIFT, -_deepest_drop(small[row]))
+        if bounds_of(small[row, SMALL_CODE]) & FLOOR:
+            floors[account] = ratio
+        else:
+            price = min(price, 0.0)
+        prices[row, band] = np.rint(price * 1000) / 1000
+    return prices, furthest_behind(balances, floors, 1.0)
 
 
 @kernel()
@@ -109,19 +131,20 @@ def _entries(
     small: Indices,
     shares: Floats,
     balances: Floats,
-    target: float,
-    most_drop: float,
+    ratio: float,
 ) -> Floats:
     entries, steps = np.zeros((len(balances), LOWEST + 1)), np.zeros(len(balances))
+    targets, highest = np.zeros(len(balances)), np.zeros(len(balances))
     place_of = np.zeros(window.shape[1], np.int64)
     for place, document in enumerate(window[DOCUMENT]):
         place_of[document] = place
     for account in range(len(balances)):
-        group, band = divmod(account, len(BAND_STARTS))
-        holders, number, entry = window[GROUP + small[group, 0]], small[group, 1], entries[account]
+        row, band = divmod(account, len(BAND_STARTS))
+        group, entry = small[row], entries[account]
+        holders, number = window[GROUP + group[ATTRIBUTE]], group[NUMBER]
         end = BAND_STARTS[band + 1] if band + 1 < len(BAND_STARTS) else len(order)
         for document in order[BAND_STARTS[band] : end]:
-            entry[DUE] += shares[group] * has_share[holders[place_of[document]]]
+            entry[DUE] += shares[row] * has_share[holders[place_of[document]]]
             entry[RECEIVED] += holders[place_of[document]] == number
         # A band that tiers or a clear best match close to the group teaches its price nothing.
         best = 0
@@ -130,10 +153,30 @@ def _entries(
         while best and window[TIER, best - 1] == window[TIER, best]:
             best -= 1
         entry[TAUGHT] = entry[DUE] if max(best, int(has_lead)) < end else 0.0
-        entry[LOWEST] = 0.0 if small[group, 3] else -most_drop / MAX_LIFT
+        targets[account], entry[LOWEST], highest[account] = _aim(group, balances[account], ratio)
         steps[account] = STEP / MAX_LIFT / math.pow(HEAD_START + balances[account, TAUGHT], POWER)
-    learn(entries, balances, np.zeros(len(balances)) + target, steps, 1.0)
+    learn(entries, balances, targets, steps, 1.0)
+    for account, entry in enumerate(entries):
+        entry[PRICE] = min(entry[PRICE], highest[account] - balances[account, PRICE])
     return entries
+
+
+@step(allocates=False)
+def _aim(group: Indices, balance: Floats, ratio: float) -> tuple[float, float, float]:
+    """The part of its due that an account aims at, and the range of its price.
+
+    A tolerance leaves room between a floor and a ceiling, and a price serves one of them at a time.
+    """
+    has_floor = bounds_of(group[SMALL_CODE]) & FLOOR
+    lowest = min(-_deepest_drop(group) / MAX_LIFT, balance[PRICE])
+    if _deepest_drop(group) == 0 or ratio == 0:
+        return ratio if has_floor else 0.0, 0.0, HIGHEST_PRICE
+    if has_floor and ratio == 1:
+        return 1.0, lowest, HIGHEST_PRICE
+    is_ahead = balance[PRICE] < (TRACE if balance[RECEIVED] > balance[DUE] else -TRACE)
+    if has_floor and not is_ahead:
+        return ratio, 0.0, HIGHEST_PRICE
+    return 1 / ratio, lowest, 0.0
 
 
 class SmallGroupBooks:

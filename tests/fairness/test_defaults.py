@@ -31,11 +31,19 @@ def reranked(table, settings=FOR_PEOPLE):
 
 
 @pytest.mark.parametrize(
-    ("share", "bias"), [(0.04, 0), (0.1, 0), (0.1, BIAS), (0.3, BIAS), (0.5, 0)]
+    ("share", "bias"), [(0.04, 0), (0.1, 0), (0.1, BIAS), (0.1, -BIAS), (0.3, BIAS), (0.5, 0)]
 )
 def test_a_minority_is_even_at_every_depth(share, bias):
     table = searches(np.random.default_rng(0), minority(share, bias), 4000, 50)
     assert ratios(reranked(table)) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "most"), [({"tolerance": 0.2}, 1.25), ({"protected": ["majority"]}, 1)]
+)
+def test_a_small_group_that_is_ahead_is_held_to_its_ceiling(options, most):
+    table = searches(np.random.default_rng(0), minority(0.1, -BIAS), 2000)
+    assert ratios(reranked(table, options)) == pytest.approx(most, rel=0.12)
 
 
 def test_biases_that_run_both_ways_do_not_cancel():
@@ -84,6 +92,19 @@ def test_a_seller_gains_nothing_by_200_copies(name):
         return (1 / np.log2(ranks + 2)).sum()
 
     assert 0 < exposure(200) <= 1.2 * exposure(1)
+
+
+def test_the_best_candidate_of_a_rare_background_is_second_at_worst():
+    table = repeated([1.4, *np.linspace(1, 0.5, 99)], ["rare", *["usual"] * 99], 300)
+    groups = table.pop("group").to_numpy()
+    ranked = reranked(table.assign(**{f"group.{name}": groups for name in "abc"}))
+    assert ranked["rank"][ranked["group.c"] == "rare"].max() == 1
+
+
+def test_ranks_alone_make_no_clear_best_match():
+    table = repeated([2, 1], ["male", "female"], 400).rename(columns={"score": "rank"})
+    ranked = reranked(table)
+    assert (ranked["group"][ranked["rank"] == 0] == "male").mean() == pytest.approx(0.5, abs=0.1)
 
 
 def test_a_large_group_that_adds_people_takes_no_more_for_each():

@@ -83,6 +83,14 @@ def test_large_groups_are_evened_while_the_store_is_down(engine_url, load_hits, 
     assert sellers_of(answer).count("f") == 5
 
 
+def test_the_first_hit_of_a_field_sort_is_no_clear_best_match(engine_url, load_hits):
+    index, search = load_hits(["m"] * 20 + ["f"] * 20), {"sort": [{"worth": "desc"}]}
+    with proxy_for(engine_url, {index: {"group": "seller", "fair_sorts": ["worth"]}}) as proxy:
+        draws = [search | {"ext": {"evenrank": {"draw": draw}}} for draw in range(30)]
+        first = {sellers_of(send(proxy, f"/{index}/_search", body))[0] for body in draws}
+    assert first == {"m", "f"}
+
+
 @pytest.mark.parametrize("policy", [{"group": "seller", "due": "best_hit"}, FOR_SELLERS])
 def test_no_seller_fills_a_page_and_the_walk_stays_whole(engine_url, load_hits, policy):
     index = load_hits(["big"] * 20 + [f"seller {number}" for number in range(30)])

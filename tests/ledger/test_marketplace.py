@@ -82,3 +82,12 @@ def test_a_seller_who_relists_waits_for_the_others():
         ids = [*range(10), f"relisted {search}", *range(11, 100)]
         lifted.append(ledger.solve(FALLING, SELLERS, ids=ids, new=[10, 40, 50, 60]).newcomer)
     assert Counter(lifted) == {10: 5, 40: 5, 50: 5, 60: 5}
+
+
+def test_a_relister_waits_where_traffic_is_so_light_that_its_count_fades():
+    ledger, lifted = ExposureLedger(tolerance=1, newcomers=100), Counter()
+    for search in range(50):
+        ids = [*range(10), f"relisted {search}", *range(11, 100)]
+        lifted[ledger.solve(FALLING, SELLERS, ids=ids, new=[10, 60]).newcomer] += 1
+        ledger.fade(0.7)
+    assert lifted[60] > 4 * lifted[10]

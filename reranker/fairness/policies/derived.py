@@ -15,6 +15,7 @@ from reranker.core.distribution import (
     Status,
     exposure_of,
 )
+from reranker.fairness.inputs import read_count
 from reranker.fairness.membership import Membership
 from reranker.fairness.solver.limits import Flags, spread
 
@@ -106,10 +107,7 @@ class PageLimit:
     """`max_per_page`. It counts the groups of the first attribute; 0 stands for no limit."""
 
     def __init__(self, most: Any) -> None:
-        is_whole = isinstance(most, int | np.integer) and not isinstance(most, bool)
-        if not (most is None or (is_whole and most >= 1)):
-            raise EvenrankError(f"max_per_page must be a whole number, at least 1; got {most!r}.")
-        self.most = int(most or 0)
+        self.most = read_count("max_per_page", most)
         self._membership = Membership(frozenset(), intersect=False)
 
     def groups(self, columns: Mapping[str, Sequence[Any]]) -> Indices:

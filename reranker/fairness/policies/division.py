@@ -71,11 +71,13 @@ def divide(
         has_share[list(groups)] = 1
         large, rest = _large_and_small(groups, has_many)
         total = sum(group.weight for group in groups.values())
+        # An unprotected small group gives way only to a protected large one.
+        has_floor = any(bounds_of(groups[hand[0]].code) & FLOOR for hand in large)
         for number in rest:
             group = groups[number]
             hits = group.size if has_many else 1
-            if bounds_of(group.code) & FLOOR:
-                small.append((attribute, number, group.code, has_many))
+            if has_floor or bounds_of(group.code) & FLOOR:
+                small.append((attribute, number, group.code, group.size, has_many))
                 small_shares.append(group.weight / hits / total)
         if floors := _floors([[groups[number] for number in hand] for hand in large], ratio):
             dealt[attribute] = large, floors
@@ -99,7 +101,7 @@ def divide(
     holds_some = len(dealt) != len(by_best_hit) or any(
         group.size and hands[0, 1 + number] == NO_HAND for number, group in enumerate(entrants)
     )
-    left = np.array(small, np.int64).reshape(-1, 4), np.array(small_shares)
+    left = np.array(small, np.int64).reshape(-1, 5), np.array(small_shares)
     return Division(rotas, hands, shares, *left, has_share, has_free_turns, holds_some)
 
 

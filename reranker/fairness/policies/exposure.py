@@ -96,6 +96,11 @@ class FairExposure(QueryPolicy):
         check_constraint(constraint, KINDS)
         super().__init__(attention, depth, protected, max_per_page)
         self.constraint, self.due = constraint, check_due(due)
+        if due == "best_hit" and constraint != "proportional":
+            raise EvenrankError(
+                f'In each search, {constraint} counts every hit. For due = "best_hit", '
+                'use proportional, or scope = "traffic".'
+            )
         self.shares_are_counts = shares_are_counts
         self._prices: Prices | None = None
         self.tolerance = read_fraction("tolerance", tolerance, "0.2 is the four-fifths rule")

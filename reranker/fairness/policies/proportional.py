@@ -80,7 +80,7 @@ class ProportionalPlan(RankingDistribution):
             books = [(attribute, book) for attribute, (_, book) in encoded.items()]
             self.small_names = [
                 (attribute, book.keys[code], book.names[code])
-                for at, _, code, _ in division.small.tolist()
+                for at, _, code, *_ in division.small.tolist()
                 for attribute, book in [books[at]]
             ]
             self.left_to_traffic = tuple(name for _, _, name in self.small_names)

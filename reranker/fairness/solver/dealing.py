@@ -21,6 +21,8 @@ from reranker.fairness.solver.ties import find_ties, interleave, split_ties
 DOCUMENT, TIER, TIE, EQUALS, IS_UNKNOWN, GROUP = range(6)
 CODE, SIZE = range(2)  # the columns of its list of groups
 BAD_UTILITY, TOO_MANY_GROUPS, NO_TIES, TIES_IN_GROUPS, TIES_ACROSS_GROUPS = range(5)
+# The columns of its list of small groups. The last is 1 if only a group's best hit is lifted.
+ATTRIBUTE, NUMBER, SMALL_CODE, MEMBERS, BY_BEST_HIT = range(5)
 NO_HAND = -1
 BAND_STARTS = (0, 1, 3, 10)  # a small group has a price for each band of ranks
 # With several attributes, a rank looks this far down for a document that suits them all. Any
@@ -111,8 +113,7 @@ def arrange(
         turns: (rotas, ranks) the hand whose turn it is. One that no group has is anyone's turn,
             and so are those past the end.
         tie_turn: from 0 to 1, how far each tie has moved on; negative to leave ties alone.
-        small: for each small group, its attribute, number and code, and 1 if only its best hit
-            is lifted.
+        small: a row for each small group.
         prices: (small groups, bands); or empty.
     """
     n, tiers = table.shape[1], table[TIER]
@@ -172,21 +173,24 @@ def _priced(
 ) -> Indices:
     """Fill each band of ranks by price, less the log of the document's sorted rank.
 
-    Going by ranks makes a price mean the same on any scale of scores, and among ties.
+    Going by ranks makes a price mean the same on any scale of scores, and among ties. Lifts add
+    up. Drops do not, or someone of a rare background would fall once for each attribute.
     """
     n, order = len(start), start
-    by_rank, scores = np.zeros(n), np.zeros(n)
+    by_rank, scores, drops = np.zeros(n), np.zeros(n), np.zeros(n)
     for rank in range(n):
         by_rank[start[rank]] = np.nan if fixed[start[rank]] else -math.log(rank + 0.5)
     for band in range(len(BAND_STARTS)):
         for place in range(n):
-            scores[place] = by_rank[place]
-        for row in range(len(small)):
+            scores[place], drops[place] = by_rank[place], 0.0
+        for row, group in enumerate(small):
             for place in range(n):
-                if table[GROUP + small[row, 0], place] == small[row, 1]:
-                    scores[place] += prices[row, band]
-                    if small[row, 3]:
+                if table[GROUP + group[ATTRIBUTE], place] == group[NUMBER]:
+                    scores[place] += max(prices[row, band], 0.0)
+                    drops[place] = min(drops[place], prices[row, band])
+                    if group[BY_BEST_HIT]:
                         break
+        scores += drops
         end = BAND_STARTS[band + 1] if band + 1 < len(BAND_STARTS) else n
         order = refill(order, scores, table[TIER], min(BAND_STARTS[band], n), end)
     return order

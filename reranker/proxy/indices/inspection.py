@@ -111,14 +111,15 @@ def assumed_layout(index: FairIndex) -> Layout:
 def inspect(client: OpenSearch, index: FairIndex, indices: dict[str, Concrete]) -> Layout:
     """Raises `EvenrankError` if the index does not fit its settings."""
     schema, engine = read_schema(client, index.name), engine_version(client)
+    for ranker in index.rankers.values():
+        if LISTED in ranker.features:
+            _check_listed(schema, ranker.features[LISTED]["field"])
     layout = Layout(_readers(index, schema), indices, engine)
     for name, ranker in index.rankers.items():
         reader = layout.readers[name]
         _check_model(ranker, engine)
         if RELEVANCE in ranker.features:
             schema.locate_number(ranker.features[RELEVANCE]["field"], "the relevance")
-        if LISTED in ranker.features:
-            _check_listed(schema, ranker.features[LISTED]["field"])
         doing = f"fetch a window of {ranker.settings.window} hits with its groups and features"
         with explained(client, doing):
             search = {"size": ranker.settings.window, "track_total_hits": False}
@@ -161,7 +162,7 @@ def _hits(response: dict[str, Any]) -> list[Hit]:
 
 
 def _check_listed(schema: Schema, name: str) -> None:
-    if not schema.locate_number(name, "the newcomers' field").is_date:
+    if not schema.locate(name, "the newcomers' field").is_date:
         raise EvenrankError(f"`newcomers` needs the date of each listing, and {name!r} is no date.")
 
 

@@ -98,7 +98,7 @@ class PolicyRanker:
         """How many groups each attribute has in the whole index, which settles `due`."""
         if self.terms:
             self.terms.group_counts = counts
-        elif isinstance(self.policy, FairExposure):
+        elif isinstance(self.policy, FairExposure) and self.reading:
             self.policy.due = settle_dues(self.settings.due, counts)
 
     @property

@@ -139,7 +139,8 @@ class InCluster:
         if sort.is_by_score and not is_moved:
             return Gathered(candidates, shares, preference)
         ranks = np.array(preference or range(len(hits)), np.int64)
-        return Gathered(candidates, shares, worth_by_rank=discounts(len(hits))[ranks])
+        # From the second discount, or the first hit would pass for a clear best match.
+        return Gathered(candidates, shares, worth_by_rank=discounts(len(hits) + 1)[ranks + 1])
 
     async def check_groups_arrived(self, hits: Sequence[Listed], candidates: Candidates) -> None:
         """A role that masks or hides the group must not pass for a window with one group."""

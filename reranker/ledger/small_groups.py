@@ -49,7 +49,7 @@ MAX_LIFT = 6.0
 # the page.
 LONE_DROP, MAX_DROP = 1.2, 2.7
 # A price moves by STEP / (HEAD_START + due) ** POWER for each place that a search left owing.
-STEP, HEAD_START, POWER = 1.0, 10.0, 0.75
+STEP, HEAD_START, POWER = 2.0, 4.0, 0.75
 TRACE = 1e-6  # of a price, which a store may round
 
 

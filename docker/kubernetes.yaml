@@ -43,7 +43,7 @@ spec:
       terminationGracePeriodSeconds: 40  # the pause below, then 20 s for the requests under way
       containers:
         - name: evenrank
-          image: registry.example.com/evenrank:0.2.0  # build docker/Dockerfile, and push it
+          image: registry.example.com/evenrank:0.3.0  # build docker/Dockerfile, and push it
           ports:
             - { name: search, containerPort: 9280 }
             - { name: admin, containerPort: 9281 }

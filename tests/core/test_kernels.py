@@ -12,6 +12,8 @@ from reranker import ExposureLedger, FairExposure, FairStar, Reranker
 from reranker.core import kernels
 from reranker.core.kernels import PlainWork, kernel, step
 from reranker.fairness import CONSTRAINTS
+from reranker.fairness.policies import fair_star
+from reranker.fairness.solver import rota
 from reranker.training import DELTR, LambdaMART
 from tests.core.both_ways import bits, compare_calls, note_signatures
 from tests.proxy.support import proxy_for, send
@@ -152,6 +154,8 @@ def test_a_request_needs_no_kernel_that_the_proxy_did_not_compile_at_its_start(
 ):
     index = new_index_name()
     client.indices.create(index=index, body={"mappings": {"properties": {"group": KEYWORD}}})
+    for remembered in (rota._lottery, fair_star.minimum_counts):  # as in a new process
+        remembered.cache_clear()
     calls, rng = note_signatures(monkeypatch), np.random.default_rng(0)
     settings = {"group": "group", "relevance": "score", "explain": True, **policy}
     with proxy_for(engine_url, {index: settings}) as url:

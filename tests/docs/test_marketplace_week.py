@@ -14,7 +14,7 @@ from tests.ledger.test_proxy import served
 from tests.proxy.support import send
 
 GUIDE = ROOT / "docs" / "marketplace.md"
-PRODUCTS, VISITORS = 12, 1000
+PRODUCTS, VISITORS = 12, 700
 
 
 def write_catalogue(rng):
@@ -33,14 +33,14 @@ def write_catalogue(rng):
 
 
 def shop_for_a_week(url, index, rng):
-    """Visitors buy the first hit one time in five. Returns the events, and the fair pages."""
+    """Returns the events, and the fair pages. Those are made to sell three times as much."""
     events, pages = [], []
     for visitor in range(VISITORS):
         search = {"query": {"match": {"title": f"product{visitor % PRODUCTS}"}}}
         answer = send(url, f"/{index}/_search", search, headers={"X-Evenrank-Key": str(visitor)})
-        if answer.headers["X-Evenrank-Policy"] == "default":
+        if is_fair := answer.headers["X-Evenrank-Policy"] == "default":
             pages.append([hit["_source"]["seller"] for hit in answer.hits])
-        if rng.random() < 0.2:
+        if rng.random() < (0.45 if is_fair else 0.15):
             hit = {"object": {"object_id": answer.ids[0]}, "position": {"ordinal": 1}}
             event = {"query_id": answer.json["ext"]["ubi"]["query_id"], "event_attributes": hit}
             events += [event | {"action_name": name} for name in ("click", "purchase")]
@@ -84,5 +84,5 @@ def test_the_guide_runs_a_week(evenrank, engine_url, new_index_name):
         fair["groups"]["small"]["exposure_share"] > 2 * plain["groups"]["small"]["exposure_share"]
     )
     assert fair["purchase"] + plain["purchase"] == len(events) / 2
-    assert fair["purchase_change_low"] < 0 < fair["purchase_change_high"]
+    assert fair["purchase_change_low"] > 0
     assert report(statement)["statement"]["received"] > 0

@@ -44,6 +44,8 @@ COMPARISONS = {
 FILL = """
 import sys, numpy
 from reranker import ExposureLedger
+from reranker.core.kernels import always_compile
+always_compile()  # or only the large run would load numba
 ledger, utilities = ExposureLedger(), numpy.linspace(1, 0, 100)
 for first in range(0, int(sys.argv[1]), 100):
     ledger.rank(utilities, [f"Seller {number}" for number in range(first, first + 100)])

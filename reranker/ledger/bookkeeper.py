@@ -144,19 +144,21 @@ async def _patience(seconds: float) -> AsyncIterator[None]:
 
     It is counted in ticks, and a tick that comes late is still only one.
     """
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
-
-    def tick(left: int) -> None:
-        nonlocal timer
-        if left:
-            timer = loop.call_later(seconds / TICKS, tick, left - 1)
-        else:
-            limit.reschedule(0)
-
+    timers: list[asyncio.TimerHandle] = []
     async with asyncio.timeout(None) as limit:
-        timer = loop.call_later(seconds / TICKS, tick, TICKS - 1)
+        _tick(limit, timers, seconds / TICKS, TICKS)
         try:
             yield
         finally:
-            timer.cancel()
+            timers[-1].cancel()
+            timers.clear()  # a cycle would keep the whole request until a collection
+
+
+def _tick(
+    limit: asyncio.Timeout, timers: list[asyncio.TimerHandle], seconds: float, left: int
+) -> None:
+    if left:
+        loop = asyncio.get_running_loop()
+        timers.append(loop.call_later(seconds, _tick, limit, timers, seconds, left - 1))
+    else:
+        limit.reschedule(0)

@@ -1,6 +1,7 @@
 """Both stores, against the ledger that keeps its books in memory."""
 
 import asyncio
+import gc
 import json
 import math
 import sqlite3
@@ -361,6 +362,18 @@ async def test_a_busy_worker_does_not_take_its_store_for_slow(place):
         await worker.search("connects")
         found = await asyncio.gather(*(caller(worker, number) for number in range(512)))
     assert all(ticket.has_books for tickets in found for ticket in tickets)
+
+
+def test_waiting_for_the_store_leaves_nothing_for_the_collector(tmp_path):
+    async def run():
+        async with Worker({"path": tmp_path}) as worker:
+            await worker.search("connects")
+            gc.collect()
+            for draw in range(50):
+                await worker.keeper.snapshot(Lookup(BOOK, str(draw), [], b"x"), 5)
+            return gc.collect()
+
+    assert asyncio.run(run()) < 50
 
 
 def test_draws_expire_after_a_clock_was_ahead(tmp_path):

@@ -118,11 +118,7 @@ def take_definition(client: OpenSearch, name: str) -> dict[str, object]:
     """Delete the index, and return the body that creates it again."""
     [(index, found)] = client.indices.get(index=name).items()
     client.indices.delete(index=index)
-    analysis = found["settings"]["index"]["analysis"]
-    return {
-        "settings": {"analysis": analysis, "number_of_replicas": 0},
-        "mappings": found["mappings"],
-    }
+    return {"settings": {"number_of_replicas": 0}, "mappings": found["mappings"]}
 
 
 def tables(rng: np.random.Generator, size: int, path: Path) -> Iterator[Row]:

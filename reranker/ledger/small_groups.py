@@ -67,9 +67,9 @@ class SmallGroups:
         assert isinstance(plan, ProportionalPlan), "no other plan leaves groups to traffic"
         self._plan, self._ratio = plan, 1 - policy.tolerance
         self.names: list[Name] = [
-            (f"{attribute}, {band}", key, name)
+            (in_band, key, name)
             for attribute, key, name in plan.small_names
-            for band in BANDS
+            for in_band in band_attributes([attribute])
         ]
 
     def set_balances(self, balances: Floats) -> None:

@@ -14,6 +14,7 @@ from reranker.core.candidates import Candidates
 from reranker.core.distribution import Drawn, Floats, Indices, RankingDistribution, seed_point
 from reranker.core.dues import settle_dues
 from reranker.core.groups import check_protected
+from reranker.core.kernels import load_cached
 from reranker.core.measures import rank_order, top_rows
 from reranker.core.order import check_table_order
 from reranker.core.policy import PolicyDescription, position_weights
@@ -33,6 +34,7 @@ Policy = QueryPolicy | ExposureLedger
 RandomState = int | np.random.Generator | None
 
 _SORT = QueryPolicy()
+LONG_JOB = 30_000  # rows, which take plain Python about as long as numba takes to load
 
 
 def build_policy(description: PolicyDescription) -> Policy | None:
@@ -253,6 +255,8 @@ class Reranker:
     ) -> Iterator[tuple[slice, RankingDistribution, Drawn]]:
         """Where each search lies in `windows.rows`, its plan, and the draw of its seed."""
         policy, searches = self.policy or _SORT, np.arange(len(windows))
+        if len(windows.rows) > LONG_JOB:
+            load_cached()
         if isinstance(policy, ExposureLedger):
             policy.terms.group_counts = windows.group_counts
         elif _is_proportional(policy):

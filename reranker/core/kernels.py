@@ -30,7 +30,7 @@ class PlainWork:
     """How much a process does in plain Python. From then on, each kernel that it calls compiles."""
 
     seconds: float = 0.0  # so far
-    seconds_if_cached: float = 0.1
+    seconds_if_cached: float = 0.5  # what loading takes, so that no job takes over twice its least
     seconds_if_not_cached: float = 4.0
     elements: int = 200_000  # in the arrays of one call
 
@@ -75,6 +75,11 @@ def always_compile() -> None:
     plain_work.seconds = np.inf
 
 
+def load_cached() -> None:
+    """Load each kernel that is in the cache at its first call, for a job that will be long."""
+    plain_work.seconds = max(plain_work.seconds, plain_work.seconds_if_cached)
+
+
 class Kernel:
     # Calling a kernel calls `run`, with no Python frame in between.
     __call__ = property(attrgetter("run"))
@@ -90,6 +95,7 @@ class Kernel:
     def compiled(self) -> Callable[..., Any]:
         import numba
 
+        load_cached()  # the first one pays for all
         function = _with_callees(self.function, _compiled)
         function.__qualname__ = self._name_in_cache
         try:
@@ -197,7 +203,8 @@ def _source_hash(module_name: str) -> str:
     digest = hashlib.sha256(Path(str(module.__file__)).read_bytes())
     for value in list(vars(module).values()):
         home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
-        if isinstance(value, int | float):
+        items = value if type(value) is tuple else [value]
+        if all(isinstance(one, int | float) for one in items):
             digest.update(repr(value).encode())
         elif home != module_name and str(home).startswith(package):
             digest.update(_source_hash(home).encode())

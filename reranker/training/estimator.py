@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from indexer.errors import EvenrankError, did_you_mean
+from reranker.core.kernels import load_cached
 from reranker.core.measures import Floats
 from reranker.core.policy import position_weights, read_attention
 from reranker.features import Provenance
@@ -178,6 +179,7 @@ class Estimator(ABC):
 
     def fit_parts(self, parts: Parts[Lists], columns: Columns, provenance: Provenance) -> Self:
         """Train on data that is already in parts, here or on a cluster."""
+        load_cached()  # since the loss is always compiled
         stated = None if self.gamma == "auto" else float(self.gamma)
         data = describe(parts, columns, as_list(self.protected), stated, self.colorblind)
         provenance = replace(provenance, shown_only=provenance.shown_only or bool(columns.logged))

@@ -13,9 +13,9 @@ from reranker.core.measures import ndcg, ratio
 from reranker.core.policy import PolicyDescription
 from reranker.tables import by_query
 
-SEARCHES = 200
-LEDGER_SEARCHES = 1000  # a ledger acts only once it has seen a group fall behind
-LEDGER_TOLERANCE = 0.1  # enough to lift every group over four fifths of its due
+SEARCHES = 100  # few enough for plain Python, so that the audit never waits for numba
+# Enough to lift every group over four fifths of its due.
+LEDGER_OPTIONS = "--scope traffic --tolerance 0.1"
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ class CostEstimate:
     """From one draw for each search of a sample. A figure that the data cannot give is NaN."""
 
     options: str  # these make the command measure it on every search
-    searches: int  # in the sample
-    places_changed: float  # how many results of the top k are new, on an average page
-    relative_cost: float  # the share of the score that it gives up
-    relative_ndcg_change: float
+    searches: int = 0  # in the sample
+    places_changed: float = np.nan  # how many results of the top k are new, on an average page
+    relative_cost: float = np.nan  # the share of the score that it gives up
+    relative_ndcg_change: float = np.nan
 
 
 def estimate_cost(result: Result) -> CostEstimate | None:
@@ -37,14 +37,11 @@ def estimate_cost(result: Result) -> CostEstimate | None:
     is_measuring_only = rates.is_pages_only or rates.members.weights is not None
     if not (gaps and result.real) or was_tried or result.coverage or is_measuring_only:
         return None
+    if result.crowded:  # a ledger acts as groups fall behind, so a sample understates its price
+        return CostEstimate(f"{LEDGER_OPTIONS} --due {rates.due}")
     given: dict[str, Any] = {"depth": result.k or "all", "attention": rules.attention}
     given |= {"protected": list(rules.protected) or None, "shares": dict(rules.shares) or "window"}
-    options, count = "--constraint proportional", SEARCHES
-    if result.crowded:
-        given |= {"scope": "traffic", "tolerance": LEDGER_TOLERANCE, "due": rates.due}
-        options = f"--scope traffic --tolerance {LEDGER_TOLERANCE} --due {rates.due}"
-        count = LEDGER_SEARCHES
-    sample = result.measured.kept.sample(count)
+    options, sample = "--constraint proportional", result.measured.kept.sample(SEARCHES)
     # A policy refuses scores that disagree with the ranks. The ranks alone still give a price.
     for table in (sample, sample.drop(columns="score", errors="ignore")):
         with suppress(EvenrankError):

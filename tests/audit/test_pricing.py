@@ -35,7 +35,7 @@ def test_a_sample_is_bounded_and_close_to_the_whole_in_any_row_order():
     table = biased(queries=600, size=20)
     estimate = pickle.loads(pickle.dumps(compare(table))).cost_estimate  # as between processes
     whole = compare(table, None, FAIR).overall.loc["fair", "relative_cost"]
-    assert (estimate.searches, estimate.relative_cost) == (200, pytest.approx(whole, rel=0.2))
+    assert (estimate.searches, estimate.relative_cost) == (100, pytest.approx(whole, rel=0.2))
     assert compare(table[::-1]).cost_estimate.relative_cost == pytest.approx(whole, rel=0.2)
 
 
@@ -48,11 +48,15 @@ def test_places_changed_are_those_of_real_draws_whatever_the_scale_of_the_scores
     assert np.isnan(estimate.relative_cost)  # those last scores are distances
 
 
-def test_sellers_are_priced_with_a_ledger():
+def test_sellers_get_no_price_from_a_sample_but_the_options_that_measure_it(audit, tmp_path):
     table = biased(queries=300, size=30, groups=[f"s{n}" for n in range(60)])
-    audit = compare(table.assign(score=table["score"] - 2 * (table["group"] == "s59")))
-    assert audit.cost_estimate.options.startswith("--scope traffic")
-    assert 0 < audit.cost_estimate.relative_cost < 0.05
+    table["score"] -= 2 * (table["group"] == "s59")
+    write_table(table, tmp_path / "table.csv")
+    done = audit("table.csv")
+    estimate = done.figures["cost_estimate"]
+    assert estimate["relative_cost"] is None and estimate["options"] in done.page
+    full = audit("table.csv", *estimate["options"].split()).figures
+    assert 0 < full["overall"]["relative_cost"] < 0.05
 
 
 def test_a_log_without_a_constraint_is_priced_and_a_shadow_log_has_its_own_price(tmp_path):

@@ -32,7 +32,9 @@ def against_real(result: Result, stage: str) -> Iterator[str]:
 
 
 def closing_the_gap(result: Result, cost: CostEstimate | None) -> Iterator[str]:
-    if cost is not None:
+    if cost is not None and not cost.searches:
+        yield f"To see what closing the gap would cost, add {cost.options}."
+    elif cost is not None:
         text = f"Closing the gap has a price. {_places(result, cost.places_changed)}"
         if not isnan(cost.relative_ndcg_change):
             text += f", and relevance would change by {change(cost.relative_ndcg_change)}"

@@ -53,7 +53,9 @@ def as_text(column: Any) -> Any:
         return column.cast(TEXT)
     if column.type not in (TEXT, pa.string()):
         column = pa.array(list(map(cell_text, to_values(column))), TEXT)
-    trimmed = pc.utf8_trim_whitespace(column)
+    # Ids seldom have anything to trim: a signed byte over a space is printable ASCII.
+    data = np.frombuffer(column.buffers()[2] or b"", np.int8)
+    trimmed = column if data.min(initial=127) > ord(" ") else pc.utf8_trim_whitespace(column)
     text = column if trimmed.equals(column) else trimmed  # so that a clean table is not held twice
     blank = pc.equal(text, "")
     return (pc.if_else(blank, None, text) if blank.true_count else text).cast(TEXT)
@@ -93,8 +95,8 @@ def matches(text: Any, pattern: str) -> Any:
 
 def has_byte(text: Any, characters: str) -> bool:
     """Whether any cell may hold one of these characters: one pass over the raw bytes."""
-    data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
-    return any((data == code).any() for code in {character.encode()[0] for character in characters})
+    data = bytes(text.buffers()[2] or b"")
+    return any(character.encode() in data for character in characters)
 
 
 def _cast(text: Any, file_mark: DecimalMark) -> Any | None:

@@ -85,7 +85,8 @@ class DelimitedFile(DataFile):
                 is_cut = not block.endswith(b"\n") and stream.peek()
                 if is_cut or self._is_spaced:
                     break
-                batch = parse_regular(block, self._separator, header, done)
+                floats = self.floats if self.decimal_mark == "." else ()
+                batch = parse_regular(block, self._separator, header, done, floats)
                 if batch is None:
                     break
                 done += len(batch.lines)

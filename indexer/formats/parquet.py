@@ -18,7 +18,7 @@ from indexer.formats import source
 from indexer.formats.json_files import as_record, to_json
 from indexer.formats.source import ArrowBatch, DataFile, FileRecord
 
-BATCH_CELLS = 2**20
+BATCH_CELLS = 2**21
 DOCUMENTS_AT_ONCE = 1000
 
 
@@ -40,7 +40,7 @@ class ParquetFiles(DataFile):
                 yield as_record(row, msgspec.json.decode(text), text.decode())
 
     def batches(self, reject: Reject | None = None) -> Iterator[ArrowBatch]:
-        return self._batches(source.BATCH_ROWS)
+        return self._batches(2 * source.BATCH_ROWS)  # these rows never become Python objects
 
     def _batches(self, rows: int) -> Iterator[ArrowBatch]:
         done = 0

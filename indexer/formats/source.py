@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -40,6 +40,8 @@ class DataFile(ABC):
     """
 
     decimal_mark: DecimalMark = None
+    # Columns that the caller has found to hold fractions. Later batches may give them as numbers.
+    floats: Collection[str] = ()
     is_json_lines = False
     unit = "line"  # what `lines` count
 

@@ -4,6 +4,8 @@ import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,10 +20,12 @@ from reranker.core.ranges import Derived
 from reranker.tables import cells
 from reranker.tables.headerless import read_headerless
 from reranker.tables.names import Naming, may_be_feature
-from reranker.tables.pages import Paging
+from reranker.tables.pages import Paging, count_on, page_column
 from reranker.tables.standard import Standardizer
 
 T = TypeVar("T")
+
+HUGE_PAGE = 2**21  # bytes
 
 
 def read_table(
@@ -58,7 +62,7 @@ def read_table(
     whole = {name: gathered.pop(name).whole(name, rows) for name in list(gathered)}
     pa.default_memory_pool().release_unused()
     table = pd.DataFrame(whole, index=pd.RangeIndex(rows), copy=False)
-    return Paging(naming.rank, str(path)).counted_on(table)
+    return count_on(table, naming.rank, str(path))
 
 
 def read_batches(
@@ -72,8 +76,13 @@ def read_batches(
 ) -> Iterator[pd.DataFrame]:
     """`read_table` in pieces, at least one. TREC and SVMlight files come as a single piece."""
     naming = Naming(columns or {}, require, groups, features, derived or {})
-    paging = Paging(naming.rank, str(path))
-    return (paging.counted_on(batch.copy()) for batch in standard_batches(Path(path), naming))
+    batches = standard_batches(Path(path), naming)
+    first = next(batches)
+    batches = chain([first], batches)
+    if page := page_column(first, naming.rank):
+        paging = Paging(batches, naming.rank, page, str(path))
+        batches = map(paging.counted_on, standard_batches(Path(path), naming))
+    yield from map(pd.DataFrame.copy, batches)
 
 
 def column_names(path: str | Path, expected: Iterable[str] = ()) -> list[str]:
@@ -97,6 +106,7 @@ def standard_batches(path: Path, naming: Naming) -> Iterator[pd.DataFrame]:
             for table, lines in read_ahead(batches)
         )
         standardizer = Standardizer(naming, str(path), source.unit, source.decimal_mark)
+        source.floats = standardizer.floats
     done = 0
     for frame in frames:
         batch = standardizer.convert(frame, drop_empty=True)
@@ -132,9 +142,7 @@ class _Column:
             self._pieces.append(piece.copy())  # a view would keep its whole batch alive
             return
         if self._rows > len(self._numbers):
-            # Unlike the heap, a mapping takes memory only as it fills, and gives all of it back.
-            room = mmap.mmap(-1, 4 * self._rows * self._numbers.itemsize, mmap.MAP_PRIVATE)
-            grown = np.frombuffer(room, self._numbers.dtype)
+            grown = _room_for(min(32 * self._rows, 2 * self._rows + 2**24), self._numbers.dtype)
             grown[: self._filled] = self._numbers[: self._filled]
             self._numbers = grown
         self._numbers[self._filled : self._rows] = piece.to_numpy()
@@ -165,3 +173,12 @@ class _Column:
         if rows > self._rows:
             self._pieces.append(pd.Series(np.nan, index=range(rows - self._rows)))
             self._rows = rows
+
+
+def _room_for(rows: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Unlike the heap, a mapping takes memory only as it fills, and gives all of it back."""
+    room = mmap.mmap(-1, rows * dtype.itemsize, mmap.MAP_PRIVATE)
+    if len(room) > 4 * HUGE_PAGE:  # these fill five times faster, but would swell a short column
+        with suppress(AttributeError, OSError):  # only Linux has them
+            room.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(room, dtype)

@@ -14,12 +14,13 @@ import pyarrow.compute as pc
 from indexer.basics.fields import other_ids, value_at
 from indexer.basics.groups import Spellings
 from indexer.errors import EvenrankError
+from indexer.formats.columns import PROBE_ROWS
 from indexer.formats.numbers import DecimalMark, NotNumbers
 from reranker.core.ranges import Derived
 from reranker.tables import cells, names
 from reranker.tables.grouping import group_cells, intersection, range_names
 from reranker.tables.names import Naming
-from reranker.tables.pages import Paging
+from reranker.tables.pages import count_on
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def standardize(
     a new pandas DataFrame, with the same rows and index.
     """
     naming = Naming(columns or {}, require, groups, features, derived or {})
-    table = Paging(naming.rank, source).counted_on(standard_frame(frame, naming, source))
+    table = count_on(standard_frame(frame, naming, source), naming.rank, source)
     if len(table) > LARGE_ROWS:
         pa.default_memory_pool().release_unused()
     return table
@@ -113,6 +114,7 @@ class Standardizer:
         self._spellings: defaultdict[str, Spellings] = defaultdict(lambda: Spellings(limit=None))
         self._is_numeric: dict[str, bool] = {}  # for named features, once a batch has shown it
         self._choice_of_ids = ""
+        self.floats: set[str] = set()  # the file's columns that held fractions, and nothing else
 
     def report(self) -> None:
         """After the last batch: log what was decided for the user."""
@@ -135,6 +137,7 @@ class Standardizer:
         if self._naming.of_documents and "docno" not in self._naming.columns:
             self._choice_of_ids = other_ids(kept["docno"], raw, self._source)
         table = {ours: self._typed(ours, raw[theirs], theirs) for ours, theirs in kept.items()}
+        self._note_floats(table, kept)
         if "query" in table:
             # Text pasted from a web page would else count as another query.
             table["query"] = table["query"].str.replace("\u00a0", " ")
@@ -151,6 +154,17 @@ class Standardizer:
                 row = result.index[result[name].isna()][0]
                 self._refuse(row, kept[name], "the cell is blank. Fill it in, or remove the row.")
         return result
+
+    def _note_floats(self, table: Mapping[str, pd.Series], kept: Mapping[str, str]) -> None:
+        if self._naming.derived:  # which may read any column as dates
+            return
+        others = {theirs for ours, theirs in kept.items() if table[ours].dtype.kind != "f"}
+        for ours, theirs in kept.items():
+            if theirs not in others and theirs not in self.floats:
+                # Whole numbers with blanks are floats too, but a later one may be a code, as 007.
+                some = table[ours].to_numpy()[:PROBE_ROWS]
+                if (some > np.floor(some)).any():
+                    self.floats.add(theirs)
 
     def _raw_columns(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
         raw = {str(name).strip(): column for name, column in frame.items()}

@@ -7,6 +7,7 @@ from pandas.testing import assert_frame_equal
 
 from indexer.errors import EvenrankError
 from reranker import tables
+from reranker.tables import standard
 
 CLEAN = "qid,docno,group,label,bm25\n1,007,NA,1,0.5\n1,null,None,,1200.25\n2,007,,0,\n"
 
@@ -205,11 +206,37 @@ def test_ranks_that_restart_on_each_page_are_counted_on(read, name, first_page, 
     assert_frame_equal(tables.standardize(table, require=[name]), table)
 
 
-def test_pages_are_counted_on_in_a_long_file_in_any_order(read, small_batches):
+def test_pages_are_counted_on_in_a_long_file_in_any_order(read, small_batches, tmp_path):
     places = np.random.default_rng(0).permutation(120)
     rows = [f"{at // 12},d{at},{at % 12 // 4 + 1},{at % 4 + 1}" for at in places]
     table = read("\n".join(["qid,docno,page,rank", *rows]))
     assert table["rank"].tolist() == (places % 12 + 1).tolist()
+    assert_frame_equal(pd.concat(tables.read_batches(tmp_path / "table.csv")), table)
+
+
+ODD_CELLS = ["", " ", "007", "NA", "nan", "-inf", "1e3", " 2.5", '"3.5"', "'-1.5", "+.5", "5."]
+ODD_CELLS += ['"1,200"', "1.200", "0x1F", "true", "word", "12345678901234567890"]
+
+
+@pytest.mark.parametrize("cell", ODD_CELLS)
+def test_columns_that_arrow_reads_as_numbers_equal_those_read_as_text(
+    read, small_batches, monkeypatch, cell
+):
+    rows = [f"1,{at}.50,{at % 2}.50,{at}.25,{at}.5" for at in range(90)]
+    header = "qid,docno,group,f,score"
+
+    def outcome(row):
+        try:
+            return read("\n".join([header, *rows[:60], header, *rows[60:], row, ",,,,"])).to_csv()
+        except EvenrankError as error:
+            return str(error)
+
+    def outcomes():
+        return outcome(f"1,9.10,1.50,{cell},1"), outcome(f"1,9.10,1.50,1,{cell}")
+
+    as_numbers = outcomes()
+    monkeypatch.setattr(standard.Standardizer, "_note_floats", lambda *_: None)
+    assert as_numbers == outcomes()
 
 
 def test_pages_of_unlike_lengths_are_refused_and_a_books_pages_are_left_alone(read):

@@ -11,7 +11,7 @@ from reranker.audit.wording import counted
 from reranker.core.measures import Floats, Ints, rank_order, top_rows
 from reranker.features import ENGINE_SCORE
 from reranker.tables import feature_names
-from reranker.tables.pages import Paging
+from reranker.tables.pages import count_on
 
 MISSING_RANKS = "Some ranks are missing from the table. They were left empty."
 
@@ -28,7 +28,7 @@ class TableOrder:
             # In a table of jobs, a column called `position` holds words.
             position = next((c for c in frame.columns if name_key(str(c)) == "position"), None)
             if position and feature_names(frame[["qid", "docno", position]]):
-                self._ranks = numbers(Paging(position, source).counted_on(frame), position)
+                self._ranks = numbers(count_on(frame, position, source), position)
                 if self.scores is None:  # a constraint then has only this to go by
                     self.frame = frame.assign(rank=self._ranks)
         self.is_known = self._ranks is not None or self.scores is not None

@@ -1,6 +1,7 @@
 """Run each `bench_*` module's `run(rng, folder)` and print its rows as a Markdown table."""
 
 import argparse
+import compileall
 import secrets
 import tempfile
 from importlib import import_module
@@ -42,6 +43,8 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites)}; default: all")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(2**31))
     arguments = parser.parse_args()
+    for package in ("reranker", "indexer"):  # as pip does, and has done for each peer
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     always_compile()  # calls in this process are timed as in a program that has run for a while
     print(f"Seed {arguments.seed}")
     for suite in arguments.suites or suites:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from reranker.core.measures import Floats, Ints, top_rows
 
@@ -21,7 +20,7 @@ class Sums:
     def add(self, keys: Ints, columns: Mapping[str, Floats]) -> None:
         self._parts.append((keys, columns))
         self._waiting += len(keys)
-        if self._waiting > BATCH_ROWS + 8 * self._summed:
+        if self._waiting > 2 * BATCH_ROWS + 8 * self._summed:
             self._sum()
 
     def merge(self, other: "Sums") -> None:
@@ -75,8 +74,9 @@ def numbered(keys: Ints) -> tuple[Ints, Ints]:
     """Each key's position among the distinct keys, and those keys, sorted."""
     size = int(keys.max(initial=0)) + 1
     if size > 8 * len(keys):
-        return pd.factorize(keys, sort=True)
-    # A table with a slot for every possible key is several times faster than hashing.
+        distinct, positions = np.unique(keys, return_inverse=True)
+        return positions, distinct
+    # A table with a slot for every possible key is several times faster than sorting.
     present = np.zeros(size, dtype=bool)
     present[keys] = True
     return (present.cumsum() - 1)[keys], np.flatnonzero(present)

@@ -38,6 +38,8 @@ def program() -> int:
     # takes a quarter of a short command's time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # No command has a product that is large enough for threads, which spin while it starts.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     return main()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from indexer.basics.fields import name_key
@@ -13,6 +14,7 @@ from indexer.errors import EvenrankError
 from indexer.formats.numbers import NotNumbers
 from reranker.clicks.database import Database, insert, number
 from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions, by_pair, hashes
+from reranker.core.measures import Floats
 from reranker.tables import cells
 from reranker.tables.leaks import ENOUGH, known_only_after_search, leaking_columns
 from reranker.tables.names import DISPLACED, is_group, may_be_feature
@@ -50,9 +52,9 @@ def count_flat(
         batch.index = pd.RangeIndex(done + 1, done + 1 + len(batch))
         done += len(batch)
         positions = _positions(batch["position"], source, options.position_base)
-        if positions.hasnans:
-            tally.skipped["rows without a position"] += int(positions.isna().sum())
-            batch, positions = batch[positions.notna()], positions.dropna()
+        if (blank := np.isnan(positions)).any():
+            tally.skipped["rows without a position"] += int(blank.sum())
+            batch, positions = batch[~blank], positions[~blank]
         if "query" in batch:
             batch = batch.assign(qid=_qids(batch))
         features = _features(batch, tally, options)
@@ -62,12 +64,13 @@ def count_flat(
         clicked = actions > 0
         if not is_checked and min(clicked.sum(), (~clicked).sum()) >= ENOUGH:
             tested = batch[[name for name in features if name not in options.keep]]
-            tally.left_out |= leaking_columns(tested, clicked, pairs, positions.to_numpy())
+            tally.left_out |= leaking_columns(tested, clicked, pairs, positions)
             is_checked = True
         tally.describe(described)
-        rows = {"search": _searches(batch), "pair": pairs, "position": positions.to_numpy(np.int16)}
+        rows = {"search": _searches(batch), "pair": pairs, "position": positions.astype(np.int16)}
         insert(database, "shown", rows | {"actions": actions})
 
+    pa.default_memory_pool().release_unused()  # before the database needs most
     database.execute(_COUNT.format(gain=options.gain_sql))
     tally.searches += number(database, "SELECT count(*) FROM flat_searches")
     tally.skipped += Counter({"repeated rows": number(database, "SELECT sum(repeats) FROM merged")})
@@ -83,7 +86,7 @@ def _qids(batch: pd.DataFrame) -> pd.Series:
 
 def _features(batch: pd.DataFrame, tally: ClickTally, options: ReadOptions) -> list[str]:
     """The columns that play no other part, less those that their names rule out."""
-    for name in batch.columns.intersection(["label", "rank"]):
+    for name in (name for name in ("label", "rank") if name in batch):
         tally.left_out[name] = "the clicks and their positions take its place"
     for attribute in options.derived.values():
         if DISPLACED + attribute.field in batch:
@@ -110,13 +113,13 @@ def _why_no_feature(name: str, column: pd.Series) -> str | None:
     return None
 
 
-def _positions(column: pd.Series, source: str, base: int | None) -> pd.Series:
+def _positions(column: pd.Series, source: str, base: int | None) -> Floats:
     first = 1 if base is None else base
     positions = _numbers(column, source) + (1 - first)
-    wrong = positions.notna() & ~(positions.between(1, MAX_POSITION) & (positions % 1 == 0))
+    wrong = (positions < 1) | (positions > MAX_POSITION) | (positions > np.floor(positions))
     if wrong.any():
-        row = int(wrong.index[wrong][0])
-        advice = " If yours start at 0, add --position-base 0." if positions[row] == 0 else ""
+        row = column.index[wrong][0]
+        advice = " If yours start at 0, add --position-base 0." if positions[wrong][0] == 0 else ""
         raise EvenrankError(
             f"{source}, row {row}: the position is {column[row]}, but positions are whole numbers "
             f"from {first} to {MAX_POSITION:,}.{advice}"
@@ -145,20 +148,20 @@ def _actions(
     for bit, action in enumerate(options.actions):
         if action in columns:
             counts = _numbers(batch[columns[action]], source)
-            if counts.min() < 0:
-                row = int(counts.index[counts < 0][0])
+            if (wrong := counts < 0).any():
                 raise EvenrankError(
-                    f"{source}, row {row}: {action!r} is {counts[row]:g}. Write 1 or 0."
+                    f"{source}, row {batch.index[wrong][0]}: {action!r} is {counts[wrong][0]:g}. "
+                    "Write 1 or 0."
                 )
-            happened = (counts > 0).to_numpy()
+            happened = counts > 0
             actions[happened] |= 1 << bit
             tally.actions[action] += int(happened.sum())
     return actions
 
 
-def _numbers(column: pd.Series, source: str) -> pd.Series:
+def _numbers(column: pd.Series, source: str) -> Floats:
     try:
-        return cells.read_numbers(column).astype(float)
+        return cells.read_numbers(column).to_numpy(np.float64)
     except NotNumbers as error:
         row = column.index[error.position]
         raise EvenrankError(f"{source}, row {row}, column {column.name!r}: {error}") from None

@@ -1,7 +1,7 @@
 """Turn a table of results into batches."""
 
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -60,7 +60,7 @@ class Table(Source):
             hashed = pool.submit(pd.factorize, frame["docno"])
             self._order = TableOrder(frame, name, self.notes)
             self._read_lists()
-            self._read_documents(hashed.result()[0], probabilities or {})
+            self._read_documents(hashed, probabilities or {})
         self._read_stages(stages)
 
         self.outcome, self._decisions = outcome, self._read_decisions(outcome) if outcome else None
@@ -158,12 +158,13 @@ class Table(Source):
         self._query_of_row[self._rows] = self._queries.repeat(np.diff(self._offsets))
         self._seconds = self._read_times()
 
-    def _read_documents(self, ids: Ints, probabilities: Mapping[str, str]) -> None:
+    def _read_documents(self, hashed: Future[Any], probabilities: Mapping[str, str]) -> None:
         """A document is an id with its groups."""
         frame, attributes = self._frame, group_columns(self._frame)
         self.members = memberships(list(attributes), self.rules.unknown)
         columns = list(probabilities.values()) or [*attributes.values(), "group"]
         coded = {column: pd.factorize(frame[column]) for column in dict.fromkeys(columns)}
+        ids = hashed.result()[0]
         documents, firsts = ids, _one_of_each(ids)
         if len(firsts) < len(frame):
             lists = np.arange(len(self._queries)).repeat(np.diff(self._offsets))

@@ -39,7 +39,7 @@ class GroupRates:
         self._sums = tally.get("groups", stage, attribute)
         self.by_document, self.by_list = tally.get("documents", stage), tally.get("lists", stage)
         self._blocks: dict[str, Floats] = {}
-        positions, groups, weights = self.members.of(self.by_document.keys)
+        positions, groups, weights = self.memberships = self.members.of(self.by_document.keys)
         results = self.by_document["count"][positions]
         counts, documents = (sums(groups, weights * x, self.size) for x in (results, results > 0))
         self._pools = _pools(counts, documents, self.members.is_crowded)
@@ -76,7 +76,8 @@ class GroupRates:
 
     def of_documents(self, values: Floats) -> Floats:
         """Each group's total of a value that has an entry for each of `by_document`."""
-        return self.with_pools(self.members.total(self.by_document.keys, values))
+        positions, groups, weights = self.memberships
+        return self.with_pools(sums(groups, values[positions] * weights, self.size))
 
     def share_of_searches(self, column: str) -> float:
         return float(self.by_list[column].sum() / max(self.by_list["searches"].sum(), 1))

@@ -61,7 +61,7 @@ def is_short(rates: GroupRates, line: float, received: Floats | None = None) -> 
 def _short_by_chance(rates: GroupRates, line: float) -> float:
     """Let each document take the fortunes of another that turns up about as often."""
     documents = rates.by_document
-    positions, groups, _ = rates.members.of(documents.keys)
+    positions, groups, _ = rates.memberships
     got = documents["exposure"][positions]
     results = documents["count"][positions]
     due = results * part_of(rates.total("due exposure"), rates.counts)[groups]

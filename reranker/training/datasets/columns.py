@@ -132,11 +132,14 @@ def halve_large_table(table: pd.DataFrame) -> None:
     """
     if table.size < _LARGE_CELLS:
         return
-    for name in filter(may_be_feature, table.columns[table.dtypes == np.float64]):
+    names = list(filter(may_be_feature, table.columns[table.dtypes == np.float64]))
+    # One array, since the system hands out a large one several times faster than many small ones.
+    for name, halved in zip(names, np.empty((len(names), len(table)), np.float32), strict=True):
         some = table[name].iloc[:: len(table) // 1000 + 1]
         if abs(some.mean()) < 10 * some.std() and some.std() > 1e-20:
             with suppress(FloatingPointError), np.errstate(over="raise"):
-                table[name] = table[name].to_numpy().astype(np.float32)
+                halved[:] = table[name].to_numpy()
+                table[name] = pd.Series(halved, table.index, copy=False)
 
 
 def other_columns(table: pd.DataFrame, features: Sequence[str] = ()) -> list[str]:

@@ -34,8 +34,8 @@ MAX_TAGGED_SHARDS = 32  # finding a routing for each takes a few searches
 
 # A hit without stored fields does not say which shard it is from. A random score is seeded by the
 # shard and a field's value, so over a field that is the same in every document it tags the shard.
-_TAG_NAME = "evenrank-shard"
-_TAG = {"function_score": {"_name": _TAG_NAME, "random_score": {"seed": 1, "field": "_index"}}}
+TAG_NAME = "evenrank-shard"
+_TAG = {"function_score": {"_name": TAG_NAME, "random_score": {"seed": 1, "field": "_index"}}}
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def tagged(params: dict[str, str], body: dict[str, Any]) -> tuple[dict[str, str]
 
 
 def shard_tag(hit: Hit) -> Any:
-    return hit.matched_queries.get(_TAG_NAME) if isinstance(hit.matched_queries, dict) else None
+    return hit.matched_queries.get(TAG_NAME) if isinstance(hit.matched_queries, dict) else None
 
 
 def finding_a_group(

@@ -1,6 +1,7 @@
 """Parse the answer to one of our searches, only as deep as it must be."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -46,7 +47,7 @@ LISTED_HITS = msgspec.json.Decoder(Parsed[Listed])
 PAGE_HITS = msgspec.json.Decoder(Parsed[dict[str, Raw]])
 
 
-@dataclass(slots=True)
+@dataclass
 class Answer(Generic[AnyHit]):
     reply: Reply
     parsed: Parsed[AnyHit]
@@ -54,6 +55,10 @@ class Answer(Generic[AnyHit]):
     @property
     def hits(self) -> list[AnyHit]:
         return self.parsed.hits.hits
+
+    @cached_property
+    def parts(self) -> dict[str, Raw]:
+        return ONE_LEVEL.decode(self.reply.body)
 
     @property
     def total(self) -> int | None:
@@ -68,7 +73,7 @@ class Answer(Generic[AnyHit]):
         found = self.parsed.hits
         summary = {"total": found.total, "max_score": found.max_score}
         kept = {name: value for name, value in summary.items() if isinstance(value, Raw)}
-        return {**ONE_LEVEL.decode(self.reply.body), "hits": {**kept, "hits": hits}}
+        return {**self.parts, "hits": {**kept, "hits": hits}}
 
 
 def read_answer(reply: Reply, decoder: "msgspec.json.Decoder[Parsed[AnyHit]]") -> Answer[AnyHit]:

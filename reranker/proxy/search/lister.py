@@ -80,7 +80,11 @@ class Lister:
         return without(self._params, SUMMARIES), body
 
     async def ask(
-        self, params: dict[str, str], body: dict[str, Any], versions: bool = True
+        self,
+        params: dict[str, str],
+        body: dict[str, Any],
+        versions: bool = True,
+        decoder: Any = LISTED_HITS,
     ) -> Answer[Listed]:
         """Send a search with what we read of its hits in place of what it displays."""
         source, reader, key = self.source, self.source.reader, self.key
@@ -96,7 +100,7 @@ class Lister:
             body["stored_fields"] = "_none_"
             if key.field not in (SEQ_NO, *reader.doc_values):
                 body["docvalue_fields"] = [*reader.doc_values, key.field]
-        answer = await source.ask(params, body, LISTED_HITS)
+        answer: Answer[Listed] = await source.ask(params, body, decoder)
         if self._shard_tags:
             for hit in answer.hits:
                 hit.routing = source.layout.routing_by_tag.get(shard_tag(hit))

@@ -60,7 +60,9 @@ class FairList:
         ends = (at for at in range(len(known), 0, -1) if known[at - 1].sort == cursor)
         return next(ends, None)
 
-    def occupants(self, places: Sequence[Listed]) -> list[Listed]:
+    def occupants(self, places: Sequence[Listed], start: int | None) -> list[Listed]:
+        if start is not None and start + len(places) <= self._window:  # they are the window's own
+            return self._occupants[start : start + len(places)]
         positions = (self._positions.get(place.identity) for place in places)
         each = zip(positions, places, strict=True)
         return [place if at is None else self._occupants[at] for at, place in each]

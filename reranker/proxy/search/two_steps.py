@@ -125,7 +125,7 @@ async def _fair_page(lister: Lister) -> Page:
             rest = {"search_after": known[-1].sort} if cursor else {"from": start + len(places)}
             places += await lister.stretch(rest | {"size": search.size - len(places)})
 
-    wanted, found = fair.occupants(places), None
+    wanted, found = fair.occupants(places, start), None
     if wanted and can_look_up(source, key):
         found = await look_up(source, key, wanted)
     if wanted and not found:

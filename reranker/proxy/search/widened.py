@@ -17,13 +17,12 @@ from msgspec.structs import asdict, replace
 
 from reranker.engine.hits import Document, Identity
 from reranker.proxy.cluster.breaker import ClusterFault
-from reranker.proxy.indices.inspection import Key, shard_tag
+from reranker.proxy.indices.inspection import TAG_NAME, Key
 from reranker.proxy.indices.ranker import Ranked
 from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.search import rank_window
 from reranker.proxy.search import matches
 from reranker.proxy.search.answers import (
-    ONE_LEVEL,
     PAGE_HITS,
     Answer,
     Listed,
@@ -47,11 +46,14 @@ class _Placed(Document, kw_only=True):
     sort: list[Any] | None = None
 
 
+class _Bare(Listed, kw_only=True, forbid_unknown_fields=True):
+    """A hit that carries nothing but what `_mget` gives too, and what we asked for."""
+
+    ignored: Any = msgspec.field(name="_ignored", default=None)
+
+
 _PLACED_HITS = msgspec.json.Decoder(Parsed[_Placed])
-_IN_A_BARE_HIT = frozenset(
-    {"_index", "_id", "_routing", "_seq_no", "_primary_term", "_ignored", "_source"}
-    | {"_score", "sort", "fields", "matched_queries"}
-)
+_BARE_HITS = msgspec.json.Decoder(Parsed[_Bare])
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +103,7 @@ async def _page(source: InCluster, bare: Lister | None) -> Page:
         places = (places + [Listed(**asdict(h)) for h in further])[: search.size]
         on_display = _on_display(summary) | on_display
 
-    occupants = fair.occupants(places)
+    occupants = fair.occupants(places, start)
     if not (bare and occupants):
         found = [on_display[hit.identity] for hit in occupants]
     elif not (found := await look_up(source, bare.key, occupants) or []):
@@ -177,18 +179,16 @@ async def _widen(source: InCluster, bare: Lister | None) -> _Widened:
 async def _ask_bare(lister: Lister, body: dict[str, Any]) -> Answer[Listed]:
     """Raises `StaleWindow` if some clause puts more into a hit, as a hidden `inner_hits` does."""
     try:
-        answer = await lister.ask(lister.source.search.params, body)
-    except Degraded as fault:
+        answer = await lister.ask(lister.source.search.params, body, decoder=_BARE_HITS)
+    except (Degraded, msgspec.ValidationError) as fault:
         if isinstance(fault, ClusterFault) and fault.code > 500:
             raise
         raise StaleWindow from fault
-    if not ONE_LEVEL.decode(answer.reply.body).keys() <= SAFE_PARTS:
-        raise StaleWindow
     ours = {*lister.source.reader.fields, lister.key and lister.key.field}
-    for hit, whole in zip(answer.hits, PAGE_HITS.decode(answer.reply.body).hits.hits, strict=True):
-        has_their_names = len(hit.matched_queries or ()) > (shard_tag(hit) is not None)
-        if has_their_names or not (whole.keys() <= _IN_A_BARE_HIT and hit.fields.keys() <= ours):
-            raise StaleWindow
+    fields = set().union(*[hit.fields for hit in answer.hits])
+    names = set().union(*[hit.matched_queries or () for hit in answer.hits])
+    if not (answer.parts.keys() <= SAFE_PARTS and fields <= ours and names <= {TAG_NAME}):
+        raise StaleWindow
     return answer
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
@@ -63,14 +64,10 @@ class Windows:
 
     def __iter__(self) -> Iterator[tuple[Floats, dict[str, Sequence[Any]]]]:
         """The arguments of a policy's `solve` for each search."""
-        return map(self.__getitem__, range(len(self)))
+        return (self[slice(*ends)] for ends in pairwise(self.offsets))
 
-    def __getitem__(self, search: int) -> tuple[Floats, dict[str, Sequence[Any]]]:
-        span = self.span(search)
+    def __getitem__(self, span: slice) -> tuple[Floats, dict[str, Sequence[Any]]]:
         return self.utilities[span], {name: values[span] for name, values in self.groups.items()}
-
-    def span(self, search: int) -> slice:
-        return slice(self.offsets[search], self.offsets[search + 1])
 
     @property
     def group_counts(self) -> dict[str, int]:
@@ -243,10 +240,12 @@ class Reranker:
         draws = Draws(np.zeros(len(windows.rows), np.int64), np.zeros(0), Counter())
         for span, plan, drawn in self.planned(windows, seeds):
             draws.orders[span] = drawn.order
-            draws.attention = max(draws.attention, plan.attention, key=len)
+            if len(plan.attention) > len(draws.attention):
+                draws.attention = plan.attention
             draws.statuses[drawn.status] += 1
             draws.over_max_cost += drawn.reason == "max_cost"
-            draws.missing_groups.update(plan.missing_groups)
+            for group in plan.missing_groups:
+                draws.missing_groups[group] += 1
             draws.left_to_traffic += bool(plan.left_to_traffic)
         return draws
 
@@ -264,12 +263,12 @@ class Reranker:
             # Shuffled, so that the small groups' prices owe nothing to how the table is sorted.
             searches = seeds.argsort(kind="stable")
         ids = windows.table["docno"].take(windows.rows).tolist() if self._needs_ids else None
-        books = SmallGroupBooks()
-        for search in searches.tolist():
-            span, point = windows.span(search), seed_point(int(seeds[search]))
+        books, offsets = SmallGroupBooks(), windows.offsets.tolist()
+        for search, seed in zip(searches.tolist(), seeds[searches].tolist(), strict=True):
+            span, point = slice(offsets[search], offsets[search + 1]), seed_point(seed)
             options: dict[str, Any] = {} if ids is None else {"ids": ids[span]}
             try:
-                plan = policy.solve(*windows[search], **options)
+                plan = policy.solve(*windows[span], **options)
             except EvenrankError as error:
                 raise EvenrankError(f"Query {windows.names[search]!r}: {error}") from error
             if plan.left_to_traffic and isinstance(policy, FairExposure):

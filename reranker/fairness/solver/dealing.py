@@ -129,10 +129,9 @@ def arrange(
             hand_of[rota, place] = hands[rota, 1 + table[GROUP + hands[rota, 0], place]]
     for rota in range(len(hands)):
         # One attribute at a time first, which also evens the documents that another holds still.
-        own_hands, own_turns = hand_of[rota : rota + 1], turns[rota : rota + 1]
-        order = _deal(order, own_hands, own_turns, shares.shape[1], tiers, has_lead, n)
+        order = _deal(order, hand_of[rota], turns[rota], shares.shape[1], tiers, has_lead)
     if len(hands) > 1:
-        order = _deal(order, hand_of, turns, shares.shape[1], tiers, has_lead, REACH)
+        order = _deal_together(order, hand_of, turns, shares.shape[1], tiers, has_lead)
 
     wanted = order
     if max_cost < np.inf:
@@ -198,15 +197,37 @@ def _priced(
 
 @step()
 def _deal(
-    order: Indices,
-    hand_of: Indices,
-    turns: Indices,
-    hands: int,
-    tiers: Indices,
-    has_lead: bool,
-    reach: int,
+    order: Indices, hand_of: Indices, turns: Indices, hands: int, tiers: Indices, has_lead: bool
 ) -> Indices:
-    """Give each rank the first document, of the next `reach`, that is owed the most turns.
+    """Give each rank to the hand that is owed most turns. A document with none keeps its rank."""
+    n, dealt, clock = len(order), order.copy(), 0
+    owed, next_at = np.zeros(hands + 1, np.int64), np.zeros(hands, np.int64)
+    for rank in range(n):
+        if hand_of[order[rank]] == NO_HAND:
+            continue
+        owed[turns[clock] if clock < len(turns) else hands] += 1
+        chosen, strongest, clock = 0, 0, clock + 1
+        for hand in range(hands):
+            at = next_at[hand]
+            while at < n and hand_of[order[at]] != hand:
+                at += 1
+            next_at[hand] = at
+            if at < n and tiers[order[at]] == tiers[order[rank]]:
+                turns_owed = 0 if has_lead and rank == 0 else max(0, owed[hand])
+                claim = turns_owed * n + n - at  # between equals, the better document wins
+                if claim > strongest:
+                    chosen, strongest = hand, claim
+        dealt[rank] = order[next_at[chosen]]
+        next_at[chosen] += 1
+        owed[chosen] -= 1
+    return dealt
+
+
+@step()
+def _deal_together(
+    order: Indices, hand_of: Indices, turns: Indices, hands: int, tiers: Indices, has_lead: bool
+) -> Indices:
+    """Give each rank the first document, of the next `REACH`, that is owed the most turns in all.
 
     A document that lacks a hand in some attribute keeps its rank, and uses up turns in the others.
     """
@@ -234,7 +255,7 @@ def _deal(
                 most += largest
         if is_dealt[place]:
             chosen, best = first, -1
-            for at in range(first, min(first + (1 if has_lead and rank == 0 else reach), count)):
+            for at in range(first, min(first + (1 if has_lead and rank == 0 else REACH), count)):
                 if best == most or tiers[waiting[at]] != tiers[place]:
                     break
                 met = 0

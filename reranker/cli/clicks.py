@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="files or folders: the proxy's log, UBI queries and events, or a flat table",
     )
     add("--out", type=Path, required=True, metavar="TABLE", help="the training table to write")
-    add("--propensities", type=Path, metavar="FILE.json", help="write each rank's attention")
+    add("--propensities", type=Path, metavar="FILE.json", help="write the first page's attention")
     add(
         "--ubi-index",
         action="append",

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FIELD",
         help="the group field, such as gender or profile.gender; repeatable, and may be left out",
     )
-    add("--id", metavar="FIELD", help="the id field (default: _id, id, docno or doc_id)")
+    add("--id", metavar="FIELD", help="the id field (default: _id, id, docno, doc_id, document_id)")
     add("--mapping", type=Path, metavar="FILE", help="your own mappings and settings, as JSON")
     add("--analyzer", metavar="NAME", help="the analyser for text (default: english)")
     add("--append", action="store_true", help="upsert by id, and keep the other documents")

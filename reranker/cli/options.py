@@ -195,7 +195,8 @@ def add_policy_options(parser: argparse.ArgumentParser) -> None:
         "--constraint",
         metavar="NAME",
         help="proportional, demographic_parity, disparate_treatment, disparate_impact, "
-        "individual, fa_ir or none (default: proportional; in an audit, none)",
+        "individual, fa_ir or none (default: proportional; over traffic, "
+        "demographic_parity; in an audit, none)",
     )
     add(
         "--scope",
@@ -213,7 +214,8 @@ def add_policy_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--due",
         choices=("best_hit", "all_hits"),
-        help="which of a group's results earn it exposure (default: best_hit over 50 groups)",
+        help="which of a group's results earn it exposure (default: best_hit over 50 groups; "
+        "an audit judges by its log's, or else all_hits)",
     )
     add("--depth", type=depth, metavar="N|all", help="ranks that count as seen (default: 10)")
     add("--tolerance", type=float, metavar="T", help="0.2 is the four-fifths rule")

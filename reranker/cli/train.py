@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_gamma,
         default="auto",
         metavar="NUMBER|auto",
-        help="auto lets no group fall; a number is the paper's γ, and 0 ListNet (default: auto)",
+        help="auto guards every group; a number is the paper's γ, and 0 ListNet (default: auto)",
     )
     add("--colorblind", action="store_true", help="the score never reads a document's group")
     add(

@@ -23,7 +23,7 @@ from reranker.clicks.position_bias import (
 from reranker.clicks.sources import Log, find_parts, read_parts
 from reranker.clicks.tally import ClickTally, ReadOptions
 from reranker.config import Settings
-from reranker.core.measures import Floats
+from reranker.core.measures import Floats, Ints
 from reranker.core.policy import position_weights
 from reranker.features import LoggedAttention, Provenance
 from reranker.tables import standardize
@@ -32,6 +32,7 @@ from reranker.tables.names import is_group, may_be_feature
 logger = logging.getLogger(__name__)
 
 DEFAULT_CURVE = "1/log2(1+rank)"
+SHORTEST_PAGE = 5  # most searches on a site may have just one or two results
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,15 @@ class ClickTable:
     clicks: int  # results that drew a counted action
     skipped: dict[str, int]  # by what was skipped and why
     left_out: dict[str, str]  # a flat log's columns that did not become features, and why
+    first_page: int  # its ranks
 
     @property
     def attention(self) -> list[float]:
-        """How often each rank is seen, relative to the first; the fair stage accepts it."""
-        return [float(weight) for weight in self.bias.attention]
+        """How often each rank of the first page is seen, relative to rank 1, for the fair stage.
+
+        The rest of `bias.attention` holds only for the visitors who open a later page.
+        """
+        return [float(weight) for weight in self.bias.attention[: self.first_page]]
 
     def summary(self) -> str:
         """What was used, what was skipped and why, and where the attention comes from."""
@@ -146,7 +151,15 @@ def click_table(
         int(clicks.sum()),
         dict(sorted(tally.skipped.items(), key=lambda item: (-item[1], item[0]))),
         tally.left_out,
+        _first_page(position, shown),
     )
+
+
+def _first_page(positions: Ints, shown: Floats) -> int:
+    """A page ends where over half of the searches stop at once. Short lists end bit by bit."""
+    reached = np.maximum.accumulate(np.bincount(positions, shown)[::-1])[::-1]  # past adverts too
+    ends = np.flatnonzero(np.append(reached[1:], 0) < reached / 2)
+    return int(ends[ends >= min(SHORTEST_PAGE, positions.max())][0])
 
 
 def _logged_order(

@@ -91,6 +91,18 @@ def test_deep_pages_with_few_clicks_get_positive_falling_attention():
     assert (np.diff(attention) <= 0).all()
 
 
+def test_the_fair_stage_gets_no_attention_for_a_page_that_few_open():
+    log = simulated(searches=2000)
+    search = pd.factorize(log["search_id"])[0]
+    opens_page_2, has_few_results = search % 5 == 0, search % 7 == 0
+    last = np.where(has_few_results, 3, np.where(opens_page_2, 10, 5))
+    result = click_table(log[log["position"] <= last])
+    assert len(result.bias.attention) == 10
+    assert result.attention == result.bias.attention[:5].tolist()
+    assert len(click_table(log[log["position"] != 7]).attention) == 10
+    assert len(click_table(log[(log["position"] == 1) | opens_page_2]).attention) == 10
+
+
 def test_simulated_clicks_follow_attention_and_labels():
     table = judged(5)
     log = simulate_clicks(table, searches=20_000, shown=3, noise=0.2, random_state=0)

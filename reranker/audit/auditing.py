@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from indexer.errors import EvenrankError
 from reranker.audit.inputs.table import Table
 from reranker.audit.inputs.what_ifs import reorders
-from reranker.audit.measures.measuring import measure
 from reranker.audit.report.audit import Audit
 from reranker.audit.rules import Rules
 from reranker.tables import AnyFrame, standardize
@@ -57,7 +56,7 @@ def compare(
     require = needed_columns(outcome, rules.by, probabilities)
     frame = standardize(run, require=require, features=features, source=source)
     table = Table(frame, qrels, stages, source, rules, outcome, probabilities)
-    return Audit(measure(table), [], {"outcome": outcome, "probabilities": probabilities})
+    return Audit(table, [], {"outcome": outcome, "probabilities": probabilities})
 
 
 def audit_log(
@@ -100,7 +99,7 @@ def audit_log(
     joined = LogEvents(files, event_files, actions) if event_files else None
     regrouping = Regrouping(groups, groups_of, groups_key)
     log = Log(files, what_ifs, Rules(**options), joined, index, regrouping)
-    audit = Audit(measure(log), [*files, *event_files], {"index": index, "actions": actions})
+    audit = Audit(log, [*files, *event_files], {"index": index, "actions": actions})
     if actions and audit.arms is None:
         raise EvenrankError("--action compares the arms of a split, and this log has no two arms.")
     return audit

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from reranker.audit.inputs.batch import Source
 from reranker.audit.measures import figures, periods
 from reranker.audit.measures.arms import Experiment
+from reranker.audit.measures.clicks import CLICK_FIGURES
 from reranker.audit.measures.measuring import Measured
 from reranker.audit.measures.rates import GroupRates
 from reranker.audit.measures.sellers import Concentration
@@ -25,7 +27,6 @@ TITLES = {
     "disparate_treatment_ratio": "Exposure for relevance",
     "disparate_impact_ratio": "Clicks for relevance",
 }
-CLICK_FIGURES = ("clicks_change", "clicks_change_low", "clicks_change_high", "unsupported_share")
 
 
 class Result:
@@ -37,13 +38,12 @@ class Result:
         singles: the attributes without their intersection.
     """
 
-    def __init__(self, measured: Measured) -> None:
-        self.measured, source = measured, measured.source
+    def __init__(self, source: Source) -> None:
+        self.measured = measured = Measured(source)
         self.rules, self.k, self.source = source.rules, source.rules.depth, source.name
         self.outcome, self.coverage, self.policy = source.outcome, source.coverage, source.policy
-        self._keys = {source.titles.get(key, key): key for key in source.standards}
-        self.stages, self.real, self.audited = list(self._keys), source.real, source.audited
-        self.what_ifs = [stage for stage, key in self._keys.items() if key in source.what_ifs]
+        self.stages, self.what_ifs = list(source.standards), source.what_ifs
+        self.real, self.audited = source.real, source.audited
         self.statuses = {stage: dict(n.most_common()) for stage, n in source.statuses.items()}
         self.attributes = list(source.members)
         self.attribute, self.singles = self.attributes[-1], self.attributes[:-1] or self.attributes
@@ -53,7 +53,7 @@ class Result:
         self.top = f"the top {self.k}" if self.k else "the list"
         self.ndcg_name = f"nDCG@{self.k}" if self.k else "nDCG"
         self.crowded = [name for name, members in source.members.items() if members.is_crowded]
-        self._rates: dict[str, list[GroupRates]] = {}
+        self._rates = {stage: measured.rates(stage, measured.whole) for stage in self.stages}
         self._groups: dict[tuple[str, str], pd.DataFrame] = {}
 
         rates = self.rates()
@@ -81,16 +81,15 @@ class Result:
         return list(names.ffill(axis=1).iloc[:, -1])  # its words, or else its qid
 
     def rates(self, stage: str | None = None, attribute: str | None = None) -> GroupRates:
-        return self._all_rates(stage)[self.attributes.index(attribute or self.attribute)]
+        return self._rates[stage or self.audited][
+            self.attributes.index(attribute or self.attribute)
+        ]
 
     def judged(self, stage: str | None = None, **changes: Any) -> Ruling:
         """A stage's verdict, under the audit's rules with these changes."""
-        key = self._keys[stage or self.audited]
-        segments = {
-            name: self.measured.rates(key, tally)
-            for name, tally in sorted(self.measured.segments.items())
-        }
-        return judge(self._all_rates(stage), replace(self.rules, **changes), segments)
+        stage, tallies = stage or self.audited, sorted(self.measured.segments.items())
+        segments = {name: self.measured.rates(stage, tally) for name, tally in tallies}
+        return judge(self._rates[stage], replace(self.rules, **changes), segments)
 
     @cached_property
     def verdicts(self) -> dict[str, Ruling]:
@@ -102,7 +101,7 @@ class Result:
         if key not in self._groups:
             rates = self.rates(*key)
             self._groups[key] = figures.of_groups(rates, line_of(rates, self.rules))
-        return self._groups[key].set_index("group")
+        return self._groups[key].copy(deep=False)
 
     def spread(self, attribute: str, stage: str | None = None) -> Concentration:
         """How one attribute's exposure is spread over its groups."""
@@ -127,7 +126,8 @@ class Result:
         rows = {name: [found.get((name, key), blank) for key in measures] for name in names}
         return measures, {name: [(c, c in verdict.gaps) for c in row] for name, row in rows.items()}
 
-    def unknown_of(self, stage: str | None, attribute: str) -> dict[str, Any]:
+    def unknown(self, attribute: str, stage: str | None = None) -> dict[str, Any]:
+        """The totals of the results of unknown group."""
         return figures.of_unknown(self.rates(stage, attribute))
 
     def figures(self, stage: str | None = None) -> dict[Any, float]:
@@ -138,9 +138,9 @@ class Result:
     def overall(self) -> pd.DataFrame:
         """A row for each stage. Each ratio is that of the group which fares worst by it."""
         rows, first_stage = {}, self.rates(self.stages[0])
-        for stage, key in self._keys.items():
+        for stage in self.stages:
             rows[stage] = figures.overall(self.rates(stage), self.groups(stage), first_stage)
-            rows[stage] |= self.measured.clicks.get(key, dict.fromkeys(CLICK_FIGURES, np.nan))
+            rows[stage] |= self.measured.clicks.get(stage, dict.fromkeys(CLICK_FIGURES, np.nan))
         table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("stage")
         first = ["ndcg", "precision", *figures.RATIOS]
         return table[[*first, *table.columns.drop(first)]]
@@ -156,11 +156,6 @@ class Result:
         return self._stacked(lambda *key: figures.of_ranks(self.rates(*key)))
 
     @cached_property
-    def unknown(self) -> pd.DataFrame:
-        """The results of unknown group, by stage and attribute."""
-        return self._stacked(lambda *key: pd.DataFrame([self.unknown_of(*key)]))
-
-    @cached_property
     def by_query(self) -> pd.DataFrame:
         """A row for each stage and query, with the group that lost most."""
         table = self._stacked(lambda *key: figures.of_queries(self.rates(*key)), self.attribute)
@@ -171,13 +166,15 @@ class Result:
         """The rates of a real decision, by attribute and group."""
         if not (self.outcome and self.real):
             return None
-        table = self._stacked(lambda _, name: figures.of_outcomes(self.rates(self.real, name)))
-        return table[table.pop("stage") == self.real]
+        tables = {
+            name: figures.of_outcomes(self.rates(self.real, name)) for name in self.attributes
+        }
+        return pd.concat(tables, names=["attribute"]).reset_index()
 
     @cached_property
     def timeline(self) -> pd.DataFrame | None:
         """Each group's promised and delivered share of the exposure, by period."""
-        parts = [periods.timeline(rates) for rates in self._all_rates(self.main_stage)]
+        parts = [periods.timeline(rates) for rates in self._rates[self.main_stage]]
         found = [part for part in parts if part is not None]
         return pd.concat(found, ignore_index=True) if found else None
 
@@ -197,7 +194,7 @@ class Result:
     @cached_property
     def periods(self) -> dict[str, pd.DataFrame]:
         """By attribute: the part of its due that each group got, in this period and the last."""
-        every = self._all_rates(self.main_stage)
+        every = self._rates[self.main_stage]
         found = {one.members.attribute: periods.against_last(one) for one in every}
         return {name: table for name, table in found.items() if table is not None}
 
@@ -215,7 +212,7 @@ class Result:
     @cached_property
     def statement(self) -> dict[str, Any] | None:
         """For the group that `about` names: what it was due and received."""
-        for rates in self._all_rates(self.main_stage):
+        for rates in self._rates[self.main_stage]:
             if (group := rates.members.find(self.rules.about)) is not None:
                 return periods.statement(rates, group)
         return None
@@ -242,12 +239,6 @@ class Result:
     def _few_groups(self) -> dict[str, GroupRates]:
         names = (name for name in self.attributes if name not in self.crowded)
         return {name: self.rates(self.main_stage, name) for name in names}
-
-    def _all_rates(self, stage: str | None) -> list[GroupRates]:
-        stage = stage or self.audited
-        if stage not in self._rates:
-            self._rates[stage] = self.measured.rates(self._keys[stage])
-        return self._rates[stage]
 
     def _stacked(self, table_of: Callable[[str, str], pd.DataFrame], *only: str) -> pd.DataFrame:
         keys = [(stage, name) for stage in self.stages for name in only or self.attributes]

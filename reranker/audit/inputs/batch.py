@@ -91,9 +91,7 @@ class Batch:
     counted: Floats  # 0 for a later page, whose candidates were counted with its first page
     seconds: Floats | None = None  # since 1970
     ideal: Floats | None = None  # the ideal DCG, given with the labels
-    page_sizes: Ints | None = (
-        None  # given with the clicks; 0 for a search whose clicks do not count
-    )
+    page_sizes: Ints | None = None  # 0 for a search whose clicks do not count
     has_policy: Any = False  # a policy was to order it, live or in shadow mode
     matches: Mapping[str, Targets] = field(default_factory=dict)  # by attribute, for a sample
     # By row.
@@ -101,7 +99,6 @@ class Batch:
     unpinned: Floats | None = None  # 0 for a pinned hit, which is due nothing and receives nothing
     retrieved: Floats | None = None  # 1 for the engine's window, in the lists that have `matches`
     scores: Floats | None = None
-    above_median: Floats | None = None  # 1 if the score is
     labels: Floats | None = None  # NaN is unjudged
     merit: Floats | None = None  # what disparate treatment and impact divide by
     decisions: Floats | None = None  # 1, 0, or NaN for undecided
@@ -128,7 +125,6 @@ class Source:
         self.name, self.rules = name, rules
         self.members: dict[str, Roster] = {}  # by attribute; the last one stands for all
         self.standards: dict[str, Standard] = {}  # by stage, in the order that they are shown
-        self.titles: dict[str, str] = {}  # for a stage that readers know by another name
         self.real: str | None = None  # the stage that people saw
         self.what_ifs: list[str] = []  # the stages that could be served in its place
         self.audited = ""
@@ -137,6 +133,7 @@ class Source:
         self.has_repeats = True  # some document may have several results
         self.query_names = pd.DataFrame()  # `qid` and `query`, by query
         self.merit = ""  # what stands for relevance in disparate treatment and impact
+        self.median: float | None = None  # of a table's scores
         self.outcome: str | None = None  # the column of a real decision
         self.cut: str | None = None  # why the lists say too little of who was left out
         self.doubts: list[str] = []  # each rules out a pass

@@ -28,6 +28,7 @@ from reranker.audit.inputs.log_pages import (
     LogRows,
     is_constrained,
     is_passed_through,
+    logged_name,
     query_key,
     served_order,
 )
@@ -68,7 +69,7 @@ class Log(Source):
     ) -> None:
         others = f" and {len(paths) - 1} more" if paths[1:] else ""
         super().__init__(paths[0].name + others, rules)
-        if taken := what_ifs.keys() & {ENGINE, MODEL, DRAWN, SERVED}:
+        if taken := what_ifs.keys() & {ENGINE, SERVED, f"logged {MODEL}", f"logged {DRAWN}"}:
             raise EvenrankError(f"A log has its own stage {min(taken)!r}. Rename that reranker.")
         self._paths, self._index, self._events, self._what_ifs = paths, index, events, what_ifs
         self._replays = {}
@@ -83,16 +84,14 @@ class Log(Source):
         self._torn: Counter[str] = Counter()
         self._indices: set[str] = set()
         self._segments: set[str | None] = set()
-        self._queries: dict[str, int] = {}
-        self._texts: list[str] = []
+        self._queries: dict[str, tuple[int, str]] = {}  # each one's number and words
         self._policies: Counter[str] = Counter()
         self._policy_examples: dict[str, dict[str, Any]] = {}
 
         first = [one for one, _ in islice(self._records(rules.start), FIRST_RECORDS)]
         for record in first:
             self._count_policy(record.evenrank)
-        logged = logged_attributes(first)
-        self._documents = LogDocuments(logged, regrouping, rules.unknown)
+        self._documents = LogDocuments(logged_attributes(first), regrouping, rules.unknown)
         self.members, self.ids = self._documents.members, self._documents.ids
         self.is_regrouped = self._documents.is_regrouped
         self._adopt_policy()
@@ -108,9 +107,8 @@ class Log(Source):
         for page in self._pages():
             if not self._what_ifs:
                 page.window.features = {}  # often most of a record's memory
-            page.query = self._queries.setdefault(query_key(page), len(self._queries))
-            if page.query == len(self._texts):
-                self._texts.append(page.record.user_query)
+            new = len(self._queries), page.record.user_query
+            page.query, _ = self._queries.setdefault(query_key(page), new)
             is_earlier = page.seconds < self.rules.start
             tag = Tag(_arm(page.served), self._segment(page.record), is_earlier)
             if not (is_earlier or page.served.offset):
@@ -126,8 +124,7 @@ class Log(Source):
     def _batched(self, waiting: Mapping[Tag, list[LogPage]]) -> Iterator[Batch]:
         self._documents.settle()
         for tag, pages in waiting.items():
-            of_tag = LogRows(pages, self)
-            yield of_tag.batch(tag, self._replays, has_clicks=self._events is not None)
+            yield LogRows(pages, self).batch(tag, self._replays)
 
     def _records(self, start: float) -> Iterator[tuple[Impression, float]]:
         """The chosen index's records from `start` to the period's end, each with its time."""
@@ -192,9 +189,7 @@ class Log(Source):
         places |= {docno: at for at, docno in enumerate(extra, len(documents))}
         documents = np.array([*documents, *self._documents.of_ids(served.index, extra)])
         window = served.window or Window([], {})
-        return LogPage(
-            record, seconds, clicked, window, documents, [places[docno] for docno in hits]
-        )
+        return LogPage(record, seconds, clicked, window, documents, [places[hit] for hit in hits])
 
     def _is_measured(self, record: Impression, is_counted: bool) -> bool:
         served, depth = record.evenrank, self.rules.depth
@@ -266,7 +261,8 @@ class Log(Source):
                 intersect=policy.intersect,
                 due=self.policy.get("due"),
             )
-        self.standards = dict.fromkeys([ENGINE, MODEL, SERVED, DRAWN], standard)
+        logged = (logged_name(name, self._what_ifs) for name in (ENGINE, MODEL, SERVED, DRAWN))
+        self.standards = dict.fromkeys(logged, standard)
         self.standards |= {name: standard_of(one) for name, one in self._what_ifs.items()}
 
     def _segment(self, record: Impression) -> str | None:
@@ -293,16 +289,14 @@ class Log(Source):
             )
         self._adopt_policy()
         self.coverage = counts["fair"] / (counts["searches"] + counts["without ids"])
-        self.query_names = pd.DataFrame({"query": pd.array(self._texts, dtype="str")})
+        self.query_names = pd.DataFrame({"query": [words for _, words in self._queries.values()]})
         unused = {ENGINE: "reordered", MODEL: "model", DRAWN: "drawn in shadow"}
         for stage in (stage for stage, needed in unused.items() if not counts[needed]):
-            del self.standards[stage]
+            del self.standards[logged_name(stage, self._what_ifs)]
         if not counts["reordered"]:  # what was served is the engine's order, so it comes first
             self.standards = {SERVED: self.standards[SERVED]} | self.standards
         stages = list(self.standards)
         self.what_ifs = stages[stages.index(SERVED) + 1 :]
-        short_names = {MODEL: "model", DRAWN: "fair"}
-        self.titles = {old: new for old, new in short_names.items() if new not in stages}
         model = estimator(self._what_ifs)
         self.merit = f"the relevance that {model} estimates" if model else "the logged relevance"
         if counts["alone"] > MAX_GUESSED * counts["searches"]:

@@ -84,9 +84,8 @@ class LogDocuments:
     def _regrouped(self, rows: pd.DataFrame) -> pd.DataFrame:
         found = self._look_up(rows["_index"].iloc[0], rows[self._key or "_id"].tolist())
         blank = [None] * len(rows)
-        return pd.DataFrame(
-            {n: found.get(n, blank) for n in self.attributes}, rows.index, None, object
-        )
+        columns = {name: found.get(name, blank) for name in self.attributes}
+        return pd.DataFrame(columns, index=rows.index, dtype=object)
 
     def _look_up(self, index: str, keys: list[Any]) -> dict[str, list[GroupValue]]:
         table = self._source(index, keys) if self._source and keys else None

@@ -1,7 +1,7 @@
 """Turn some of a log's pages into a batch: what was served, and the orders beside it."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -19,8 +19,7 @@ from reranker.impressions import Impression, Served, Window
 if TYPE_CHECKING:
     from reranker.audit.inputs.replay import Replay
 
-# The orders that a record holds, under names that no what-if of the user's can have.
-ENGINE, MODEL, DRAWN, SERVED = "retrieval", "logged model", "logged fair", "served"
+ENGINE, MODEL, DRAWN, SERVED = "retrieval", "model", "fair", "served"  # a record's orders
 MERIT_BASED = ("disparate_treatment", "disparate_impact", "individual")
 
 Ranking = tuple[Sequence[int], Sequence[int]]  # positions in a window, and their ranks
@@ -41,6 +40,11 @@ class LogPage:
     @property
     def served(self) -> Served:
         return self.record.evenrank
+
+
+def logged_name(stage: str, what_ifs: Container[str]) -> str:
+    """One of a record's orders gives up its short name to a what-if."""
+    return f"logged {stage}" if stage in what_ifs else stage
 
 
 def is_constrained(served: Served) -> bool:
@@ -71,9 +75,9 @@ class LogRows:
         self._utilities = self._by_row(page.window.utilities for page in pages)
         self._as_served = [self._served_ranking(page) for page in pages]
 
-    def batch(self, tag: Tag, replays: "Mapping[str, Replay]", has_clicks: bool) -> Batch:
+    def batch(self, tag: Tag, replays: "Mapping[str, Replay]") -> Batch:
         pages, served, starts = self._pages, self._served, self._offsets.tolist()
-        stages = self._logged_stages()
+        stages = {logged_name(name, replays): one for name, one in self._logged_stages().items()}
         is_relevance = [s.model or s.policy.get("constraint") in MERIT_BASED for s in served]
         merit = self._where(is_relevance, self._utilities, np.nan)
         what_ifs = {name: replay.reranker for name, replay in replays.items()}
@@ -90,9 +94,7 @@ class LogRows:
         matches = [s.matches.groups if s.matches else {} for s in served]
         retrieved = np.array([page.window.retrieved or len(page.window.ids) for page in pages])
         in_window = top_rows(self._offsets, None)[2] < retrieved.repeat(self._sizes)
-        page_sizes = [
-            0 if is_passed_through(p.served) or p.served.offset else len(p.shown) for p in pages
-        ]
+        has_clicks = self._is_first & [not is_passed_through(one) for one in served]
         return Batch(
             tag=tag,
             offsets=self._offsets,
@@ -102,7 +104,7 @@ class LogRows:
             draw_lots=_lots(f"{p.served.draw or p.record.query_id} {query_key(p)}" for p in pages),
             counted=self._is_first.astype(np.float64),
             seconds=np.array([page.seconds for page in pages]),
-            page_sizes=np.array(page_sizes),
+            page_sizes=has_clicks * [len(page.shown) for page in pages],
             has_policy=np.array([is_constrained(s) or s.status == "degraded" for s in served]),
             matches=self._shares(matches, even_if_absent=True),
             documents=self._documents,
@@ -110,7 +112,7 @@ class LogRows:
             retrieved=self._where(matches, in_window, 0.0),
             scores=self._utilities,
             merit=merit,
-            clicks=clicks if has_clicks else None,
+            clicks=clicks if self._log.actions else None,
         )
 
     def _logged_stages(self) -> dict[str, Stage]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from indexer.basics.groups import group_key, groups_in
 from indexer.errors import EvenrankError
-from reranker.audit.arrays import expand, offsets_of, sums
+from reranker.audit.arrays import expand, offsets_of
 from reranker.core.candidates import GroupValue
 from reranker.core.dues import MANY_GROUPS
 from reranker.core.groups import JOINER
@@ -115,11 +115,6 @@ class Roster:
             positions, entries = expand(self._offsets, kinds)
         weights = np.ones(len(entries)) if self.weights is None else self.weights[entries]
         return positions, self._groups[entries], weights
-
-    def total(self, documents: Ints, values: Floats) -> Floats:
-        """The sum, for each group, of one value for each document."""
-        positions, groups, weights = self.of(documents)
-        return sums(groups, values[positions] * weights, len(self.names))
 
     def values(self, documents: Ints) -> list[GroupValue]:
         """Each document's group as a policy takes it: None, a name, or a tuple of names."""

@@ -73,10 +73,12 @@ class Table(Source):
             self.merit = "the labels"
         elif stage := estimator(self._stages):
             self.merit = f"the relevance that {stage} estimates"
+        if self._order.scores is not None:
+            self.median = float(np.nanmedian(self._order.scores))
         self.cut = _why_cut(np.diff(self._offsets), rules.depth)
 
     def batches(self) -> Iterator[Batch]:
-        frame, depth, scores = self._order.frame, self.rules.ranks_needed, self._order.scores
+        frame, depth = self._order.frame, self.rules.ranks_needed
         plans: dict[str, Any] = {
             name: ((rows, Plan.of(plan, depth)) for rows, plan in reranker.plans(frame))
             for name, reranker in self._stages.items()
@@ -86,7 +88,6 @@ class Table(Source):
         is_whole = len(tagged) == 1 and len(tagged[0][1]) == len(self._queries)
         if not is_whole:  # a ledger must still meet the searches in the table's order
             plans = {name: list(its_plans) for name, its_plans in plans.items()}
-        median = np.nan if scores is None else np.nanmedian(scores)
         for tag, lists in tagged:
             parts = np.diff(self._offsets)[lists].cumsum() // BATCH_ROWS
             for part in np.split(lists, np.flatnonzero(np.diff(parts)) + 1):
@@ -94,11 +95,9 @@ class Table(Source):
                     name: [next(planned) if is_whole else planned[at] for at in part.tolist()]
                     for name, planned in plans.items()
                 }
-                yield self._batch(tag, part, its_plans, median)
+                yield self._batch(tag, part, its_plans)
 
-    def _batch(
-        self, tag: Tag, lists: Ints, plans: Mapping[str, list[tuple[Ints, Plan]]], median: Any
-    ) -> Batch:
+    def _batch(self, tag: Tag, lists: Ints, plans: Mapping[str, list[tuple[Ints, Plan]]]) -> Batch:
         sizes = self._offsets[lists + 1] - self._offsets[lists]
         offsets, rows = offsets_of(sizes), self._rows[expand(self._offsets, lists)[1]]
         rows, own_order, page_sizes = self._order.sort(rows, offsets, self.rules.ranks_needed)
@@ -119,7 +118,7 @@ class Table(Source):
                 self.statuses[name].update(plan.status for _, plan in planned)
             if name == estimator(self._stages):
                 merit = utilities
-        labels, ideal, scores = of_rows(self._labels), None, of_rows(self._order.scores)
+        labels, ideal = of_rows(self._labels), None
         if labels is not None:
             k = self.rules.depth
             ideal = ideal_dcg(labels, offsets, k) if self._ideal is None else self._ideal[lists]
@@ -136,8 +135,7 @@ class Table(Source):
             ideal=ideal,
             page_sizes=page_sizes,
             documents=self._documents[rows],
-            scores=scores,
-            above_median=None if scores is None else (scores > median).astype(np.float64),
+            scores=of_rows(self._order.scores),
             labels=labels,
             merit=merit,
             decisions=of_rows(self._decisions),
@@ -234,6 +232,10 @@ class Table(Source):
                 raise EvenrankError(f"--by takes up to {MAX_SEGMENTS:,} values. Merge some.")
         seconds = np.zeros(len(codes)) if self._seconds is None else self._seconds
         lists = np.flatnonzero((rules.earlier_start <= seconds) & (seconds < rules.end))
+        if not (seconds[lists] >= rules.start).any():
+            raise EvenrankError(
+                f"{self.name} has no search in that period. Check --since and --until."
+            )
         keys = 2 * codes[lists] + (seconds[lists] < rules.start)
         return [
             (Tag(None, values[key // 2], bool(key % 2)), lists[keys == key])

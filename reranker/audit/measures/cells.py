@@ -16,7 +16,7 @@ class Cells:
     """For one attribute. A group also has a cell wherever `stated` gives it a share."""
 
     def __init__(self, batch: Batch, members: Roster, stated: Iterable[Targets]) -> None:
-        self._batch, self._width = batch, max(len(members.names), 1)
+        self._width = max(len(members.names), 1)
         self._rows, groups, self._weights = members.of(batch.documents)
         if batch.unpinned is not None:
             self._weights = self._weights * batch.unpinned[self._rows]

@@ -1,6 +1,7 @@
 """What logged clicks say of relevance, and of the clicks that each stage would get."""
 
 from collections import defaultdict
+from dataclasses import astuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from reranker.audit.measures.tally import BLOCKS, Tally
 from reranker.core.measures import Floats, Ints
 
 PAIR_BITS = 32  # a *pair* is a query and a document, as one number
+CLICK_FIGURES = ("clicks_change", "clicks_change_low", "clicks_change_high", "unsupported_share")
 
 
 class ClickLog:
@@ -23,7 +25,8 @@ class ClickLog:
         self._places: defaultdict[tuple[str, int], Sums] = defaultdict(Sums)  # by stage and rank
 
     def add(self, batch: Batch) -> None:
-        assert batch.clicks is not None and batch.page_sizes is not None
+        if batch.clicks is None or batch.page_sizes is None:
+            return
         pairs = batch.queries[batch.lists] << PAIR_BITS | batch.documents
         columns = {"": batch.counted[batch.lists]}
         for name, stage in batch.stages.items():
@@ -41,12 +44,12 @@ class ClickLog:
 
     def finish(self, tally: Tally, as_merit: bool) -> dict[str, dict[str, float]]:
         """Each stage's change in clicks. `as_merit` also gives `tally` the sums of relevance."""
-        from reranker.clicks.estimate import ClickModel
+        if not any(clicks.any() for *_, clicks in self._shown):
+            return {}
+        from reranker.clicks.estimate import ClickModel  # slow to import
 
         source, known = self._source, self._pairs.keys
         pairs, ranks, clicks = map(np.concatenate, zip(*self._shown, strict=True))
-        if not clicks.any():
-            return {}
         queries, documents = np.divmod(known, 2**PAIR_BITS)
         pairs = np.searchsorted(known, pairs)
         model = ClickModel.fit(queries, pairs, ranks, clicks, source.rules.attention)
@@ -60,12 +63,7 @@ class ClickLog:
         changes, merit = {}, np.nan_to_num(model.rates)
         for stage in looks:
             found = model.change(looks[stage], looks[str(source.real)])
-            changes[stage] = {
-                "clicks_change": found.change,
-                "clicks_change_low": found.low,
-                "clicks_change_high": found.high,
-                "unsupported_share": found.unsupported,
-            }
+            changes[stage] = dict(zip(CLICK_FIGURES, astuple(found), strict=True))
             columns = {
                 "merit": self._pairs[""] * merit,
                 "merit exposure": self._pairs[stage] * ~np.isnan(model.rates),

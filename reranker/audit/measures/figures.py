@@ -1,6 +1,5 @@
 """The figures that an audit publishes, as tables, from one stage's rates."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -168,9 +167,7 @@ def of_queries(rates: GroupRates) -> pd.DataFrame:
     rows = rows[(rows["count"] > 0) & (not rates.members.is_crowded)]
     per_result = (rows["received"] / rows["count"]).groupby(rows["query"])
     rows["exposure_lost"] = (rows["all_hits"] - rows["received"]).clip(lower=0)
-    worst = (
-        rows.sort_values("exposure_lost").drop_duplicates("query", keep="last").set_index("query")
-    )
+    worst = rows.sort_values("exposure_lost").groupby("query").last()
     total = rows.groupby("query")["received"].sum()
     worst["share"], worst["exposure_share"] = worst["all_hits"] / total, worst["received"] / total
     worst["exposure_ratio"] = (per_result.min() / per_result.max())[per_result.size() > 1]
@@ -184,7 +181,7 @@ def funnel(rates: GroupRates) -> pd.DataFrame:
     shares = {step: rates.shares_of(column) for step, column in steps.items()}
     per_match = rates.over_reference(ratio(shares["page"], shares["matches"]))
     columns = shares | _ratio_columns("window_ratio", rates.within("window"))
-    return _by_name(rates, columns | {"exposure_per_match_ratio": per_match}).set_index("group")
+    return _by_name(rates, columns | {"exposure_per_match_ratio": per_match})
 
 
 def _held(rates: GroupRates) -> Floats:
@@ -196,17 +193,15 @@ def _held(rates: GroupRates) -> Floats:
 
 
 def _ratio_columns(name: str, ratios: chance.Ratios) -> dict[str, Floats]:
-    ends: Sequence[Floats] = (ratios.low, ratios.high)
-    ends = ends if ratios.has_interval else [ratios.value * np.nan] * 2
-    return dict(zip((name + end for end in ENDS), (ratios.value, *ends), strict=True))
+    low, high = np.where(ratios.has_interval, [ratios.low, ratios.high], np.nan)
+    return {name: ratios.value, f"{name}_low": low, f"{name}_high": high}
 
 
 def _by_name(rates: GroupRates, columns: dict[str, Any]) -> pd.DataFrame:
     names = rates.members.names
     order = sorted(range(rates.size), key=lambda at: names[at].casefold())
-    table: dict[str, Any] = {"group": pd.array(names, dtype="str")[order]}
-    table |= {name: values[order] for name, values in columns.items()}
+    table = {name: values[order] for name, values in columns.items()}
     if "impact_ratio" in columns:
         impact = columns["impact_ratio"][order]
         table["flagged"] = pd.arrays.BooleanArray(impact < FOUR_FIFTHS, np.isnan(impact))
-    return pd.DataFrame(table, copy=False)
+    return pd.DataFrame(table, pd.Index(names, dtype="str", name="group")[order], copy=False)

@@ -1,7 +1,7 @@
 """The one pipeline: every source's batches go through here."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from indexer.errors import EvenrankError, did_you_mean
 from reranker.audit.inputs.batch import Arm, Source
@@ -11,81 +11,58 @@ from reranker.audit.measures.rates import GroupRates
 from reranker.audit.measures.tally import BatchTally, Tally
 
 
-@dataclass
 class Measured:
-    """All that is left of a source's searches."""
+    """Reads a source, and keeps all that is left of its searches."""
 
-    source: Source
-    kept: KeptSearches
-    whole: Tally = field(default_factory=Tally)
-    arms: dict[Arm, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    segments: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    clicks: dict[str, dict[str, float]] = field(default_factory=dict)  # their change, by stage
-    period: tuple[float, float] | None = None  # the first and last second
-
-    def rates(self, stage: str, tally: Tally | None = None) -> list[GroupRates]:
-        """Those of each attribute."""
-        return [
-            GroupRates(tally or self.whole, stage, name, self.source)
-            for name in self.source.members
-        ]
-
-
-def measure(source: Source) -> Measured:
-    measured, clicks, clicks_are_merit = Measured(source, KeptSearches(source)), None, False
-    for batch in source.batches():
-        if batch.clicks is not None and batch.labels is None:
-            batch, clicks_are_merit = replace(batch, merit=None), True
-        _add_stated_groups(source)
-        tally, (arm, segment, is_earlier) = BatchTally(batch, source), batch.tag
-        if is_earlier:
-            measured.whole.merge(tally, "hours")
-            continue
-        measured.whole.merge(tally)
-        if arm is not None:
-            measured.arms[arm].merge(tally)
-        if segment is not None:
-            measured.segments[segment].merge(tally)
-        measured.kept.add(batch)
-        if batch.clicks is not None:
-            clicks = clicks or ClickLog(source)
+    def __init__(self, source: Source) -> None:
+        self.source, self.kept, self.whole = source, KeptSearches(source), Tally()
+        self.arms: dict[Arm, Tally] = defaultdict(Tally)
+        self.segments: dict[str, Tally] = defaultdict(Tally)
+        self.period: tuple[float, float] | None = None  # the first and last second
+        clicks, clicks_are_merit = ClickLog(source), False
+        for batch in source.batches():
+            if batch.clicks is not None and batch.labels is None:
+                batch, clicks_are_merit = replace(batch, merit=None), True
+            if len(source.members) == 1:  # a group with a share is due it even with no result
+                for name in source.rules.shares:
+                    next(iter(source.members.values())).number(name)
+            tally, (arm, segment, is_earlier) = BatchTally(batch, source), batch.tag
+            if is_earlier:
+                self.whole.merge(tally, "hours")
+                continue
+            self.whole.merge(tally)
+            if arm is not None:
+                self.arms[arm].merge(tally)
+            if segment is not None:
+                self.segments[segment].merge(tally)
+            self.kept.add(batch)
             clicks.add(batch)
-        if batch.seconds is not None:
-            ends = [*(measured.period or ()), batch.seconds.min(), batch.seconds.max()]
-            measured.period = min(ends), max(ends)
-    _check(measured)
-    if clicks:
-        measured.clicks = clicks.finish(measured.whole, clicks_are_merit)
-    return measured
+            if batch.seconds is not None:
+                ends = [*(self.period or ()), batch.seconds.min(), batch.seconds.max()]
+                self.period = min(ends), max(ends)
+        _check_groups(source)
+        self.clicks = clicks.finish(self.whole, clicks_are_merit)  # their change, by stage
+
+    def rates(self, stage: str, tally: Tally) -> list[GroupRates]:
+        """Those of each attribute."""
+        return [GroupRates(tally, stage, name, self.source) for name in self.source.members]
 
 
-def _add_stated_groups(source: Source) -> None:
-    """A group with a share is due it even if it has no result."""
-    if len(source.members) == 1:
-        for name in source.rules.shares:
-            next(iter(source.members.values())).number(name)
-
-
-def _check(measured: Measured) -> None:
-    source, rules = measured.source, measured.source.rules
-    if not len(measured.whole.get("lists", source.audited).keys):
-        raise EvenrankError(
-            f"{source.name} has no search in that period. Check --since and --until."
-        )
-    if not any(members.kinds.any() for members in source.members.values()):
+def _check_groups(source: Source) -> None:
+    rules, rosters = source.rules, list(source.members.values())
+    if not any(members.kinds.any() for members in rosters):
         raise EvenrankError(
             f"No result in {source.name} has a group. Check the group column or setting or, if "
             "groups come from elsewhere (--groups-from), that both use the same document ids."
         )
-    *_, last = source.members.values()
-    names = [name for members in source.members.values() for name in members.names]
+    names = [name for members in rosters for name in members.names]
 
     def is_known(name: object) -> bool:
-        return any(members.find(name) is not None for members in source.members.values())
+        return any(members.find(name) is not None for members in rosters)
 
     for option, name in (("--reference", rules.reference), ("--about", rules.about)):
         if name is not None and not is_known(name):
             raise EvenrankError(f"{option}: no result is in {name!r}.{did_you_mean(name, names)}")
-    for name in (*rules.expected_groups, *rules.protected, *rules.shares, *rules.catalogue):
+    for name in (*rules.protected, *rules.shares, *rules.catalogue):
         if not is_known(name):
-            last.number(name)
+            rosters[-1].number(name)

@@ -28,23 +28,12 @@ def timeline(rates: GroupRates) -> pd.DataFrame | None:
     span = np.ptp(hours["start"])
     width = next((width for width in WIDTHS if span < width * MAX_PERIODS), WIDTHS[-1])
     rows = hours.assign(start=_start(hours["start"], width)).groupby(["start", "group"]).sum()
-    totals = rows.groupby("start").transform("sum")
-    by_hour = rates.tally.get("hours", rates.stage)
-    searches = pd.Series(by_hour["searches"]).groupby(_start(by_hour.keys * HOUR, width)).sum()
-    starts, groups = (rows.index.get_level_values(level) for level in (0, 1))
-    delivered = (rows["delivered"] / totals["delivered"]).fillna(
-        rows["received"] / totals["received"]
-    )
-    columns = {
-        "attribute": rates.members.attribute,
-        "start": pd.to_datetime(starts, unit="s", utc=True),
-        "seconds": width,
-        "group": [rates.names[group] for group in groups],
-        "searches": searches[starts].to_numpy(np.int64),
-        "promised": (rows["promised"] / totals["promised"]).to_numpy(),
-        "delivered": delivered.to_numpy(),
-    }
-    return pd.DataFrame(columns)
+    shares = rows / rows.groupby("start").transform("sum")
+    shares["delivered"] = shares["delivered"].fillna(shares["received"])
+    table = shares.reset_index().assign(attribute=rates.members.attribute, seconds=width)
+    table["start"] = pd.to_datetime(table["start"], unit="s", utc=True)
+    table["group"] = [rates.names[group] for group in table["group"]]
+    return table[["attribute", "start", "seconds", "group", "promised", "delivered"]]
 
 
 def against_last(rates: GroupRates) -> pd.DataFrame | None:

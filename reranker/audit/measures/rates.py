@@ -47,14 +47,13 @@ class GroupRates:
         self.counts, self.documents = self.with_pools(counts), self.with_pools(documents).round()
         self.shares = np.nan_to_num(self.shares_of("pool"))
 
-        def by_group(values: Floats) -> Floats:
-            return self.with_pools(sums(groups, values, self.size))
-
         # Weights from probabilities add variance, and pull two groups in opposite directions.
         noisy = results if self.members.weights is None else results * weights * (2 * weights - 1)
-        self._inflation = np.maximum(part_of(by_group(noisy), self.counts), 1)
+        noise = self.with_pools(sums(groups, noisy, self.size))
+        repeated = self.with_pools(sums(groups, noisy * results, self.size))
+        self._inflation = np.maximum(part_of(noise, self.counts), 1)
+        self._repeats = np.maximum(part_of(repeated, noise), 1)
         self._repetition: dict[str, tuple[float, float]] = {}
-        self._repeats = np.maximum(part_of(by_group(noisy * results), by_group(noisy)), 1)
 
     def has(self, column: str) -> bool:
         return column in self._sums
@@ -100,8 +99,7 @@ class GroupRates:
         rules = self.source.rules
         total = sum(rules.catalogue.values())
         sizeable = [name for name, size in rules.catalogue.items() if not _is_stray(size, total)]
-        names = [*rules.expected_groups, *rules.protected, *rules.shares, *sizeable]
-        return self.mask([*names, rules.reference])
+        return self.mask([*rules.protected, *rules.shares, *sizeable, rules.reference])
 
     def mask(self, names: Any) -> Any:
         return np.pad(self.members.mask(names), (0, len(self._pools)))
@@ -139,10 +137,8 @@ class GroupRates:
 
     def over_reference(self, rates: Floats) -> Floats:
         at = self.reference(rates)
-        # Rounding keeps arithmetic's last digit from pushing an exact 0.8 under the line.
-        return np.where(self.compared, rates / (np.nan if at is None else rates[at]), np.nan).round(
-            12
-        )
+        ratios = np.where(self.compared, rates / (np.nan if at is None else rates[at]), np.nan)
+        return ratios.round(12)  # or arithmetic's last digit could push an exact 0.8 under the line
 
     def pooled(self, name: str, promise: float = 1.0, avoided: Any = False) -> Ratios:
         """One of the `POOLED` ratios."""
@@ -197,9 +193,8 @@ class GroupRates:
             return np.maximum((lumps * other_size + its * size) / (other_size + size), 1e-6)
 
         # The lumps if ranks were dealt by lot: to each result afresh, or to documents for good.
-        noise = (
-            part_of(self.total(f"noise {measure}"), self.total(f"due {measure}")) * self._inflation
-        )
+        noise = part_of(self.total(f"noise {measure}"), self.total(f"due {measure}"))
+        noise *= self._inflation
         afresh = with_reference(noise)
         lasting = with_reference(noise * (1 + self.repetition(measure)[0] * (self._repeats - 1)))
 

@@ -209,8 +209,10 @@ class BatchTally(Tally):
             columns["merit"] = cells.total(merit) * counted
             columns["merit exposure"] = cells.total(exposure * ~np.isnan(batch.merit))
             columns["merit clicks"] = cells.total(exposure * merit)
-        if batch.above_median is not None and not members.is_crowded:
-            columns["above median"] = cells.total(batch.above_median)
+        if self._source.median is not None and batch.scores is not None and not members.is_crowded:
+            columns["above median"] = cells.total(
+                (batch.scores > self._source.median).astype(float)
+            )
 
         # A policy's promise is about these very queries, so only its draws are a matter of chance.
         lots = np.where(stage.is_promised, batch.draw_lots, batch.query_lots)
@@ -250,9 +252,6 @@ class BatchTally(Tally):
             step = DAY if members.is_crowded else HOUR
             hours = (np.maximum(batch.seconds, 0) // step * step // HOUR).astype(np.int64)
             self.get("hours", name, members.attribute).add(cells.keys_by(hours), books)
-            if members is next(iter(self._source.members.values())):
-                keys = (np.maximum(batch.seconds, 0) // HOUR).astype(np.int64)
-                self.get("hours", name).add(keys, {"searches": batch.counted})
 
     def _add_ranks(self, name: str, stage: Stage, members: Roster) -> None:
         rows, ranks, chances = stage.places(stage.ranks < RANKS_KEPT)
@@ -268,13 +267,12 @@ class BatchTally(Tally):
         """The same in every list. Groups with no share divide the rest by their documents."""
         lists = np.arange(len(self._batch.sizes))
         for attribute, members in self._source.members.items():
-            given = [(members.find(name), share) for name, share in self._rules.shares.items()]
             values = np.zeros(len(members.names))
-            for group, share in given:
-                values[group if group is not None else []] += share
+            for name, share in self._rules.shares.items():
+                values += share * members.mask([name])
             if values.any():
-                every = np.arange(len(members.kinds))
-                sizes = members.total(every, np.ones(len(every))) * (values == 0)
+                _, groups, weights = members.of(np.arange(len(members.kinds)))
+                sizes = sums(groups, weights, len(values)) * (values == 0)
                 values += part_of(max(1 - values.sum(), 0) * sizes, sizes.sum())
                 groups = np.flatnonzero(values)
                 entries = lists.repeat(len(groups)), np.tile(groups, len(lists))

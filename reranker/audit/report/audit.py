@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from indexer.basics.atomic import write_text
-from reranker.audit.measures.measuring import Measured
+from reranker.audit.inputs.batch import Source
 from reranker.audit.measures.rates import SMALL, STRAY_DOCUMENTS
 from reranker.audit.pricing import CostEstimate, estimate_cost
 from reranker.audit.provenance import provenance
@@ -21,9 +21,9 @@ FEW_JUDGED = 0.8
 class Audit(Result):
     """Who gets seen at each stage. See `finding`, `overall` and `by_group`, or print it."""
 
-    def __init__(self, measured: Measured, files: Iterable[Path], options: Mapping[str, Any]):
-        super().__init__(measured)
-        self.provenance = provenance(files, {**options, **self.rules.given}, measured.period)
+    def __init__(self, source: Source, files: Iterable[Path], options: Mapping[str, Any]):
+        super().__init__(source)
+        self.provenance = provenance(files, {**options, **self.rules.given}, self.measured.period)
 
     @cached_property
     def findings(self) -> dict[str, Finding]:
@@ -84,7 +84,7 @@ class Audit(Result):
             if len(small) and attribute not in self.crowded:
                 names = listed([quoted(name) for name in small], 20)
                 yield f"Listed but not compared, for having {rule}: {names}."
-        if self.rules.ignore_unknown and self.unknown["count"].any():
+        if self.rules.ignore_unknown and any(self.unknown(name)["count"] for name in self.singles):
             yield "The verdict covers only the results of known group (--ignore-unknown)."
         judged = self.overall["judged_share"].min()
         if judged < FEW_JUDGED:

@@ -10,8 +10,6 @@ import pandas as pd
 from reranker.audit.result import Result
 
 MAX_GROUPS_CHARTED = 24
-# In percent of the scatter plot.
-LABEL_HEIGHT, NEARBY = 7, 45
 
 
 @dataclass(frozen=True)
@@ -111,17 +109,7 @@ def tradeoff_chart(result: Result) -> dict[str, Any] | None:
     y = Axis.around(overall[["ndcg", "ndcg_low", "ndcg_high"]].to_numpy(), 0.1)
     if y.high > 1:
         y = Axis(y.low, 1, y.step)
-    overall = overall.reset_index().assign(number=range(1, len(overall) + 1))
-    points = overall.sort_values("ndcg", ascending=False).to_dict("records")
-    # From the top down, each label takes the first free line: above its point, or below.
-    taken = [(x.x(point["exposure_ratio"]), y.y(point["ndcg"])) for point in points]
-    for point, (across, down) in zip(points, list(taken), strict=True):
-        label = down - LABEL_HEIGHT
-        while any(abs(a - across) < NEARBY and abs(d - label) < LABEL_HEIGHT - 1 for a, d in taken):
-            label += 1
-        taken.append((across, label))
-        point.update(across=across, label=round(label, 2))
-    return {"x": x, "y": y, "points": points}
+    return {"x": x, "y": y, "points": overall.reset_index().to_dict("records")}
 
 
 def timeline_chart(result: Result) -> dict[str, Any] | None:

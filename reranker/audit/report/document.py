@@ -40,7 +40,7 @@ def _stage(result: Result, stage: str, finding: Finding) -> dict[str, Any]:
     attributes = {
         attribute: {
             "groups": result.groups(stage, attribute),
-            "unknown": result.unknown_of(stage, attribute),
+            "unknown": result.unknown(attribute, stage),
             "concentration": result.spread(attribute, stage),
         }
         for attribute in result.attributes
@@ -82,12 +82,12 @@ def _outcome(result: Result) -> dict[str, Any] | None:
 def _arms(result: Result) -> dict[Any, Any] | None:
     if (experiment := result.experiment) is None:
         return None
-    return {
-        arm: row
-        | {"finding": _verdict(result, experiment.verdicts[str(arm)])}
-        | {"groups": experiment.groups[str(arm)].set_index("group")}
-        for arm, row in experiment.table.to_dict("index").items()
-    }
+    rows: dict[Any, dict[Any, Any]] = experiment.table.to_dict("index")
+    for arm, row in rows.items():
+        row.update(
+            finding=_verdict(result, experiment.verdicts[arm]), groups=experiment.groups[arm]
+        )
+    return rows
 
 
 def _by_attribute(attributes: Mapping[Any, dict[str, Any]]) -> dict[str, Any]:

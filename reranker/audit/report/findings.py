@@ -75,10 +75,8 @@ def finding(result: Result, stage: str, cost: CostEstimate | None) -> Finding:
         but = f" In {missed:,} it could not meet its aim, or left a group behind." if missed else ""
         details.append(f"A fair policy ordered {percent(result.coverage)} of the searches.{but}")
     if arms := list(changes.between_arms(result)):
-        headline, details = (
-            arms[0],
-            [*arms[1:], f"Over all searches: {lowered(headline)}", *details],
-        )
+        details = [*arms[1:], f"Over all searches: {lowered(headline)}", *details]
+        headline = arms[0]
     return Finding(verdict.verdict, headline, [*warnings, *details])
 
 
@@ -173,32 +171,25 @@ def _context(result: Result, verdict: Ruling) -> Iterator[str]:
     yield from _retrieval(result)
     for attribute, spread in (item for item in verdict.spreads.items() if item[1].judged):
         names = [quoted(name) for name in result.short(attribute, result.real).index]
+        short = f"Short of their due, worst first: {listed(names, 3)}" if names else "None is short"
         yield (
             f"{spread.judged:,} of the {spread.groups:,} groups of {quoted(attribute)} are due at "
-            f"least {MIN_DUE} first places, which is enough to judge. "
-            + (
-                f"Short of their due, worst first: {listed(names, 3)}."
-                if names
-                else "None is short."
-            )
+            f"least {MIN_DUE} first places, which is enough to judge. {short}."
         )
     # Simpson's paradox: the verdict compares like with like, and the totals may disagree.
     totals = [(result.by_group[result.by_group["stage"] == result.real], "top_k")]
     for rows, measure in [*totals, (result.outcomes, "outcome")]:
-        is_even = all(c.ratio >= verdict.line for c in verdict.checks if c.measure == measure)
-        low = (
-            []
-            if rows is None
-            else rows[rows["impact_ratio_high"] < verdict.line].to_dict("records")
-        )
-        if low and is_even and verdict.verdict == "no_gap" and not verdict.spreads:
+        if rows is None or verdict.verdict != "no_gap" or verdict.spreads:
+            continue
+        low = rows[rows["impact_ratio_high"] < verdict.line].to_dict("records")
+        if low and all(c.ratio >= verdict.line for c in verdict.checks if c.measure == measure):
             yield (
                 f"Over all searches together, {quoted(low[0]['group'])} has a ratio of "
                 f"{ratio_text(low[0]['impact_ratio'])} ({result.title(measure).lower()}). That "
                 "arises before ranking: its members are in searches with worse odds."
             )
     for attribute in result.singles:
-        if unknown := result.unknown_of(result.real, attribute)["count"]:
+        if unknown := result.unknown(attribute, result.real)["count"]:
             yield f"{percent(unknown / result.rows)} of the results have no {quoted(attribute)}."
 
 

@@ -5,15 +5,18 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import chain
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
 
 def provenance(
-    paths: Iterable[Path], options: Mapping[str, Any], seconds: tuple[float, float] | None
+    paths: Iterable[Path], options: Mapping[str, Any], seconds: tuple[float, float]
 ) -> dict[str, Any]:
     """The time, the version, each input file with its checksum, the period and the options."""
-    times = [datetime.fromtimestamp(second, UTC).isoformat() for second in seconds or ()]
+    times = [
+        datetime.fromtimestamp(second, UTC).isoformat() for second in filter(isfinite, seconds)
+    ]
     return {
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "version": version("evenrank"),

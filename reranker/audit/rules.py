@@ -119,6 +119,9 @@ class Rules:
         is_day = not isinstance(self.until, datetime) and len(str(self.until).strip()) <= 10
         return _seconds(self.until, "--until") + (DAY if is_day else 1)
 
+    def covers(self, seconds: Floats) -> np.typing.NDArray[np.bool_]:
+        return (self.start <= seconds) & (seconds < self.end)
+
     @property
     def earlier_start(self) -> float:
         """Where the period before starts, which is as long as this one, or else a week."""

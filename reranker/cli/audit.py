@@ -282,6 +282,10 @@ def _audit_table(
                 f"{path} is a TREC run, which names no groups. Give them with --groups-from FILE "
                 "or --groups-from-index NAME."
             )
+        if arguments.by in arguments.group:
+            raise EvenrankError(
+                f"--by divides searches, and --group their results. Give {arguments.by!r} to one."
+            )
         features = [name for model in models for name in model.feature_names]
         require = needed_columns(arguments.outcome, arguments.by, dict(arguments.probability))
         table = options.read_input(path, arguments, require, features)

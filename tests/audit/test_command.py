@@ -110,6 +110,7 @@ def test_logs_are_recognised_as_files_and_as_folders(audit, tmp_path):
         ("qid,docno,group\n1,a,x\n", ["--action", "purchase"], "only to the proxy's log"),
         ("qid,docno,group\n1,a,x\n", ["--intersect"], "needs --constraint"),
         ("qid,docno,group,rank\n1,a,x,1\n", ["--since", "2026-03-01"], "`timestamp` column"),
+        ("qid,docno,sex,rank\n1,a,x,1\n", ["--group", "sex", "--by", "sex"], "--by divides"),
         ("qid,docno,group,rank\n1,a,x,1\n", ["--since", "March"], "such as 2026-03-01"),
         ("qid,docno,group,rank\n1,a,xy,1\n", ["--about", "xyz"], "Did you mean 'xy'"),
         ("qid,docno,group,rank\n1,a,x,1\n", ["--reference", "y"], "no result is in 'y'"),

@@ -99,7 +99,7 @@ def test_batches_change_nothing_and_memory_does_not_grow(tmp_path, monkeypatch):
     for name in ("overall", "by_group", "by_rank", "by_query", "timeline"):
         assert_frame_equal(getattr(parts, name), getattr(whole, name))
 
-    monkeypatch.setattr("reranker.audit.arrays.BATCH_ROWS", 1500)
+    monkeypatch.setattr("reranker.audit.arrays.BATCH_ROWS", 750)
     monkeypatch.setattr("reranker.audit.measures.kept.MAX_ROWS", 1500)
     monkeypatch.setattr("reranker.audit.measures.tally.BLOCKS", 8)
     monkeypatch.setattr(searches, "FIRST_RECORDS", 20)

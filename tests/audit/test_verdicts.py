@@ -287,7 +287,7 @@ def test_the_report_says_what_it_was_made_from(audit_of, tmp_path):
     made = done.figures["provenance"]
     checksum = hashlib.sha256((tmp_path / "table.csv").read_bytes()).hexdigest()
     assert [(file["name"], file["sha256"]) for file in made["inputs"]] == [("table.csv", checksum)]
-    assert made["period"]["end"] == "2026-03-01T19:30:00+00:00"
+    assert made["period"]["end"] == "2026-03-01T19:59:00+00:00"
     assert made["options"] == {"min_count": 7}
     assert all(text in done.page for text in (checksum, made["created"], "min_count: 7"))
 
@@ -334,3 +334,42 @@ def test_borrowed_candidates_owe_nothing_to_the_order_of_the_log(tmp_path):
         for order in (records, records[::-1])
     )
     assert_allclose(forward, backward)
+
+
+def test_a_period_takes_each_application_by_its_own_date():
+    days = np.random.default_rng(0).integers(60, size=len(TABLE))
+    dates = pd.Timestamp("2026-03-01") + pd.to_timedelta(days, unit="D")
+    table = TABLE.drop(columns="rank").assign(timestamp=dates.strftime("%Y-%m-%d"))
+    assert compare(table).provenance["period"]["end"].startswith("2026-04-29")
+    for period, rows in (
+        ({"until": "2026-03-31"}, days < 31),
+        ({"since": "2026-04-01"}, days > 30),
+    ):
+        audit = compare(table, **period)
+        assert audit.rows == rows.sum()
+        assert_allclose(audit.groups()["exposure"], compare(table[rows]).groups()["exposure"])
+
+
+def test_the_scoring_rate_is_against_the_median_of_the_period():
+    is_late = TABLE["qid"].astype(int) >= 20
+    table = TABLE.assign(timestamp=np.where(is_late, "2026-04-01", "2026-03-01"))
+    table["score"] += 5 * is_late
+    audits = compare(table, since="2026-04-01"), compare(table[is_late])
+    assert_allclose(*(one.selection["group"]["categories"]["scoring_rate"] for one in audits))
+
+
+def test_a_person_who_leaves_a_group_blank_on_one_application_counts_once():
+    table = lists(*["AB" * 5] * 4).assign(docno=lambda rows: rows["rank"], hired=[1] + [0] * 39)
+    table.loc[table["qid"] == "q0", "group"] = None
+    audit = compare(table, outcome="hired")
+    assert audit.outcomes[["people", "people_chosen"]].to_numpy().tolist() == [[5, 1], [5, 0]]
+    # Ids that only number each query's rows say nothing of another query's.
+    numbered = lists("AAAB", "ABBA", "?ABB").assign(docno=lambda rows: rows["rank"])
+    assert compare(numbered).unknown("group")["count"] == 1
+
+
+def test_short_whole_lists_and_an_outcome_that_nobody_got_say_what_is_wrong():
+    table = lists(*["ABAB", "BABA", "AB", "BA", "ABA", "BAB"] * 200)
+    assert "fewer places with -k" in compare(table).failures()[0]
+    assert compare(table, k=1).finding.verdict == "no_gap"
+    assert "nobody got that" in compare(table.assign(hired=0), k=1, outcome="hired").failures()[0]

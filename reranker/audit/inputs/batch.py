@@ -133,6 +133,7 @@ class Source:
         self.has_repeats = True  # some document may have several results
         self.query_names = pd.DataFrame()  # `qid` and `query`, by query
         self.merit = ""  # what stands for relevance in disparate treatment and impact
+        self.period = np.inf, -np.inf  # the first and last second, if they are known
         self.median: float | None = None  # of a table's scores
         self.outcome: str | None = None  # the column of a real decision
         self.cut: str | None = None  # why the lists say too little of who was left out

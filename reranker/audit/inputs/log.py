@@ -224,6 +224,7 @@ class Log(Source):
     def _count(self, page: LogPage) -> None:
         served, counts, constrained = page.served, self._counts, is_constrained(page.served)
         self._count_policy(served)
+        self.period = min(self.period[0], page.seconds), max(self.period[1], page.seconds)
         counts["searches"] += 1
         counts["fair"] += constrained and not served.shadow
         counts["drawn in shadow"] += constrained and served.shadow

@@ -54,12 +54,14 @@ class Table(Source):
         super().__init__(name, rules)
         if frame.empty:
             raise EvenrankError(f"{name} has no rows, so there is nothing to audit.")
+        frame, seconds = _with_times(frame, rules)
         self._frame = frame
         # Hashing the ids is an audit's slowest step, so the steps that follow do not wait for it.
         with ThreadPoolExecutor(1) as pool:
             hashed = pool.submit(pd.factorize, frame["docno"])
             self._order = TableOrder(frame, name, self.notes)
             self._read_lists()
+            self._read_times(seconds)
             self._read_documents(hashed, probabilities or {})
         self._read_stages(stages)
 
@@ -73,8 +75,6 @@ class Table(Source):
             self.merit = "the labels"
         elif stage := estimator(self._stages):
             self.merit = f"the relevance that {stage} estimates"
-        if self._order.scores is not None:
-            self.median = float(np.nanmedian(self._order.scores))
         self.cut = _why_cut(np.diff(self._offsets), rules.depth)
 
     def batches(self) -> Iterator[Batch]:
@@ -154,27 +154,28 @@ class Table(Source):
         self.query_names = self._heads.take(_one_of_each(self._queries)).reset_index(drop=True)
         self._query_of_row = np.empty(len(frame), np.int64)
         self._query_of_row[self._rows] = self._queries.repeat(np.diff(self._offsets))
-        self._seconds = self._read_times()
 
     def _read_documents(self, hashed: Future[Any], probabilities: Mapping[str, str]) -> None:
         """A document is an id with its groups."""
         frame, attributes = self._frame, group_columns(self._frame)
         self.members = memberships(list(attributes), self.rules.unknown)
-        columns = list(probabilities.values()) or [*attributes.values(), "group"]
-        coded = {column: pd.factorize(frame[column]) for column in dict.fromkeys(columns)}
+        columns = dict.fromkeys(probabilities.values() or [*attributes.values(), "group"])
+        coded, cells_of = zip(*(pd.factorize(frame[column]) for column in columns), strict=True)
         ids = hashed.result()[0]
         documents, firsts = ids, _one_of_each(ids)
         if len(firsts) < len(frame):
             lists = np.arange(len(self._queries)).repeat(np.diff(self._offsets))
             if not np.diff(np.sort(lists * len(frame) + ids[self._rows])).all():
                 check_unique(one_qid_for_each_list(frame), self.name)
-            differs = np.any([codes[firsts][ids] != codes for codes, _ in coded.values()], axis=0)
-            parts = [codes + 1 for codes, _ in coded.values()] if differs.any() else []
+            filled = coded if probabilities else tuple(_filled(codes, ids) for codes in coded)
+            differs = np.any([codes[firsts][ids] != codes for codes in filled], axis=0)
             if differs.mean() > 1 - NEARLY_ALL:
                 self.notes.append("Ids change groups between queries, so each counts anew in each.")
-                parts.append(self._query_of_row)
-            for part in parts:
-                documents = pd.factorize(documents * (len(frame) + 1) + part)[0]
+                documents = pd.factorize(ids * len(frame) + self._query_of_row)[0]
+            else:
+                coded = filled
+            for codes in coded if differs.any() else ():
+                documents = pd.factorize(documents * (len(frame) + 1) + codes + 1)[0]
             firsts = _one_of_each(documents)
         self._documents, self.has_repeats = documents, len(firsts) < len(frame)
         self.ids = frame["docno"].array.take(firsts) if self.has_repeats else frame["docno"].array
@@ -186,7 +187,7 @@ class Table(Source):
                 "does not itself use what they were inferred from, such as names or postcodes."
             )
             return
-        for members, (codes, distinct) in zip(self.members.values(), coded.values(), strict=True):
+        for members, codes, distinct in zip(self.members.values(), coded, cells_of, strict=True):
             members.add(codes[firsts], distinct.tolist())
 
     def _read_stages(self, stages: "Mapping[str, Reranker | None]") -> None:
@@ -203,20 +204,26 @@ class Table(Source):
         self.what_ifs = [name for name in stages if name != self.real]
         self.audited = list(stages)[-1]
 
-    def _read_times(self) -> Floats | None:
-        """Each search's time, if the table gives them in ISO 8601."""
-        column = _named(self._frame, TIME_NAMES)
-        if column and self._frame[column].dtype.kind not in "iuf":
-            written = self._frame[column].take(self._firsts)
-            times = pd.to_datetime(written, utc=True, format="ISO8601", errors="coerce")
-            if times.notna().all():
-                return np.asarray((times - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
-        if self.rules.since or self.rules.until:
+    def _read_times(self, seconds: Floats) -> None:
+        """A search's time is its earliest row's. The median score is that of the period."""
+        rules, scores = self.rules, self._order.scores
+        starts = np.fmin.reduceat(seconds[self._rows], self._offsets[:-1])
+        self._seconds = None if np.isnan(starts).any() else starts
+        if self._seconds is not None:
+            rows = self._rows[rules.covers(starts).repeat(np.diff(self._offsets))]
+            if not len(rows):
+                raise EvenrankError(
+                    f"{self.name} has no search in that period. Check --since and --until."
+                )
+            self.period = np.nanmin(seconds[rows]), np.nanmax(seconds[rows])
+            scores = None if scores is None else scores[rows]
+        elif rules.since or rules.until:
             raise EvenrankError(
                 f"--since and --until need a `timestamp` column in {self.name}, with a time such "
                 "as 2026-03-01 09:30 for every search."
             )
-        return None
+        if scores is not None and not np.isnan(scores).all():
+            self.median = float(np.nanmedian(scores))
 
     def _tagged_lists(self) -> list[tuple[Tag, Ints]]:
         rules, codes, values = self.rules, np.zeros(len(self._queries), np.int64), [None]
@@ -232,10 +239,6 @@ class Table(Source):
                 raise EvenrankError(f"--by takes up to {MAX_SEGMENTS:,} values. Merge some.")
         seconds = np.zeros(len(codes)) if self._seconds is None else self._seconds
         lists = np.flatnonzero((rules.earlier_start <= seconds) & (seconds < rules.end))
-        if not (seconds[lists] >= rules.start).any():
-            raise EvenrankError(
-                f"{self.name} has no search in that period. Check --since and --until."
-            )
         keys = 2 * codes[lists] + (seconds[lists] < rules.start)
         return [
             (Tag(None, values[key // 2], bool(key % 2)), lists[keys == key])
@@ -300,6 +303,35 @@ def one_qid_for_each_list(table: pd.DataFrame) -> pd.DataFrame:
     if "search_id" not in table:
         return table
     return table.assign(qid=table["qid"] + ", search " + table["search_id"].fillna(""))
+
+
+def _with_times(frame: pd.DataFrame, rules: Rules) -> tuple[pd.DataFrame, Floats]:
+    """The rows to audit and their seconds, which are NaN unless written in ISO 8601."""
+    column = _named(frame, TIME_NAMES)
+    if not column or frame[column].dtype.kind in "iuf" or _times(frame[column][:1000]).isna().all():
+        return frame, np.full(len(frame), np.nan)
+    codes, written = pd.factorize(frame[column], use_na_sentinel=False)
+    seconds = np.asarray((_times(written) - pd.Timestamp(0, tz="UTC")).total_seconds())[codes]
+    if "search_id" in frame or not (rules.since or rules.until):
+        return frame, seconds
+    # People apply for one job over weeks. Those outside the period leave its list.
+    is_inside = rules.covers(seconds)
+    kept = is_inside | np.isnan(seconds) | ~frame["qid"].isin(frame["qid"][is_inside].unique())
+    return frame[kept].reset_index(drop=True), seconds[kept]
+
+
+def _times(written: Any) -> Any:
+    return pd.to_datetime(written, utc=True, format="ISO8601", errors="coerce", cache=False)
+
+
+def _filled(codes: Ints, ids: Ints) -> Ints:
+    """A blank, which is -1, takes the code of its id's other rows if those agree."""
+    if codes.min() >= 0:
+        return codes
+    least, most = np.full(len(ids), len(ids)), np.full(len(ids), -1)
+    np.minimum.at(least, ids[codes >= 0], codes[codes >= 0])
+    np.maximum.at(most, ids, codes)
+    return np.where((least == most)[ids], most[ids], codes)
 
 
 def _why_cut(sizes: Ints, k: int | None) -> str | None:

@@ -37,7 +37,7 @@ def of(
         yield (
             f"{source.cut}, which says too little of who was left out. Add the other candidates, "
             "or give each group's share of them with --share. To judge only the order of these, "
-            "add --fail-on exposure_ratio."
+            "add --fail-on exposure_ratio. If nobody was left out, count fewer places with -k."
         )
     absent = [name for name in rules.protected if not any(r.mask([name]).any() for r in attributes)]
     for rates in attributes:

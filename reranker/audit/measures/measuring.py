@@ -18,7 +18,6 @@ class Measured:
         self.source, self.kept, self.whole = source, KeptSearches(source), Tally()
         self.arms: dict[Arm, Tally] = defaultdict(Tally)
         self.segments: dict[str, Tally] = defaultdict(Tally)
-        self.period: tuple[float, float] | None = None  # the first and last second
         clicks, clicks_are_merit = ClickLog(source), False
         for batch in source.batches():
             if batch.clicks is not None and batch.labels is None:
@@ -37,9 +36,6 @@ class Measured:
                 self.segments[segment].merge(tally)
             self.kept.add(batch)
             clicks.add(batch)
-            if batch.seconds is not None:
-                ends = [*(self.period or ()), batch.seconds.min(), batch.seconds.max()]
-                self.period = min(ends), max(ends)
         _check_groups(source)
         self.clicks = clicks.finish(self.whole, clicks_are_merit)  # their change, by stage
 

@@ -23,7 +23,7 @@ class Audit(Result):
 
     def __init__(self, source: Source, files: Iterable[Path], options: Mapping[str, Any]):
         super().__init__(source)
-        self.provenance = provenance(files, {**options, **self.rules.given}, self.measured.period)
+        self.provenance = provenance(files, {**options, **self.rules.given}, source.period)
 
     @cached_property
     def findings(self) -> dict[str, Finding]:

@@ -141,7 +141,7 @@ def _unsettled(result: Result, verdict: Ruling) -> Iterator[str]:
         doubt = f"could be anywhere from {bounds}" if bounds else "rests on one query"
         yield f"The ratio of {subject} is {ratio_text(check.ratio, verdict.line)}, but {doubt}."
     else:
-        yield f"There is no ratio for {subject}: it is never compared with another group."
+        yield f"There is no ratio for {subject}: nobody got that, or it never meets another group."
     if check.is_repetitive:
         yield "The same few documents fill these searches. Searches for other things would help."
     if (needed := verdict.queries_needed) > 0:

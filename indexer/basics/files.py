@@ -91,4 +91,4 @@ def read_lines(text: IO[str], path: Path) -> Iterator[str]:
                 f"{path} has a line of over {MAX_RECORD_CHARACTERS:,} characters. "
                 "Put each record on a line of its own."
             )
-        yield line
+        yield line.removeprefix("\ufeff")  # each of several joined files brings its mark

@@ -1,5 +1,6 @@
 """A CSV file's regular lines, read by Arrow: the rows that the csv module would give, faster."""
 
+from codecs import BOM_UTF8
 from collections.abc import Collection
 
 import numpy as np
@@ -18,6 +19,8 @@ def parse_regular(
 
     The columns in `floats` come as numbers if all their cells are plain ones, and else as text.
     """
+    if BOM_UTF8[0] in block:  # as in `read_lines`; one byte is far quicker to look for
+        block = block.removeprefix(BOM_UTF8).replace(b"\n" + BOM_UTF8, b"\n")
     ends = rf"{separator}\r\n"
     cell = rf'''(?:"(?:[^"\r\n]|"")*"|[^"{ends}][^{ends}]*|)'''
     if b'"' in block and not matches(pa.scalar(block), f"(?:{cell}[{ends}])*{cell}").as_py():

@@ -58,7 +58,8 @@ def read_blocks(path: Path) -> Iterator[Lines]:
     done = 0
     with open_text(path) as file:
         while block := file.readlines(BLOCK_CHARACTERS):
-            text = pc.utf8_trim_whitespace(pa.array(block, pa.large_string()))
+            text = pc.utf8_ltrim(pa.array(block, pa.large_string()), "\ufeff")  # as `read_lines`
+            text = pc.utf8_trim_whitespace(text)
             comments = pc.starts_with(text, "#")
             rows = np.flatnonzero(pc.and_not(pc.not_equal(text, ""), comments))
             yield Lines(path, text.take(rows), rows + done + 1, text.filter(comments).to_pylist())

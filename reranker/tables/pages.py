@@ -37,13 +37,12 @@ class Paging:
         of_query = pages.groupby(level=0)
         # Where the page is a book's, only one of a query's pages has the first rank.
         starts_at_top = spans["min"] == min(1, spans["min"].min())
-        shares = starts_at_top[pages > of_query.transform("min")].mean(), starts_at_top.mean()
+        is_later = (pages > of_query.transform("min")) | lacks_a_page  # as a first page often does
+        shares = starts_at_top[is_later].mean(), starts_at_top.mean()
         if not all(share > NEARLY_ALL for share in shares):
             return
-        where, last_rank = (
-            f"In {source}, {name!r} starts again on each {page!r}",
-            spans["max"].max(),
-        )
+        where = f"In {source}, {name!r} starts again on each {page!r}"
+        last_rank = spans["max"].max()
         if lacks_a_page or (spans["max"][pages < of_query.transform("max")] < last_rank).any():
             raise EvenrankError(
                 f"{where}, and cannot be counted on, since the pages differ in length or lack a "

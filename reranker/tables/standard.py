@@ -15,7 +15,7 @@ from indexer.basics.fields import other_ids, value_at
 from indexer.basics.groups import Spellings
 from indexer.errors import EvenrankError
 from indexer.formats.columns import PROBE_ROWS
-from indexer.formats.numbers import DecimalMark, NotNumbers
+from indexer.formats.numbers import DecimalMark, NotNumbers, is_number
 from reranker.core.ranges import Derived
 from reranker.tables import cells, names
 from reranker.tables.grouping import group_cells, intersection, range_names
@@ -160,7 +160,8 @@ class Standardizer:
             return
         others = {theirs for ours, theirs in kept.items() if table[ours].dtype.kind != "f"}
         for ours, theirs in kept.items():
-            if theirs not in others and theirs not in self.floats:
+            # A repeated header would pass for a row under a name such as 0.
+            if theirs not in others and theirs not in self.floats and not is_number(theirs):
                 # Whole numbers with blanks are floats too, but a later one may be a code, as 007.
                 some = table[ours].to_numpy()[:PROBE_ROWS]
                 if (some > np.floor(some)).any():

@@ -239,9 +239,21 @@ def test_columns_that_arrow_reads_as_numbers_equal_those_read_as_text(
     assert as_numbers == outcomes()
 
 
+@pytest.mark.parametrize("header", ["qid,docno,0", '\ufeff"qid",docno,f', "\ufeffqid, docno, f"])
+def test_the_headers_of_joined_files_are_no_rows(read, small_batches, header):
+    rows = "".join(f"1,d{at},{at}.25\n" for at in range(200))
+    assert len(read(f"{header}\n{rows}" * 2)) == 400
+
+
+def test_joined_qrels_keep_their_queries(read):
+    assert set(read("\ufeff1 0 a 1\n1 0 b 0\n" * 2)["qid"]) == {"1"}
+
+
 def test_pages_of_unlike_lengths_are_refused_and_a_books_pages_are_left_alone(read):
     with pytest.raises(EvenrankError, match="'rank' starts again on each 'page'"):
         read("qid,docno,page,rank\n1,a,1,1\n1,b,1,2\n1,c,2,1\n2,a,1,1\n2,b,2,1\n")
+    with pytest.raises(EvenrankError, match="lack a number"):
+        read("qid,docno,page,rank\n1,a,,1\n1,b,,2\n1,c,2,1\n")
     book = read("qid,docno,page,rank\n1,a,70,1\n1,b,3,2\n2,a,70,1\n2,c,9,2\n")
     assert book["rank"].tolist() == [1, 2, 1, 2]
 

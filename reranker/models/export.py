@@ -1,6 +1,7 @@
 """Write a linear model as a weighted sum of queries, which the cluster scores by itself."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -49,8 +50,8 @@ for (def g : params.groups) {
     for (String part : value.toString().splitOnToken('|')) {
       String name = part.trim();
       while (name.contains('  ')) { name = name.replace('  ', ' '); }
-      if (!g.spellings.containsKey(name)) { name = name.toLowerCase(Locale.ROOT); }
-      if (name != '') { names.add(g.spellings.getOrDefault(name, name)); }
+      def key = g.caseless.getOrDefault(name.toLowerCase(Locale.ROOT), name);
+      if (name != '') { names.add(g.exact.getOrDefault(name, key)); }
     }
   }
   boolean known = !g.complete && !names.isEmpty();
@@ -225,15 +226,18 @@ def _group_parameters(
     spellings = {
         spelling: key
         for group, key in zip(inputs.groups, keys, strict=True)
-        # An id matches only as it is written. A numeric field gives the code 1 as 1.0.
-        for spelling in (group, group.lower(), f"{key}.0")
+        # A numeric field gives the code 1 as 1.0.
+        for spelling in (group, key, group.upper(), group.title(), group.capitalize(), f"{key}.0")
         if group_key(spelling) == key
     }
+    # Where digits touch letters, another case may be another id: aB3 is not ab3.
+    exact = {one: key for one, key in spellings.items() if re.search(r"(?i)\d[a-z]|[a-z]\d", key)}
     return {
         "field": group_fields[inputs.attribute],
         "complete": inputs.complete,
         "slopes": dict(zip(keys, linear.slopes[span].tolist(), strict=True)),
-        "spellings": spellings,
+        "exact": exact,
+        "caseless": {one.lower(): key for one, key in spellings.items() if one not in exact},
         "base": -float(linear.slopes[span] @ linear.means[span]),
     }
 

@@ -29,12 +29,12 @@ FEATURES = {
 def linear_model(engine_weight=0.5, complete=True):
     return Model(
         feature_names=("engine_score", *FEATURES),
-        group_inputs=(GroupInputs("group", ("Low Cost", "7", "aB3"), complete),),
+        group_inputs=(GroupInputs("group", ("Low Cost", "7", "aB3", "cd4"), complete),),
         provenance=Provenance(FEATURES),
         linear=Linear(
-            weights=(engine_weight, -0.4, 0.3, -0.2, -0.6, 0.2, 0.3, 0.5, -0.3, 0.4),
-            means=(1, 0.5, 3, 5, -2, 1.7e12, 0.5, 0.3, 0.2, 0.1),
-            scales=(0.5, 0.6, 2, 4, 10, 1e9, 0.5, 0.4, 0.4, 0.3),
+            weights=(engine_weight, -0.4, 0.3, -0.2, -0.6, 0.2, 0.3, 0.5, -0.3, 0.4, 0.6),
+            means=(1, 0.5, 3, 5, -2, 1.7e12, 0.5, 0.3, 0.2, 0.1, 0.1),
+            scales=(0.5, 0.6, 2, 4, 10, 1e9, 0.5, 0.4, 0.4, 0.3, 0.3),
         ),
         calibration=Calibration((0, 1), (0.1, 0.9)),
     )
@@ -50,7 +50,7 @@ def index(client, new_index_name):
     body = {"settings": {"number_of_shards": 2}, "mappings": {"properties": properties}}
     client.indices.create(index=name, body=body)
     tiers = ["low cost", " LOW  Cost", "7", "7.0", "other", ["7", "low cost"], "7|other", "", None]
-    tiers += ["aB3", "Ab3"]
+    tiers += ["aB3", "Ab3", "ab3", "cd4", "CD4", "cD4"]
     lines = []
     for number in range(80):
         values = {

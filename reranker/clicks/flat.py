@@ -16,12 +16,12 @@ from reranker.clicks.database import Database, insert, number
 from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions, by_pair, hashes
 from reranker.core.measures import Floats
 from reranker.tables import cells
-from reranker.tables.leaks import ENOUGH, known_only_after_search, leaking_columns
+from reranker.tables.leaks import ENOUGH, OF_THE_SEARCH, known_only_after_search, leaking_columns
 from reranker.tables.names import DISPLACED, is_group, may_be_feature
 
 REQUIRED = ("qid", "docno", "position")
 USUAL_ACTIONS = ("click", "add_to_cart", "apply", "purchase", "view", "watch")
-OF_THE_SEARCH = ("timestamp", "session_id", "client_id", "user_id", "visitor_id")
+SEARCH_FACTS = ("timestamp", "request_id", "session_id", "client_id", "user_id", "visitor_id")
 
 _ROWS = "CREATE TABLE shown (search UBIGINT, pair UBIGINT, position SMALLINT, actions USMALLINT)"
 # Looking for repeated rows is slow. A search whose positions all set different bits has none.
@@ -35,6 +35,12 @@ FROM shown WHERE search IN (SELECT search FROM flat_searches WHERE may_repeat) G
 INSERT INTO counts
 SELECT pair, position, count(*), count(*) FILTER (actions > 0), fsum({gain})
 FROM (FROM shown ANTI JOIN merged USING (search) UNION ALL BY NAME FROM merged) GROUP BY ALL;
+"""
+# Searches with more documents than positions, and none twice, as a page shown again would have.
+_OVERFULL = """
+SELECT count(*) FROM (SELECT search FROM merged WHERE search IN
+(SELECT search FROM merged GROUP BY search HAVING max(position) BETWEEN 2 AND count(*) - 2)
+GROUP BY search HAVING count(DISTINCT pair) = count(*))
 """
 
 
@@ -61,18 +67,24 @@ def count_flat(
         kept = ["qid", "docno", "query", *filter(is_group, batch.columns), "score", *features]
         described = by_pair(batch[[name for name in kept if name in batch]])
         pairs, actions = described.index.to_numpy(), _actions(batch, source, tally, options)
-        clicked = actions > 0
+        clicked, searches = actions > 0, _searches(batch)
         if not is_checked and min(clicked.sum(), (~clicked).sum()) >= ENOUGH:
             tested = batch[[name for name in features if name not in options.keep]]
-            tally.left_out |= leaking_columns(tested, clicked, pairs, positions)
+            tally.left_out |= leaking_columns(tested, clicked, (pairs, positions, searches))
             is_checked = True
         tally.describe(described)
-        rows = {"search": _searches(batch), "pair": pairs, "position": positions.astype(np.int16)}
+        rows = {"search": searches, "pair": pairs, "position": positions.astype(np.int16)}
         insert(database, "shown", rows | {"actions": actions})
 
     pa.default_memory_pool().release_unused()  # before the database needs most
     database.execute(_COUNT.format(gain=options.gain_sql))
-    tally.searches += number(database, "SELECT count(*) FROM flat_searches")
+    in_file = number(database, "SELECT count(*) FROM flat_searches")
+    if (overfull := number(database, _OVERFULL)) > in_file / 50:
+        raise EvenrankError(
+            f"In {source}, positions start again within {overfull:,} searches. Give each row its "
+            "position in the whole list, or name the page's number with --column page=COLUMN."
+        )
+    tally.searches += in_file
     tally.skipped += Counter({"repeated rows": number(database, "SELECT sum(repeats) FROM merged")})
     database.execute("DROP TABLE shown; DROP TABLE flat_searches; DROP TABLE merged")
 
@@ -104,8 +116,8 @@ def _features(batch: pd.DataFrame, tally: ClickTally, options: ReadOptions) -> l
 
 def _why_no_feature(name: str, column: pd.Series) -> str | None:
     """As far as a column's name and type tell."""
-    if name_key(name) in map(name_key, OF_THE_SEARCH):
-        return "it describes the search, not the document"
+    if name_key(name) in map(name_key, SEARCH_FACTS):
+        return OF_THE_SEARCH
     if name_key(name) in map(name_key, USUAL_ACTIONS) or known_only_after_search(name):
         return "its name says that it is known only after the search"
     if column.dtype.kind not in "iufb" and not isinstance(column.dtype, pd.StringDtype):
@@ -148,10 +160,11 @@ def _actions(
     for bit, action in enumerate(options.actions):
         if action in columns:
             counts = _numbers(batch[columns[action]], source)
-            if (wrong := counts < 0).any():
+            # A search may click twice. With no search, such a number is the total of many.
+            if (wrong := (counts < 0) | ((counts > 1) & ("search_id" not in batch))).any():
                 raise EvenrankError(
                     f"{source}, row {batch.index[wrong][0]}: {action!r} is {counts[wrong][0]:g}. "
-                    "Write 1 or 0."
+                    "Write 1 or 0, with a row for each time that a result was shown."
                 )
             happened = counts > 0
             actions[happened] |= 1 << bit

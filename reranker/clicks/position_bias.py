@@ -18,6 +18,7 @@ from reranker.core.measures import Floats, Ints, discounts
 from reranker.core.policy import Attention, position_weights
 
 MAX_FITTED_RANK = 200
+SHORTEST_PAGE = 5  # most searches on a site may have just one or two results
 # The largest standard error, of the log of a ratio of attention, that still counts as knowing it.
 MAX_ERROR = 0.25
 # How fast the curve's slope may drift on log-log axes: from a power law to almost no restraint.
@@ -35,7 +36,7 @@ MAX_LABEL = 10.0
 class PositionBias:
     """How often each rank is seen, and how well the log could tell."""
 
-    attention: Floats  # from rank 1: starts at 1 and never rises
+    attention: Floats  # from rank 1: starts at 1, and never rises within a page
     estimated: NDArray[np.bool_]  # whether the log told the fall to this rank from the one above
     error: Floats  # the relative standard error of the estimated falls down to this rank
     reason: str | None = None  # why the log could not tell
@@ -85,7 +86,14 @@ def fit_position_bias(
     kept &= useful[pair]
     where, shape = ((useful.cumsum() - 1)[pair[kept]], position[kept] - 1), (useful.sum(), ranks)
     shown_at, clicks_at = (sparse.csr_array((one[kept], where), shape) for one in (shown, clicks))
-    return _estimate(shown_at, clicks_at, curve)
+    return _estimate(shown_at, clicks_at, curve, first_page(position, shown))
+
+
+def first_page(positions: Ints, shown: Floats) -> int:
+    """A page ends where over half of the searches stop at once. Short lists end bit by bit."""
+    reached = np.maximum.accumulate(np.bincount(positions, shown)[::-1])[::-1]  # past adverts too
+    ends = np.flatnonzero(np.append(reached[1:], 0) < reached / 2)
+    return int(ends[ends >= min(SHORTEST_PAGE, positions.max())][0])
 
 
 def corrected_labels(counts: pd.DataFrame, attention: Floats, clip: float) -> Floats:
@@ -114,7 +122,9 @@ def corrected_labels(counts: pd.DataFrame, attention: Floats, clip: float) -> Fl
     return np.asarray(np.round(relevance / unit, 12), np.float64)
 
 
-def _estimate(shown: sparse.csr_array, clicks: sparse.csr_array, stated: Floats) -> PositionBias:
+def _estimate(
+    shown: sparse.csr_array, clicks: sparse.csr_array, stated: Floats, page: int
+) -> PositionBias:
     """Fit counts by pair and rank. Where they cannot tell, attention falls as `stated` does."""
     ranks = shown.shape[1]
     with threadpool_limits(1, "blas"):  # threads slow down matrices this small
@@ -138,7 +148,9 @@ def _estimate(shown: sparse.csr_array, clicks: sparse.csr_array, stated: Floats)
 
         weights = np.ones(len(stated))
         weights[:ranks] += clicks.sum(axis=0)
-        curve = isotonic_regression(curve, weights=weights, increasing=False).x
+        # Whoever opens a page looks at its top, so only there may attention rise.
+        for one in (slice(top, top + page) for top in range(0, len(curve), page)):
+            curve[one] = isotonic_regression(curve[one], weights=weights[one], increasing=False).x
     deeper = len(stated) - ranks
     return PositionBias(
         np.exp(curve - curve[0]),

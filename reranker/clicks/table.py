@@ -18,21 +18,22 @@ from reranker.clicks.position_bias import (
     DEFAULT_CLIP,
     PositionBias,
     corrected_labels,
+    first_page,
     fit_position_bias,
 )
 from reranker.clicks.sources import Log, find_parts, read_parts
 from reranker.clicks.tally import ClickTally, ReadOptions
 from reranker.config import Settings
-from reranker.core.measures import Floats, Ints
+from reranker.core.measures import Floats
 from reranker.core.policy import position_weights
 from reranker.features import LoggedAttention, Provenance
 from reranker.tables import standardize
+from reranker.tables.leaks import ENOUGH
 from reranker.tables.names import is_group, may_be_feature
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CURVE = "1/log2(1+rank)"
-SHORTEST_PAGE = 5  # most searches on a site may have just one or two results
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,8 @@ class ClickTable:
     clicks: int  # results that drew a counted action
     skipped: dict[str, int]  # by what was skipped and why
     left_out: dict[str, str]  # a flat log's columns that did not become features, and why
-    first_page: int  # its ranks
-
-    @property
-    def attention(self) -> list[float]:
-        """How often each rank of the first page is seen, relative to rank 1, for the fair stage.
-
-        The rest of `bias.attention` holds only for the visitors who open a later page.
-        """
-        return [float(weight) for weight in self.bias.attention[: self.first_page]]
+    # The first page's, for the fair stage. The rest holds only for those who open a later page.
+    attention: list[float]
 
     def summary(self) -> str:
         """What was used, what was skipped and why, and where the attention comes from."""
@@ -151,15 +145,8 @@ def click_table(
         int(clicks.sum()),
         dict(sorted(tally.skipped.items(), key=lambda item: (-item[1], item[0]))),
         tally.left_out,
-        _first_page(position, shown),
+        bias.attention[: first_page(position, shown)].tolist(),
     )
-
-
-def _first_page(positions: Ints, shown: Floats) -> int:
-    """A page ends where over half of the searches stop at once. Short lists end bit by bit."""
-    reached = np.maximum.accumulate(np.bincount(positions, shown)[::-1])[::-1]  # past adverts too
-    ends = np.flatnonzero(np.append(reached[1:], 0) < reached / 2)
-    return int(ends[ends >= min(SHORTEST_PAGE, positions.max())][0])
 
 
 def _logged_order(
@@ -201,8 +188,12 @@ def _check_usable(tally: ClickTally, options: ReadOptions) -> None:
         raise EvenrankError(
             f"The log {problem}. Give both the searches and their events, or a flat table.{skipped}"
         )
-    if not tally.counts["clicks"].any():
-        shown = tally.counts["shown"].sum()
+    shown, clicks = tally.counts[["shown", "clicks"]].sum()
+    if clicks == shown >= ENOUGH:
+        raise EvenrankError(
+            f"All {shown:,.0f} results have a click. Add those that were shown and not clicked."
+        )
+    if not clicks:
         raise EvenrankError(
             f"None of the {shown:,.0f} results shown has a click. Give the events too "
             f"(a file, or --ubi-index ubi_events), and check their query_id and object_id.{skipped}"

@@ -5,13 +5,14 @@ and could not be served.
 """
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from reranker.core.measures import Floats
+from reranker.core.measures import Floats, Ints
 
 ENOUGH = 20  # clicks, rows or documents, for their pattern to be no accident
 FEW_VALUES = 12  # as on a scale of grades
@@ -24,6 +25,7 @@ _EXPLAINS_LUCK = 0.3
 _FOLLOWS_LABEL = "it follows the label, so it seems to be known only after the search"
 _ONE_OF_SEVERAL = "with others like it, as raters' grades do, it gives the label away"
 _FOLLOWS_POSITION = "it depends on the position alone, as a propensity does"
+OF_THE_SEARCH = "it describes the search, not the document"
 
 # Both are matched against a column's name, as words in lower case.
 _OUTCOME = re.compile(
@@ -46,29 +48,25 @@ def known_only_after_search(name: str) -> bool:
 
 
 def leaking_columns(
-    columns: pd.DataFrame,
-    labels: NDArray[Any],
-    pairs: NDArray[Any] | None = None,
-    positions: NDArray[Any] | None = None,
+    columns: pd.DataFrame, labels: NDArray[Any], log: Sequence[NDArray[Any]] = ()
 ) -> dict[str, str]:
     """The columns whose values give the labels away, each with the reason.
 
     Args:
         columns: numbers or text, for a sample of rows.
         labels: each row's grade, NaN if it has none; in a log, whether it drew a click.
-        pairs: in a log, each row's query and document, as one number.
-        positions: in a log, where each row was shown.
+        log: in a log, numbers for each row's query and document, its position, and its search.
     """
     judged = ~np.isnan(labels.astype(np.float64))
     labels = labels[judged].astype(np.float64)
     if len(labels) < 2 * ENOUGH or labels.min() == labels.max():
         return {}
     values = {str(name): _numbers(column[judged], labels) for name, column in columns.items()}
-    if pairs is None or positions is None:
+    if not log:
         alone = [name for name in values if _follows(values[name], labels, _EQUALS_GRADE)]
         together = _raters({name: values[name] for name in values if name not in alone}, labels)
         return dict.fromkeys(alone, _FOLLOWS_LABEL) | dict.fromkeys(together, _ONE_OF_SEVERAL)
-    return _leaks_in_log(values, labels, pd.factorize(pairs)[0], pd.factorize(positions)[0])
+    return _leaks_in_log(values, labels, *(pd.factorize(numbers)[0] for numbers in log))
 
 
 def _numbers(column: "pd.Series[Any]", labels: Floats) -> Floats:
@@ -117,11 +115,12 @@ def _raters(values: dict[str, Floats], labels: Floats) -> list[str]:
 
 
 def _leaks_in_log(
-    values: dict[str, Floats], clicked: Floats, pairs: NDArray[np.intp], positions: NDArray[np.intp]
+    values: dict[str, Floats], clicked: Floats, pairs: Ints, positions: Ints, searches: Ints
 ) -> dict[str, str]:
-    """A true feature does not know where a document was shown, or whether it drew a click."""
+    """A true feature does not know where or to whom it was shown, or whether it drew a click."""
     has_repeats = len(np.unique(pairs[_about_means(clicked, pairs) != 0])) >= ENOUGH
     has_many_documents = pairs.max() >= 5 * positions.max() + ENOUGH
+    has_lists = 2 * searches.max() < len(searches)
     # Between showings of one document at one position, a click should be pure luck.
     places = pd.factorize(pairs * (positions.max() + 1) + positions)[0]
     luck = _about_means(clicked, places)
@@ -138,6 +137,8 @@ def _leaks_in_log(
             continue
         if has_many_documents and np.ptp(column) and _is_constant(column, positions):
             leaks[name] = _FOLLOWS_POSITION
+        elif has_lists and _is_constant(column, searches) and not _is_constant(column, pairs):
+            leaks[name] = OF_THE_SEARCH
         elif _follows(column, clicked, _EQUALS_CLICK) or any(
             map(explains_luck, (column, 1.0 * (column != 0)))
         ):

@@ -92,6 +92,30 @@ def test_outcomes_are_known_by_their_values_whatever_their_names(log, repeats):
     assert {"hoverMs", "e"} <= set(click_table(leaky, keep=["hoverMs", "e"]).table.columns)
 
 
+def test_facts_about_the_search_are_known_by_their_values(log):
+    search = pd.factorize(log["search_id"])[0]
+    facts = {"ts": search, "device": np.where(search % 2, "phone", "desk")}
+    words = pd.factorize(log["qid"])[0] % 3
+    assert set(click_table(log.assign(**facts, words=words)).left_out) == set(facts)
+
+
+def test_logs_that_are_not_a_row_for_each_showing_are_refused(log):
+    totals = log.groupby(["qid", "docno", "position"], as_index=False)["click"].sum()
+    with pytest.raises(EvenrankError, match="a row for each time that a result was shown"):
+        click_table(totals)
+    with pytest.raises(EvenrankError, match="shown and not clicked"):
+        click_table(log[log["click"] > 0])
+
+
+def test_positions_that_start_again_need_their_page(log):
+    paged = log.assign(seite=(log["position"] - 1) // 5, position=(log["position"] - 1) % 5 + 1)
+    with pytest.raises(EvenrankError, match=r"within 1,500 searches.*--column page="):
+        click_table(paged)
+    assert click_table(paged, columns={"page": "seite"}).attention == click_table(log).attention
+    shown_again = pd.concat([log, log.assign(position=11 - log["position"])])
+    assert click_table(shown_again).shown == 2 * len(log)
+
+
 def test_the_summary_lists_every_column_that_may_become_a_feature(log):
     branded = log.assign(brand=np.where(log["hype"] > 0, "acme", "other"))
     assert "Features: quality, hype, brand." in click_table(branded).summary()

@@ -103,6 +103,15 @@ def test_the_fair_stage_gets_no_attention_for_a_page_that_few_open():
     assert len(click_table(log[(log["position"] == 1) | opens_page_2]).attention) == 10
 
 
+def test_a_second_pages_top_does_not_lift_the_first_pages_foot():
+    curve = np.tile(1 / RANKS[:5], 2)
+    log = simulated(attention=np.ones(10))
+    log["click"] *= np.random.default_rng(0).random(len(log)) < curve[log["position"] - 1]
+    opens_page_2 = pd.factorize(log["search_id"])[0] % 3 == 0
+    bias = click_table(log[(log["position"] <= 5) | opens_page_2]).bias
+    assert_allclose(bias.attention, curve, rtol=0.15)
+
+
 def test_simulated_clicks_follow_attention_and_labels():
     table = judged(5)
     log = simulate_clicks(table, searches=20_000, shown=3, noise=0.2, random_state=0)

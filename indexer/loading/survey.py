@@ -111,9 +111,7 @@ class Field:
             return "boolean"
         if not typed and "date" in self.shapes:
             return "date"
-        only_quoted_digits = (
-            self.quoted and not typed and not self.notation.marked
-        )  # such as "12345"
+        only_quoted_digits = self.quoted and not typed and not self.notation.marked  # as "12345"
         if bool in typed or only_quoted_digits or not self._number_style:
             return "text"
         if self.codes or (self.largest >= 2**63 and not self.decimals):

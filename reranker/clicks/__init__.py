@@ -1,6 +1,6 @@
 """Turn search logs into training tables, corrected for position bias."""
 
-from reranker.clicks.position_bias import PositionBias, fit_position_bias
+from reranker.clicks.position_bias import PositionBias
 from reranker.clicks.simulation import simulate_clicks
 from reranker.clicks.sources import LogIndex
 from reranker.clicks.table import ClickTable, click_table
@@ -10,6 +10,5 @@ __all__ = [
     "LogIndex",
     "PositionBias",
     "click_table",
-    "fit_position_bias",
     "simulate_clicks",
 ]

@@ -92,10 +92,6 @@ class Model(msgspec.Struct, frozen=True, dict=True, kw_only=True, forbid_unknown
         groups = [name for one in self.group_inputs for name in one.names]
         return [*self.numeric_features, *categories, *groups]
 
-    @property
-    def reads_groups(self) -> bool:
-        return bool(self.group_inputs)
-
     @cached_property
     def version(self) -> str:
         """A short hash of the content."""

@@ -55,7 +55,7 @@ def fit_on_cluster(
             frames = frames.apply(_standardized, str(table), columns, groups, named)
             chosen = choose_columns(_joined(frames.collect(sample), table), named, provenance)
             frames = frames.apply(_training_columns, chosen)
-            meta = frames.collect(_no_rows)[0]
+            meta = frames.collect(pd.DataFrame.head, 0)[0]
             # A query's rows may lie in several files, and the loss needs them together.
             whole = dask.dataframe.from_delayed(frames.futures, meta=meta, verify_meta=False)
             frames = ClusterParts(client, client.compute(whole.shuffle("qid").to_delayed()))
@@ -100,7 +100,3 @@ def _training_columns(frame: pd.DataFrame, chosen: Columns) -> pd.DataFrame:
     kept |= {name: frame[feature_column(frame, name)].astype("float64") for name in numbers}
     kept |= {name: frame[name].astype(object) for name in chosen.categorical}
     return pd.DataFrame(kept).reset_index(drop=True)
-
-
-def _no_rows(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.iloc[:0].copy()

@@ -44,12 +44,12 @@ def test_target_and_depth_change_what_auto_aims_for():
     table = biased_table(200, gap=0.7)
     top = DELTR(protected=["f"], target=0.8, depth=5).fit(table)
     assert 0.78 <= top.report_.chosen.ratios["f"] < 0.83
-    assert not DELTR(protected=["f"], target=0.5, depth=None).fit(table).model_.reads_groups
+    assert not DELTR(protected=["f"], target=0.5, depth=None).fit(table).model_.group_inputs
 
 
 def test_a_group_that_is_ahead_is_left_alone():
     fitted = DELTR(protected=["m"]).fit(biased_table(gap=0.3))
-    assert fitted.gamma_ == 0 and not fitted.model_.reads_groups
+    assert fitted.gamma_ == 0 and not fitted.model_.group_inputs
 
 
 def test_with_none_named_every_group_is_protected():
@@ -89,7 +89,7 @@ def test_colorblind_lets_groups_shape_the_loss_but_not_the_score():
     table["proxy"] = (table["group"] == "m") + np.random.default_rng(1).normal(0, 0.2, len(table))
     plain, fair = (DELTR(protected="f", gamma=g, colorblind=True).fit(table) for g in (0, 500))
     assert exposure_ratio(fair.model_, table) > exposure_ratio(plain.model_, table) + 0.1
-    assert not fair.model_.reads_groups
+    assert not fair.model_.group_inputs
     assert (scores_of(fair.model_, table) == scores_of(fair.model_, table.assign(group="m"))).all()
 
 

@@ -55,7 +55,7 @@ def test_auto_never_marks_down_the_group_that_the_labels_do(method, protected, g
     if gap:
         assert "f  is favoured" in str(fitted.report_)
     elif protected != ["f"]:
-        assert not fitted.model_.reads_groups
+        assert not fitted.model_.group_inputs
 
 
 def test_labels_cannot_lift_a_trailing_group_past_the_others():
@@ -74,7 +74,7 @@ def test_a_stated_gamma_keeps_the_papers_meaning_and_says_whom_it_marks_down():
     assert "f  is marked down" in str(fitted.report_)
     unnamed = DELTR(gamma=1).fit(table).report_
     assert unnamed.favours["f"] < 0 < unnamed.favours["m"]
-    assert not DELTR(gamma=0).fit(table).model_.reads_groups
+    assert not DELTR(gamma=0).fit(table).model_.group_inputs
 
 
 @pytest.mark.parametrize("gap", [0, 0.15, 0.8])

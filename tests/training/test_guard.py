@@ -69,7 +69,7 @@ def test_women_who_did_not_state_their_sex_do_not_fall(fresh, estimator, bias):
     table["gender"] = table["gender"].where(table["states_it"])
     model = estimator.fit(by_gender(table)).model_
     scores, women = scores_of(model, fresh), fresh["gender"] == "female"
-    assert not model.reads_groups
+    assert not model.group_inputs
     assert ratio(fresh, scores, women, ~fresh["states_it"]) == pytest.approx(1, abs=0.08)
     plain = scores_of(DELTR(gamma=0).fit(by_gender(table)).model_, fresh)
     assert ratio(fresh, plain, women) < 0.7
@@ -78,7 +78,7 @@ def test_women_who_did_not_state_their_sex_do_not_fall(fresh, estimator, bias):
 
 def test_a_lift_does_only_what_the_penalty_cannot(fresh):
     table = by_gender(candidates(800, seed=0))
-    assert not DELTR().fit(table).model_.reads_groups
+    assert not DELTR().fit(table).model_.group_inputs
     behind = by_gender(candidates(800, seed=0, gap=1)).drop(columns=["career_break", "club"])
     lifted, new = DELTR().fit(behind), candidates(2000, seed=1, gap=1)
     assert list(lifted.report_.favours) == ["female"]
@@ -86,7 +86,7 @@ def test_a_lift_does_only_what_the_penalty_cannot(fresh):
     assert ratio(new, scores_of(lifted.model_, new), women) == pytest.approx(0.99, abs=0.05)
     behind.loc[::5, "group"] = None
     withheld = DELTR().fit(behind)
-    assert not withheld.model_.reads_groups
+    assert not withheld.model_.group_inputs
     assert str(withheld.report_).startswith("Exposure: female falls from")
     assert "unfair to the 20% of rows" in str(withheld.report_)
 
@@ -132,7 +132,7 @@ def test_level_groups_seldom_set_off_the_guard():
     for seed in range(20):
         table = candidates(60, seed, bias=0)
         fitted = DELTR().fit(table[COLUMNS].assign(group=table["docno"] * 7 % 11))
-        acted += bool(fitted.gamma_ or fitted.model_.reads_groups or fitted.report_.verdict.fallen)
+        acted += bool(fitted.gamma_ or fitted.model_.group_inputs or fitted.report_.verdict.fallen)
     assert acted <= 1
 
 

@@ -62,7 +62,7 @@ class Lists:
         if self.old_order is None:
             return None
         sign = float(OLD_ORDERS[str(self.old_order.name)])
-        return np.asarray(sign * _numbers(self.old_order)[self.rows], np.float64)
+        return np.asarray(sign * self.old_order.to_numpy()[self.rows], np.float64)
 
     @property
     def logged(self) -> Floats | None:
@@ -119,9 +119,6 @@ def judged_lists(
 ) -> Lists:
     """Arrange a standard table, less the rows that have a blank label or weigh nothing."""
     labels = frame["label"].to_numpy(dtype=np.float64)
-    if np.isinf(labels).any():
-        qid = frame["qid"].iloc[int(np.isinf(labels).argmax())]
-        raise EvenrankError(f"Query {qid!r} has an infinite label. Give a number, or a blank.")
     order, offsets = by_query(frame)
     weights = _weights(frame, sample_weight, order, offsets)
     kept = ~np.isnan(labels) if weights is None else ~np.isnan(labels) & (weights > 0)
@@ -133,7 +130,7 @@ def judged_lists(
     qids = frame["qid"].iloc[order[offsets[:-1]]].to_numpy(dtype=object)
     in_place = len(order) == len(frame) and bool((order[1:] > order[:-1]).all())
     return Lists(
-        numbers={name: _numbers(frame[feature_column(frame, name)]) for name in columns.numeric},
+        numbers={name: frame[feature_column(frame, name)].to_numpy() for name in columns.numeric},
         categories={name: _category(frame[name]) for name in columns.categorical},
         attributes={
             name: _attribute(frame[column]) for name, column in group_columns(frame).items()
@@ -141,7 +138,7 @@ def judged_lists(
         table_labels=labels,
         table_weights=weights,
         old_order=frame[columns.old_order] if columns.old_order else None,
-        table_logged=[_numbers(frame[name]) for name in columns.logged],
+        table_logged=[frame[name].to_numpy() for name in columns.logged],
         docnos=frame["docno"],
         rows=slice(0, len(order)) if in_place else order,
         offsets=offsets,
@@ -170,12 +167,6 @@ def _weights(frame: pd.DataFrame, given: SampleWeight, order: Ints, offsets: Int
             f"Query {qid!r} needs one weight, of 0 or more, that is the same for all its rows."
         )
     return weights
-
-
-def _numbers(column: "pd.Series[Any]") -> NDArray[Any]:
-    if isinstance(column.dtype, np.dtype):
-        return column.to_numpy()
-    return column.to_numpy(dtype=np.float64, na_value=np.nan)
 
 
 def _category(column: "pd.Series[Any]") -> CodedColumn:

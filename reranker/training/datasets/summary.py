@@ -32,12 +32,8 @@ class Summary:
     zero_labels: int
 
     @property
-    def list_length(self) -> float:
-        return self.rows / len(self.keys)
-
-    @property
     def has_few_long_lists(self) -> bool:
-        return len(self.keys) < FEW_LISTS and self.list_length > LONG_LIST
+        return len(self.keys) < FEW_LISTS and self.rows / len(self.keys) > LONG_LIST
 
 
 def summarize(parts: Parts[Lists], inputs: Sequence[Input]) -> Summary:

@@ -253,7 +253,7 @@ def load_model(path: str | Path) -> Model:
         path: a file from `evenrank train` or `Model.save`.
 
     Returns:
-        The model, compiled and ready to serve.
+        The model.
     """
     content = read_model_file(path)
     try:
@@ -275,9 +275,4 @@ def load_model(path: str | Path) -> Model:
             f"{path} has model format {found}, and this evenrank reads up to {FORMAT}. "
             "Upgrade evenrank, or train the model again."
         )
-    # Compile now, so that the first search does not wait for it.
-    model.predict(
-        dict.fromkeys(model.feature_names, np.zeros(2)),
-        {inputs.attribute: [None, None] for inputs in model.group_inputs},
-    )
     return model

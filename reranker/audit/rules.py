@@ -40,6 +40,7 @@ class Rules:
         tolerance: the part of its due that a group may miss. By default a log's own, or else 0.
         due: "best_hit" or "all_hits". By default a log's own, or else "all_hits".
         protected: the only groups that the verdict is about, however small they are.
+        expected_groups: groups to compare however small they are. One with no result is undefined.
         reference: the group that the others of its attribute are compared with.
         min_count: groups with fewer results are listed and not compared. At 0, that holds for
             groups with under 2% of the documents and fewer than 30.
@@ -59,6 +60,7 @@ class Rules:
     tolerance: float | None = None
     due: Due | None = None
     protected: Sequence[str] = ()
+    expected_groups: Sequence[str] = ()
     reference: str | None = None
     min_count: int = 0
     shares: Mapping[str, float] = field(default_factory=dict)

@@ -55,7 +55,7 @@ def test_a_ratio_just_under_the_line_is_not_printed_as_the_line():
 
 
 def test_a_group_with_no_members_is_undefined():
-    audit = compare(lists("ABBA", "BAAB"), k=2, protected=["a", "C"])
+    audit = compare(lists("ABBA", "BAAB"), k=2, expected_groups=["a", "C"])
     groups = json.loads(audit.to_json())["groups"]
     assert list(groups) == ["A", "B", "C"]
     assert groups["C"]["count"] == 0

@@ -138,7 +138,7 @@ def test_a_stray_label_is_listed_and_not_compared_unless_it_is_named():
     assert audit.groups().loc["mf", ["count", "documents", "compared"]].tolist() == [3, 1, False]
     assert (audit.finding.verdict, audit.failures()) == ("no_gap", [])
     assert any("not compared" in note and "“mf”" in note for note in audit.notes)
-    assert compare(table, protected=["MF"]).groups().loc["mf", "compared"]
+    assert compare(table, expected_groups=["MF"]).groups().loc["mf", "compared"]
 
 
 def test_many_small_groups_cannot_hide_behind_two_large_ones():

@@ -59,6 +59,6 @@ def _check_groups(source: Source) -> None:
     for option, name in (("--reference", rules.reference), ("--about", rules.about)):
         if name is not None and not is_known(name):
             raise EvenrankError(f"{option}: no result is in {name!r}.{did_you_mean(name, names)}")
-    for name in (*rules.protected, *rules.shares, *rules.catalogue):
+    for name in (*rules.expected_groups, *rules.protected, *rules.shares, *rules.catalogue):
         if not is_known(name):
             rosters[-1].number(name)

@@ -99,7 +99,8 @@ class GroupRates:
         rules = self.source.rules
         total = sum(rules.catalogue.values())
         sizeable = [name for name, size in rules.catalogue.items() if not _is_stray(size, total)]
-        return self.mask([*rules.protected, *rules.shares, *sizeable, rules.reference])
+        names = [*rules.expected_groups, *rules.protected, *rules.shares, *sizeable]
+        return self.mask([*names, rules.reference])
 
     def mask(self, names: Any) -> Any:
         return np.pad(self.members.mask(names), (0, len(self._pools)))

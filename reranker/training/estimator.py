@@ -192,7 +192,8 @@ class Estimator(ABC):
         else:
             chosen, obstacles, how_to_guard = trials.plain(), {}, self._how_to_guard
         old_name = "logged order" if columns.old_order == "logged_rank" else "engine's order"
-        verdict = judge(chosen, trials, old_name, provenance, obstacles, how_to_guard)
+        unjudged = data.summary.unjudged / (data.summary.unjudged + data.summary.rows)
+        verdict = judge(chosen, trials, old_name, provenance, obstacles, how_to_guard, unjudged)
         scorer = chosen.fit.finish()
         model = _model(scorer, chosen, data, provenance)
         self.gamma_ = stated or float(chosen.gammas.max(initial=0))

@@ -20,6 +20,11 @@ NO_GROUPS = (
     "Exposure was not measured, since no list holds two groups. If the table has groups, name "
     "them with --group."
 )
+ONLY_JUDGED = (
+    "Exposure is counted among the judged rows alone, and whole lists may differ. To measure them, "
+    "run `evenrank audit TABLE --model MODEL`."
+)
+MANY_UNJUDGED = 0.1  # of the rows
 USE_A_CONSTRAINT = "A constraint in `evenrank serve` or `evenrank rerank` evens out any scores."
 
 
@@ -114,11 +119,13 @@ def judge(
     provenance: Provenance,
     obstacles: dict[str, list[str]],
     how_to_guard: str,
+    unjudged_share: float,
 ) -> Verdict:
     """`obstacles` are from `PenaltySearch.obstacles`. `how_to_guard` is said if a group falls."""
     groups, rows, new = trials.groups, chosen.held_out, chosen.exposure
     after, old = Figures.of(chosen.scores, rows, new, groups), trials.old_exposure(chosen)
     advice = [] if after.ratios else [NO_GROUPS]
+    advice += [ONLY_JUDGED] if after.ratios and unjudged_share > MANY_UNJUDGED else []
     for obstacle, names in obstacles.items():
         short = listed([f"{name} ({after.ratios[name]:.2f})" for name in names])
         advice.append(f"The goal is out of reach for {short}. {obstacle}")

@@ -165,7 +165,15 @@ def test_a_blank_label_is_unjudged_and_counted():
     table.loc[::3, "label"] = table.loc[table["qid"] == "7", "label"] = np.nan
     fitted = DELTR(gamma=0).fit(table)
     assert (fitted.report_.unjudged, fitted.report_.queries) == (table["label"].isna().sum(), 59)
-    assert_allclose(weights(fitted), weights(DELTR(gamma=0).fit(table.dropna())))
+    judged = DELTR(gamma=0).fit(table.dropna())
+    assert_allclose(weights(fitted), weights(judged))
+    assert "judged rows alone" in str(fitted.report_.verdict)
+    assert "judged rows alone" not in str(judged.report_.verdict)
+
+
+def test_the_row_numbers_of_a_table_sorted_by_label_are_no_feature():
+    table = biased_table().sort_values("label", ignore_index=True).reset_index()
+    assert "index" not in DELTR(gamma=0).fit(table).model_.feature_names
 
 
 def test_two_rows_are_enough():

@@ -169,6 +169,8 @@ def _objection(rows: pd.DataFrame, name: str, is_number: bool, provenance: Prove
         return "gives the group away"
     if name in provenance.definitions:  # the engine computes it, at the time of the search
         return ""
+    if name in ("index", "level_0") and rows[name].dtype.kind == "i" and rows[name].is_unique:
+        return "row numbers, as `reset_index` leaves them"
     if is_number:
         return "known only after the search" if known_only_after_search(name) else ""
     if _PERSONAL.search(name):

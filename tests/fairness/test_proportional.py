@@ -134,7 +134,7 @@ def test_counts_of_matches_are_the_pool_and_make_no_group_large():
 
 def test_a_group_that_runs_out_is_not_called_fair():
     plan = FairExposure(shares={"f": 0.5}).solve(*window({"m": 28, "f": 2}))
-    assert (plan.status, plan.shortfall) == ("closest", pytest.approx(0.6))
+    assert (plan.status, plan.shortfall) == ("closest", pytest.approx(0.4))  # 2 of 5, and 1 is allowed
     assert FairExposure(shares={"f": 0.5}).solve(*window({"m": 9})).missing_groups == ("f",)
 
 
@@ -164,6 +164,26 @@ def test_two_attributes_each_share_each_rank():
     plan = FairExposure().solve(utilities - (age == "old"), {"gender": gender, "age": age})
     assert_allclose(plan.matrix()[gender == "f"].sum(axis=0)[:20], 0.4, atol=0.03)
     assert_allclose(plan.matrix()[age == "old"].sum(axis=0)[:20], 0.5, atol=0.03)
+
+
+def test_a_draw_falls_short_only_by_what_it_lacks_beyond_the_place_allowed():
+    utilities, groups = np.linspace(2, 1.5, 40), ["m"] * 20 + ["f"] * 20
+    shut_out = FairExposure().solve(utilities, groups, tiers=[0] * 20 + [1] * 20)
+    assert (shut_out.status, shut_out.shortfall) == ("closest", pytest.approx(4 / 5))
+    # Near misses are common with three attributes, and must not set off EvenrankGroupBehind.
+    sizes = [
+        {"m": 50, "f": 43, None: 7},
+        {"y": 60, "o": 30, None: 10},
+        {"a": 45, "b": 35, None: 20},
+    ]
+    shortfalls = []
+    for seed in range(100):
+        scores, columns = zip(
+            *(window(one, [seed, at]) for at, one in enumerate(sizes)), strict=True
+        )
+        plan = FairExposure().solve(sum(scores), dict(zip("ABC", columns, strict=True)))
+        shortfalls.append(plan.at(seed / 100).shortfall)
+    assert 0 < np.mean(shortfalls) < 0.1
 
 
 @pytest.mark.parametrize("sizes", [{"m": 14, "f": 6}, {"m": 10, "f": 7, "x": 2, None: 1}])

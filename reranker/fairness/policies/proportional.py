@@ -207,13 +207,11 @@ class ProportionalPlan(RankingDistribution):
             self.prices,
             self._max_cost,
         )
-        shortfall = max(shortfall, self._missing_share)
+        shortfall = max(shortfall, self._missing_share, self.behind)
         status: Status = "single_group"
-        reason = "max_cost" if is_capped else None
+        reason = "max_cost" if is_capped else "behind" if self.behind else None
         if is_capped or shortfall:
             status = "closest"
-        elif self.behind:
-            status, reason, shortfall = "closest", "behind", self.behind
         elif has_moved or (division.rotas and not division.has_free_turns):
             status = "fair"
         elif division.rotas or len(self.prices):

@@ -276,7 +276,7 @@ def _deal_together(
 
 @step()
 def _shortfall(page: Indices, hand_of: Indices, shares: Floats) -> float:
-    """The largest part of its share that a hand lacks, at depths where it lacks a whole place."""
+    """The largest part of its share that a hand lacks at any depth, beyond the place allowed."""
     shortfall = 0.0
     for rota in range(len(shares)):
         counts, depth = np.zeros(shares.shape[1]), 0
@@ -287,5 +287,5 @@ def _shortfall(page: Indices, hand_of: Indices, shares: Floats) -> float:
             depth += 1
             for hand, share in enumerate(shares[rota]):
                 if share * depth - counts[hand] > 1 + 1e-9:
-                    shortfall = max(shortfall, 1 - counts[hand] / (share * depth))
+                    shortfall = max(shortfall, 1 - (counts[hand] + 1) / (share * depth))
     return shortfall

@@ -73,6 +73,14 @@ def test_a_preference_that_everyone_sends_is_no_visitor(serve, shop, bookings):
     assert all(one.split == HALVES for one in known)
 
 
+def test_a_visitor_who_sends_the_draw_back_is_still_booked_once(serve, shop, bookings):
+    with serve(scope="traffic") as url:
+        ours = search(url, shop, key="first").json["ext"]["evenrank"]
+        for key in ("first", "another"):
+            search(url, shop, key=key, ext={"evenrank": ours})
+    assert [round(booking.most_showings) for booking in bookings] == [1, 1, 1000]
+
+
 def test_each_index_has_a_split_of_its_own(serve, shop, load):
     other = load(listings(), MAPPING)
     with serve(other, split=HALVES) as url:

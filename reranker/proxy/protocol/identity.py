@@ -58,19 +58,16 @@ def identify(visit: Visit, server: ServerSettings, now: float) -> SearchIdentity
     visitor = visit.key or visit.ubi.client_id
     steady = _without_moving_values(visit.selection)
     search = _digest(write_object(steady, sort_keys=True))
-    given = visit.options.draw
-    if given is None:
-        preference = visit.params.get("preference", "")
-        seed = _digest(visitor or preference, search)
-        length = server.keyed_slice_seconds if visitor else server.slice_seconds
-        # Staggered, so that searches do not all reshuffle at the same moment.
-        draw = _digest(str((int(now) + int(seed, 16)) // length), seed)
-    else:  # a draw that the caller sent back, or any other seed of theirs
+    seed = _digest(visitor or visit.params.get("preference", ""), search)
+    length = server.keyed_slice_seconds if visitor else server.slice_seconds
+    # Staggered, so that searches do not all reshuffle at the same moment.
+    draw = own = _digest(str((int(now) + int(seed, 16)) // length), seed)
+    if (given := visit.options.draw) is not None:  # one that was sent back, or any other seed
         draw = str(given) if _DRAW.fullmatch(str(given)) else _digest(str(given), "")
     return SearchIdentity(
         draw,
         _digest(visitor) if visitor else None,
-        is_one_visitors=bool(visitor) and given is None,
+        is_one_visitors=bool(visitor) and draw == own,
         search=_digest(visit.target, search),
         is_exact=steady == visit.selection and not visit.brings_candidates,
     )

@@ -83,6 +83,24 @@ def test_wrong_searches_do_not_stop_anyone_elses(code, shim, jobs):
         assert send(url, f"/{jobs}/_search", BODY).status == "fair"
 
 
+def test_a_search_that_fails_on_another_index_stops_nobody_elses(engine_url, jobs, load):
+    both, words = f"{jobs},{load([{'title': 1}])}", {"query": {"match": {"title": "data"}}}
+    with proxy_for(engine_url, {jobs: BY_GENDER}) as url:
+        for _ in range(5):
+            assert send(url, f"/{both}/_search", words).status == "degraded; reason=shard_failure"
+        assert send(url, f"/{jobs}/_search", BODY).status == "fair"
+
+
+@pytest.mark.parametrize("kinds", [[], ["script_exception", "es_rejected_execution_exception"]])
+def test_shards_that_are_busy_or_gone_give_the_cluster_a_rest(kinds, shim, jobs):
+    shards = {"total": 3, "failed": 2, "failures": [{"reason": {"type": kind}} for kind in kinds]}
+    partial = json.dumps({"timed_out": False, "_shards": shards, "hits": {"hits": []}}).encode()
+    with proxy_for(shim.url, {jobs: BY_GENDER}) as url:
+        shim.before = lambda request: request.is_window and (200, partial)
+        reasons = [send(url, f"/{jobs}/_search", BODY).status.partition("=")[2] for _ in range(4)]
+    assert reasons == ["shard_failure"] * 3 + ["backing_off"]
+
+
 @pytest.mark.parametrize("fault", [(500, b"{}"), (503, b"{}"), "hang up"])
 def test_our_requests_stop_when_only_they_keep_failing(fault, shim, jobs):
     with proxy_for(shim.url, {jobs: BY_GENDER}) as url:

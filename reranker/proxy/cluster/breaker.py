@@ -4,9 +4,11 @@ A fair search that fails costs the cluster up to three requests: the window, the
 caller's own search. A cluster that is already struggling must get one.
 """
 
+import re
 import time
 from email.utils import mktime_tz, parsedate_tz
 from types import TracebackType
+from typing import Any
 
 from reranker.proxy.cluster.pool import Reply
 from reranker.proxy.protocol.outcomes import Degraded, Refused
@@ -16,7 +18,8 @@ FIRST_REST_SECONDS = 1.0
 LONGEST_REST_SECONDS = 8.0
 LONGEST_RETRY_AFTER = 300.0
 MAX_DETAIL = 2000
-_SIGNS_OF_STRAIN = ("deadline", "engine_timeout", "shard_failure")
+_SIGNS_OF_STRAIN = ("deadline", "engine_timeout")
+_STRAINED_SHARD = re.compile("rejected|circuit_break|available|node_|connect|timeout|cancel")
 
 
 class Throttled(Refused):
@@ -31,8 +34,8 @@ class Throttled(Refused):
 class ClusterFault(Degraded):
     """The cluster answered one of our requests with an error of its own."""
 
-    def __init__(self, code: int, detail: str) -> None:
-        super().__init__("engine_error", detail)
+    def __init__(self, code: int, detail: str, reason: str = "engine_error") -> None:
+        super().__init__(reason, detail)
         self.code = code
 
 
@@ -44,6 +47,13 @@ def failure(reply: Reply) -> Exception:
     if reply.code >= 500:
         return ClusterFault(reply.code, detail)
     return Degraded("engine_error", detail)
+
+
+def shard_failure(failures: list[dict[str, Any]]) -> ClusterFault:
+    """A search that does not fit one of its indices fails on those shards, which is no strain."""
+    kinds = " ".join(str(one.get("reason", {}).get("type")) for one in failures)
+    code = 503 if not kinds or _STRAINED_SHARD.search(kinds) else 400
+    return ClusterFault(code, str(failures)[:MAX_DETAIL], "shard_failure")
 
 
 class Breaker:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Awaitable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -50,14 +51,9 @@ def answering(urls: Sequence[str], tls: ssl.SSLContext) -> list[str]:
 
 def _answers(url: str, tls: ssl.SSLContext) -> bool:
     parts = urlsplit(url)
-    if parts.scheme == "https":
-        connection: HTTPConnection = HTTPSConnection(
-            parts.netloc, timeout=ROLL_CALL_SECONDS, context=tls
-        )
-    else:
-        connection = HTTPConnection(parts.netloc, timeout=ROLL_CALL_SECONDS)
+    connect = partial(HTTPSConnection, context=tls) if parts.scheme == "https" else HTTPConnection
     try:
-        with closing(connection):
+        with closing(connect(parts.netloc, timeout=ROLL_CALL_SECONDS)) as connection:
             # Neither engine wants credentials for OPTIONS, and any status shows life.
             connection.request("OPTIONS", f"{parts.path}/")
             connection.getresponse()

@@ -10,7 +10,7 @@ from msgspec import UNSET, Raw, Struct
 from indexer.basics.fields import values_at
 from reranker.engine.hits import Hit
 from reranker.impressions import UNREADABLE
-from reranker.proxy.cluster.breaker import MAX_DETAIL, failure
+from reranker.proxy.cluster.breaker import failure, shard_failure
 from reranker.proxy.cluster.pool import Reply
 from reranker.proxy.protocol.outcomes import Degraded
 
@@ -27,7 +27,7 @@ class Listed(Hit, kw_only=True):
 class Shards(Struct, gc=False):
     total: int
     failed: int
-    failures: Any = None
+    failures: list[dict[str, Any]] = []
 
 
 class Hits(Struct, Generic[AnyHit], gc=False):
@@ -82,7 +82,7 @@ def read_answer(reply: Reply, decoder: "msgspec.json.Decoder[Parsed[AnyHit]]") -
         raise failure(reply)
     parsed = decoder.decode(reply.body)
     if parsed.shards.failed:
-        raise Degraded("shard_failure", str(parsed.shards.failures)[:MAX_DETAIL])
+        raise shard_failure(parsed.shards.failures)
     if parsed.timed_out:
         raise Degraded("engine_timeout")
     return Answer(reply, parsed)

@@ -3,10 +3,10 @@
 import asyncio
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 from prometheus_client import Metric
@@ -38,14 +38,6 @@ GAUGES = {
     "newcomers_waiting": "New listings that reached a window lately, and lack their start",
 }
 LABELS = ("index", "policy", "scope", "source")
-
-Result = TypeVar("Result")
-
-
-class Compute(Protocol):
-    """Does some work, on the event loop or off it."""
-
-    async def __call__(self, work: Callable[..., Result], *arguments: Any) -> Result: ...
 
 
 class Showing(NamedTuple):
@@ -106,7 +98,6 @@ class Ledgers:
         utilities: Floats,
         draw: str,
         showing: Showing,
-        compute: Compute,
     ) -> Ranked:
         """Order one search. Where the books take part, they do as they stood for its first page."""
         book = _name_of_books(ranker, showing.source)
@@ -119,28 +110,31 @@ class Ledgers:
             claims, names = numbering.claims(window, gathered.shares)
             sheet = Sheet(book, showing.identity, names, most)
             snapshot = await self._snapshot(sheet.lookup)
-            pricing = await compute(Pricing, terms, claims, sheet.balances(snapshot))
+            pricing = await ranker.compute(
+                gathered, Pricing, terms, claims, sheet.balances(snapshot)
+            )
             ranked = ranker.order(gathered, pricing.plan, draw)
             ranked.from_books = {"due": terms.dues(numbering.accounts) or "all_hits"}
             ranked.booking = partial(sheet.page_booking, pricing)
         else:
-            plan = await compute(ranker.plan, gathered, utilities)
+            plan = await ranker.compute(gathered, ranker.plan, gathered, utilities)
             if not (plan.left_to_traffic and isinstance(ranker.policy, FairExposure)):
-                return await compute(ranker.order, gathered, plan, draw)
+                return await ranker.compute(gathered, ranker.order, gathered, plan, draw)
             groups = SmallGroups(ranker.policy, plan)
             sheet = Sheet(book, showing.identity, groups.names, most)
             snapshot = await self._snapshot(sheet.lookup)
             groups.set_balances(sheet.balances(snapshot))
-            ranked = await compute(ranker.order, gathered, plan, draw)
+            ranked = await ranker.compute(gathered, ranker.order, gathered, plan, draw)
             ranked.from_books["prices"] = groups.prices()
             ranked.booking = partial(sheet.order_booking, groups, ranked.order)
         if snapshot is None:
             ranked.status, ranked.reason = "degraded", "ledger_unavailable"
         return ranked
 
-    async def first_told(self, name: str, data: bytes) -> bytes:
-        """What a draw's first page stored under `name`. With no store that answers, `data`."""
-        return await self._snapshot(Lookup("told:", name, [], data)) or data
+    async def first_told(self, name: str, value: Any) -> Any:
+        """What a draw's first page stored under `name`. With no store that answers, `value`."""
+        told = await self._snapshot(Lookup("told:", name, [], msgspec.json.encode(value)))
+        return msgspec.json.decode(told) if told else value
 
     def book(self, ranked: Ranked, offset: int, size: int) -> None:
         """Book a page that was served, if the books took part, once the response is on its way."""

@@ -1,6 +1,8 @@
 """Walks that have lost hits, and summaries that have differed from the engine's."""
 
+import json
 import random
+from base64 import b64encode
 
 import pytest
 from opensearchpy import helpers
@@ -152,6 +154,47 @@ def test_an_intersection_of_a_protected_group_is_topped_up(load, serve):
     with serve(index, group=["g", "age"], **policy) as url:
         hits = send(url, f"/{index}/_search", {"query": BY_SOLD}).hits
     assert [hit["_source"]["g"] for hit in hits].count("women") == 5
+
+
+@pytest.mark.parametrize(
+    ("key", "prefix", "until"),
+    [
+        ("sku", "", "2099-01-01T10:00:00"),
+        (None, "id-", "2099-01-01T10:00:00"),
+        ("sku", "id-", "now"),
+    ],
+    ids=["a copy of _id", "no key", "another key"],
+)
+def test_updates_that_move_no_hit_leave_a_walk_whole(key, prefix, until, client, load, serve):
+    """As when views are counted. With a time of day in it, a search is named by its first hits."""
+    documents = [one | {"_id": prefix + one["sku"]} for one in listings(300, day="2026-01-01")]
+    index = load(documents, MAPPING, shards=2)
+    listed = {"bool": {"filter": {"range": {"day": {"lt": until}}}}}
+    body = {"query": listed, "sort": ["_score", "sku"]}
+
+    def write_again():
+        helpers.bulk(client, documents[:150], index=index, refresh=True)
+
+    with serve(index, **({"key": key} if key else {})) as url:
+        seen = walk(url, f"/{index}/_search", body, by_sort, write_again)
+    assert seen == [one["_id"] for one in documents]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [BY_SOLD, {"wrapper": {"query": b64encode(json.dumps(BY_SOLD).encode()).decode()}}],
+    ids=["quick", "safe"],
+)
+def test_new_matches_far_below_leave_the_shares_of_a_walk_alone(query, client, load, serve):
+    index = load(listings(150), MAPPING)
+    late = [{"_id": f"z{n}", "sku": f"z{n}", "g": "a", "sold": 0} for n in range(40)]
+
+    def add():
+        helpers.bulk(client, late, index=index, refresh=True)
+
+    with serve(index, shares="matches") as url:
+        seen = walk(url, f"/{index}/_search", SORTED | {"query": query}, by_sort, add)
+    assert len(set(seen)) == len(seen) == 190
 
 
 def test_documents_that_join_a_tie_in_the_middle_of_a_walk(client, load, serve):

@@ -181,7 +181,6 @@ def generated_walk(rng, count, may_write):
         if rng.random() < 0.5:
             boost = {"field_value_factor": {"field": "sold"}}
             body["query"] = {"function_score": {"query": body["query"], **boost}}
-    if writes == "last":  # they are among the matches, and so would change those shares
+    if writes == "last":
         body["sort"], is_backward = rng.choice([SORTS[1], SORTS[5]]), False
-        policy = rng.choice([name for name in ("default", *POLICIES) if name != "matches"])
     return Walk(body, sizes, pagings, is_backward, policy, writes)

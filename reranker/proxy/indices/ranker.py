@@ -1,9 +1,11 @@
 """One policy of an index, ready to rank: its model, its constraint, and the features they need."""
 
+import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +36,9 @@ SOURCES = ("search", "rerank")
 CLOCKS_DIFFER = 86_400  # seconds by which a listing's date may lie ahead, and it is still new
 ENGINE_RELEVANCE = ("score", "_score")
 TRACE = 1e-8  # of the largest utility: more than the solver's rounding, and less than a score's
+Result = TypeVar("Result")
+# One thread, since a solve cannot be stopped. Those that wait for it past their deadline never run.
+_SOLVER = ThreadPoolExecutor(1, "solver")
 
 
 @dataclass(slots=True)
@@ -122,8 +127,10 @@ class PolicyRanker:
             utilities = utilities + ahead_by * TRACE * (largest or 1.0)
         return utilities
 
-    def is_quick(self, gathered: Gathered) -> bool:
-        return not gathered.is_large and self._reranker.is_quick(gathered.candidates)
+    async def compute(self, gathered: Gathered, work: Callable[..., Result], *given: Any) -> Result:
+        """Do some work on this window: at once if that is quick, or else on a thread."""
+        is_quick = not gathered.is_large and self._reranker.is_quick(gathered.candidates)
+        return work(*given) if is_quick else await off_the_loop(work, *given)
 
     def plan(self, gathered: Gathered, utilities: Floats) -> RankingDistribution:
         """By the policy for each search."""
@@ -244,7 +251,7 @@ class PolicyRanker:
             labels = [named[at * count // len(scores)] for at in range(len(scores))]
             groups = dict.fromkeys(self.settings.groups, labels)
             gathered = Gathered(Candidates(scores, groups, features, ids=list(map(str, scores))))
-            self.is_quick(gathered)
+            self._reranker.is_quick(gathered.candidates)
             for utilities in (self.score(gathered), scores, scores.round()):  # the last has ties
                 plan = self.plan(gathered, utilities)
                 if plan.left_to_traffic and isinstance(self.policy, FairExposure):
@@ -253,6 +260,11 @@ class PolicyRanker:
                 plan.cost_of(ranked.order), plan.promise(ranked.order)
                 if self.settings.explain:
                     self._explanation(ranked)
+
+
+async def off_the_loop(work: Callable[..., Result], *arguments: Any) -> Result:
+    """For large windows, so that other searches go on meanwhile. The kernels release the GIL."""
+    return await asyncio.get_running_loop().run_in_executor(_SOLVER, work, *arguments)
 
 
 def own_features(candidates: Candidates) -> dict[str, Any]:

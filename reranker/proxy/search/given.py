@@ -17,10 +17,10 @@ from reranker.core.order import check_order
 from reranker.engine.hits import transformed
 from reranker.features import ENGINE_SCORE
 from reranker.impressions import Matches
-from reranker.proxy.indices.ranker import LISTED, RELEVANCE, Gathered, PolicyRanker
+from reranker.proxy.indices.ranker import LISTED, RELEVANCE, Gathered, PolicyRanker, off_the_loop
 from reranker.proxy.protocol.outcomes import Degraded, Refused
 from reranker.proxy.protocol.visit import Pins, Ubi
-from reranker.proxy.search.run import Page, Run, off_the_loop
+from reranker.proxy.search.run import Page, Run
 from reranker.proxy.search.ways import check_policy_ranks, guarded
 
 QUICK_VALUES = 5000  # groups and features that can be read without holding up other requests

@@ -17,6 +17,7 @@ from reranker.proxy.cluster.upstream import address
 from reranker.proxy.indices.inspection import Layout, finding_a_group
 from reranker.proxy.indices.ranker import Gathered, Ranked
 from reranker.proxy.protocol.clauses import semantic_fields_in
+from reranker.proxy.protocol.identity import FIRST_HITS
 from reranker.proxy.protocol.outcomes import Degraded, Skipped
 from reranker.proxy.protocol.search import Search, both
 from reranker.proxy.protocol.sorts import SCORE, Sort
@@ -30,6 +31,7 @@ from reranker.proxy.search.answers import (
     object_id,
     read_answer,
 )
+from reranker.proxy.search.matches import counts_in
 from reranker.proxy.search.run import Run
 
 # Elasticsearch scores pinned hits at about 1.7e38. A boost around them may scale that down.
@@ -77,14 +79,29 @@ class InCluster:
         reply = await self.run.service.upstream.search(path, headers, write_object(body))
         return read_answer(reply, decoder)
 
-    def name_in_books(self, window: Sequence[Listed]) -> str:
+    def name_in_books(self, window: Sequence[Listed], *more: str) -> str:
         sorted_by = [field for field in self.sort.fields[: self.sort.leading + 1] if field != SCORE]
-        # The quick way may name hits by a key for one page, and by `_id` for the next.
-        names = (str(hit.seq_no) if self.can_be_split else hit.id for hit in window)
-        return self.run.identity.in_books(sorted_by, names)
+        # The quick way may name hits by such a key for one page, and by `_id` for the next.
+        has_two_names = self.can_be_split and self.layout.key and not self.layout.key.is_id
+        names = (str(hit.seq_no) if has_two_names else hit.id for hit in window)
+        return self.run.identity.in_books([*sorted_by, *more], names)
 
     async def rank(self, gathered: Gathered, window: Sequence[Listed]) -> Ranked:
         return await self.run.rank(gathered, self.name_in_books(window))
+
+    async def counted_shares(self, answer: Answer[Any], window: Sequence[Listed]) -> Any:
+        """The matches as the draw's first page counted them, since one more can change the order.
+
+        The first hits tell apart callers whose roles let them see other documents.
+        """
+        if not self.counts_matches:
+            return None
+        settings = self.settings
+        counts = counts_in(answer.reply.body, self.reader, settings.intersect)
+        counted_by = repr((settings.groups, settings.intersect, settings.derived))
+        least = min((hit.id for hit in window[:FIRST_HITS]), default="")
+        name = self.name_in_books(window, "matches", counted_by, least)
+        return await self.run.service.ledgers.first_told(name, counts)
 
     def ids(self, hits: Sequence[Listed]) -> list[str] | None:
         if not self.reports_ids:

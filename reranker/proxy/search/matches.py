@@ -18,7 +18,7 @@ def with_counts(body: dict[str, Any], reader: WindowReader, intersect: bool) -> 
     """Add the aggregation that counts each group's matches."""
     counts: dict[str, Any] = {}
     within: dict[str, Any] = {}  # for intersections, the next attribute is counted in each group
-    for position, attribute in reversed(_countable(reader)):
+    for position, attribute in reversed(countable(reader)):
         name, groups = f"{NAME}:{position}", reader.in_index[attribute].aggregation()
         counts[name] = groups | {"aggs": within} if within else groups
         within = {name: counts[name]} if intersect else {}
@@ -38,7 +38,7 @@ def without_counts(response: dict[str, Any]) -> dict[str, Any]:
 
 def counts_in(response: bytes, reader: WindowReader, intersect: bool) -> dict[str, Any]:
     """Our aggregation's result, as the policy's shares."""
-    ours, attributes = _ours(response), _countable(reader)
+    ours, attributes = _ours(response), countable(reader)
     if intersect or len(attributes) == 1:
         return _counted(ours, attributes, reader)
     return {name: _counted(ours, [(position, name)], reader) for position, name in attributes}
@@ -47,15 +47,11 @@ def counts_in(response: bytes, reader: WindowReader, intersect: bool) -> dict[st
 def matches_in(response: bytes, reader: WindowReader) -> Matches:
     """Our aggregation's result, for the log."""
     ours = _ours(response)
-    groups = {name: _counted(ours, [(at, name)], reader) for at, name in _countable(reader)}
+    groups = {name: _counted(ours, [(at, name)], reader) for at, name in countable(reader)}
     return Matches(ours["doc_count"], groups)
 
 
-def can_count(reader: WindowReader) -> bool:
-    return bool(_countable(reader))
-
-
-def _countable(reader: WindowReader) -> list[tuple[int, str]]:
+def countable(reader: WindowReader) -> list[tuple[int, str]]:
     """The attributes that an aggregation can read, each with a number to name it by."""
     return list(enumerate(name for name, at in reader.groups.items() if not at.in_source))
 

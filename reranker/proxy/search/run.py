@@ -1,18 +1,15 @@
 """One search on its way: who asks, under which policy, and the step that orders its candidates."""
 
-import asyncio
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from reranker.config import DEFAULT_POLICY, NO_POLICY, ServerSettings
 from reranker.impressions import Matches
 from reranker.proxy.cluster.pool import Headers
 from reranker.proxy.indices.catalog import Catalog
 from reranker.proxy.indices.fair_index import FairIndex
-from reranker.proxy.indices.ranker import Gathered, PolicyRanker, Ranked
+from reranker.proxy.indices.ranker import Gathered, PolicyRanker, Ranked, off_the_loop
 from reranker.proxy.ledgers import Showing
 from reranker.proxy.protocol.identity import SearchIdentity, identify, whole_split
 from reranker.proxy.protocol.outcomes import Degraded, NotReranked, Refused
@@ -20,9 +17,6 @@ from reranker.proxy.protocol.visit import Visit
 from reranker.proxy.service import Service
 
 QUICK_TO_SCORE = 1000  # candidates
-Result = TypeVar("Result")
-# One thread, since a solve cannot be stopped. Those that wait for it past their deadline never run.
-_SOLVER = ThreadPoolExecutor(1, "solver")
 
 
 class Stopwatch:
@@ -82,10 +76,7 @@ class Run:
             utilities = await off_the_loop(ranker.score, gathered)
         source = "rerank" if self.visit.brings_candidates else "search"
         showing = Showing(source, name_in_books, self.identity.is_one_visitors)
-        compute = _on_the_loop if ranker.is_quick(gathered) else off_the_loop
-        ranked = await self.service.ledgers.rank(
-            ranker, gathered, utilities, draw, showing, compute
-        )
+        ranked = await self.service.ledgers.rank(ranker, gathered, utilities, draw, showing)
         if ranked.status == Degraded.status and self.server.on_error == "fail":
             raise Degraded(ranked.reason or "")
         self.watch.finish("rank")
@@ -101,15 +92,6 @@ class Run:
         if isinstance(outcome, Ranked):
             report |= self.ranker.report(outcome, self.visit)
         return report
-
-
-async def off_the_loop(work: Callable[..., Result], *arguments: Any) -> Result:
-    """For large windows, so that other searches go on meanwhile. The kernels release the GIL."""
-    return await asyncio.get_running_loop().run_in_executor(_SOLVER, work, *arguments)
-
-
-async def _on_the_loop(work: Callable[..., Result], *arguments: Any) -> Result:
-    return work(*arguments)
 
 
 def _choose_policy(

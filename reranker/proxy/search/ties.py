@@ -1,7 +1,8 @@
 """Let a tie that runs past the window's end take turns: each draw samples the whole of it."""
 
+from collections import defaultdict
+from itertools import chain
 from typing import Any
-from zlib import crc32
 
 from msgspec.structs import replace
 
@@ -11,15 +12,13 @@ from reranker.proxy.search.answers import Listed
 from reranker.proxy.search.lineup import Lineup, can_grow, may_join, seen_ranks
 from reranker.proxy.search.lister import Lister
 
-MARK_BYTES = 4
-
 
 async def with_ties_sampled(lister: Lister, window: list[Listed]) -> Lineup:
     source, first = lister.source, _start_of_overflowing_tie(lister, window)
     if first is None:
         return Lineup.of(window)
     places = [at for at in range(first, len(window)) if not source.is_pinned(window[at])]
-    sample = await _sample(lister, window, first, len(window))
+    sample = await _sample(lister, window, first)
     if len(sample) < len(places):  # the index has changed
         return Lineup.of(window)
     sample = await _as_on_first_page(lister, window, first, sample[: len(places)])
@@ -60,24 +59,25 @@ def _start_of_overflowing_tie(lister: Lister, window: list[Listed]) -> int | Non
 async def _as_on_first_page(
     lister: Lister, window: list[Listed], first: int, sample: list[Listed]
 ) -> list[Listed]:
-    """A new document in the sample would reorder a walk under way, so it waits for a new draw."""
-    source, marks = lister.source, b"".join(map(_mark, sample))
-    told = await source.run.service.ledgers.first_told(f"tie {source.name_in_books(window)}", marks)
-    if told == marks:
+    """The shuffle goes by sequence number, so each write changes the sample. A walk under way
+    keeps the documents that it started with.
+    """
+    source, key, ids = lister.source, lister.key, [hit.id for hit in sample]
+    field = key.field if key and not key.is_id else "_id"
+    name = source.name_in_books(window, "tie", field, str(len(window)))
+    told = await source.run.service.ledgers.first_told(name, ids)
+    if told == ids:
         return sample
-    wider = await _sample(lister, window, first, 2 * len(window))
-    by_mark = {_mark(hit): hit for hit in wider + sample}
-    starts = range(0, len(marks), MARK_BYTES)
-    kept = [by_mark.pop(told[at : at + MARK_BYTES], None) for at in starts]
-    others = iter(by_mark.values())  # for the places of those that have left the tie
+    earlier = await _sample(lister, window, first, {"terms": {field: told}})
+    by_id = defaultdict(list)  # an id can repeat across indices
+    for hit in {hit.identity: hit for hit in sample + earlier}.values():
+        by_id[hit.id].append(hit)
+    kept = [by_id[docno].pop(0) if by_id[docno] else None for docno in (told + ids)[: len(ids)]]
+    others = chain(*by_id.values())  # for the places of those that have left the tie
     return [hit or next(others) for hit in kept]
 
 
-def _mark(hit: Listed) -> bytes:
-    return crc32(f"{hit.index} {hit.id} {hit.seq_no}".encode()).to_bytes(MARK_BYTES)
-
-
-async def _sample(lister: Lister, window: list[Listed], first: int, size: int) -> list[Listed]:
+async def _sample(lister: Lister, window: list[Listed], first: int, *among: Any) -> list[Listed]:
     """Members of the tie that starts at `first`, in an order that the draw seeds.
 
     They have the score and the sort values that they have in the engine's own list.
@@ -90,7 +90,7 @@ async def _sample(lister: Lister, window: list[Listed], first: int, size: int) -
     if floor is not None:
         query = {"function_score": {"query": query, "min_score": floor}}
     shuffled = {
-        "query": {"bool": {"filter": [query]}},
+        "query": {"bool": {"filter": [query, *among]}},
         "random_score": {"seed": int(source.run.identity.draw[:7], 16), "field": "_seq_no"},
         "boost_mode": "replace",
     }
@@ -99,7 +99,7 @@ async def _sample(lister: Lister, window: list[Listed], first: int, size: int) -
         "query": {"function_score": shuffled},
         "sort": [*sort.keys[:kept], SCORE, *tie_breakers],
         "min_score": None,
-        "size": min(size + len(source.pins), MAX_WINDOW),
+        "size": min(len(window) + len(source.pins), MAX_WINDOW),
     }
 
     def as_listed(hit: Listed) -> Listed:

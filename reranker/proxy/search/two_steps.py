@@ -86,10 +86,8 @@ async def _first_hits(lister: Lister, size: int = 0, summaries: bool = False) ->
 async def _rank(lister: Lister, answer: Answer[Listed]) -> tuple[Lineup, Ranked]:
     source = lister.source
     settings, reader = source.settings, source.reader
-    shares = settings.shares if isinstance(settings.shares, dict) else None
-    counted = None
-    if source.counts_matches:
-        shares = counted = matches.counts_in(answer.reply.body, reader, settings.intersect)
+    counted = await source.counted_shares(answer, answer.hits)
+    shares = settings.shares if isinstance(settings.shares, dict) else counted
     lineup = await with_ties_sampled(lister, answer.hits[: settings.window])
     candidates = reader.candidates(lineup.candidates)
     await source.check_groups_arrived(lineup.candidates, candidates)

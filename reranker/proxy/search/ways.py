@@ -62,7 +62,7 @@ async def engines_window(run: Run) -> tuple[Candidates | None, Matches | None]:
 async def counted_matches(run: Run) -> Matches | None:
     """The groups of all that a first page's search matched, where the engine can count them."""
     source = _repeatable_first_page(run)
-    if not (source and matches.can_count(source.reader)):
+    if not (source and matches.countable(source.reader)):
         return None
     async with guarded(run):
         return await two_steps.count_matches(source)

@@ -160,11 +160,10 @@ async def _widen(source: InCluster, bare: Lister | None) -> _Widened:
     if not bare:
         hits = await _described(source, hits)
 
-    window, shares = hits[: settings.window], None
+    window = hits[: settings.window]
     candidates = reader.candidates(window)
     await source.check_groups_arrived(window, candidates)
-    if source.counts_matches:
-        shares = matches.counts_in(answer.reply.body, reader, settings.intersect)
+    shares = await source.counted_shares(answer, window)
     gathered = source.gathered(window, candidates, shares, may_be_moved=True)
     gathered.is_narrowed = len(window) < settings.window
     if len(hits) >= size:

@@ -134,7 +134,7 @@ def test_counts_of_matches_are_the_pool_and_make_no_group_large():
 
 def test_a_group_that_runs_out_is_not_called_fair():
     plan = FairExposure(shares={"f": 0.5}).solve(*window({"m": 28, "f": 2}))
-    assert (plan.status, plan.shortfall) == ("closest", pytest.approx(0.4))  # 2 of 5, and 1 is allowed
+    assert (plan.status, plan.shortfall) == ("closest", pytest.approx(0.4))  # it lacks 3 of 5
     assert FairExposure(shares={"f": 0.5}).solve(*window({"m": 9})).missing_groups == ("f",)
 
 

@@ -89,6 +89,7 @@ def read_input(
     arguments: argparse.Namespace,
     require: Sequence[str] = ("qid", "docno"),
     features: Sequence[str] = (),
+    may_round: bool = False,
 ) -> "pd.DataFrame":
     """Read a table as the options of `add_table_options` describe it.
 
@@ -98,7 +99,7 @@ def read_input(
 
     columns = columns_for_table(path, arguments)
     columns |= _copy_of_the_labels(path, arguments, [*require, *features, *columns.values()])
-    read = partial(read_table, path, columns=columns, features=features)
+    read = partial(read_table, path, columns=columns, features=features, may_round=may_round)
     if not (arguments.groups_from or arguments.groups_from_index):
         return read(require=require, groups=arguments.group, derived=_derived(arguments))
     table = read(require=[name for name in require if name != "group"])

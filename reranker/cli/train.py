@@ -90,7 +90,6 @@ def run(arguments: argparse.Namespace) -> None:
     from indexer.basics.atomic import atomic_path
     from reranker.features import Provenance
     from reranker.training import DELTR
-    from reranker.training.datasets.columns import halve_large_table
     from reranker.training.datasets.prepare import REQUIRED
 
     estimator = _estimator(arguments)
@@ -105,9 +104,9 @@ def run(arguments: argparse.Namespace) -> None:
             qrels = options.read_qrels(arguments)
             require = ("qid", "docno") if arguments.qrels else REQUIRED
             features = estimator.named_features()
-            table = options.read_input(arguments.table, arguments, require, features)
-            if isinstance(estimator, DELTR) and not estimator.feature_model:
-                halve_large_table(table)
+            # A linear fit works in single precision anyway.
+            is_linear = isinstance(estimator, DELTR) and not estimator.feature_model
+            table = options.read_input(arguments.table, arguments, require, features, is_linear)
             estimator.fit(table, qrels=qrels, provenance=provenance)
         estimator.model_.save(scratch)
     print(estimator.report_)

@@ -25,6 +25,7 @@ from reranker.tables.standard import Standardizer
 
 T = TypeVar("T")
 
+LARGE_CELLS = 4_000_000
 HUGE_PAGE = 2**21  # bytes
 
 
@@ -36,6 +37,7 @@ def read_table(
     groups: Sequence[str] = (),
     features: Sequence[str] = (),
     derived: Mapping[str, Derived] | None = None,
+    may_round: bool = False,
 ) -> pd.DataFrame:
     """Read a file, or a folder of Parquet parts, as a table with the standard columns.
 
@@ -48,6 +50,7 @@ def read_table(
             not taken for the label.
         derived: The ranges of those of `groups` that are made from a number or a date, as in
             the settings.
+        may_round: Hold a large table's features in single precision, which halves its memory.
 
     Returns:
         One row per query and document. Ids and groups are text, and `label` and `score` floats.
@@ -59,6 +62,10 @@ def read_table(
         for name, piece in batch.items():
             gathered[str(name)].add(piece, start=rows)
         rows += len(batch)
+        if may_round and rows * len(gathered) > LARGE_CELLS:
+            may_round = False
+            for name in filter(may_be_feature, gathered):
+                gathered[name].round_from_now_on()
     whole = {name: gathered.pop(name).whole(name, rows) for name in list(gathered)}
     pa.default_memory_pool().release_unused()
     table = pd.DataFrame(whole, index=pd.RangeIndex(rows), copy=False)
@@ -130,6 +137,7 @@ class _Column:
     def __init__(self) -> None:
         self._numbers: NDArray[Any] | None = None  # the first rows, while they have one type
         self._filled = 0  # of `_numbers`
+        self._type: object = None  # that they came in
         self._pieces: list[pd.Series] = []  # the other rows
         self._rows = 0
 
@@ -137,16 +145,33 @@ class _Column:
         self._pad(start)
         self._rows += len(piece)
         if start == 0 and isinstance(piece.dtype, np.dtype) and piece.dtype.kind in "iufb":
-            self._numbers = np.empty(len(piece), piece.dtype)
-        if self._pieces or self._numbers is None or piece.dtype != self._numbers.dtype:
+            self._numbers, self._type = np.empty(len(piece), piece.dtype), piece.dtype
+        if self._pieces or self._numbers is None or piece.dtype != self._type:
             self._pieces.append(piece.copy())  # a view would keep its whole batch alive
             return
         if self._rows > len(self._numbers):
-            grown = _room_for(min(32 * self._rows, 2 * self._rows + 2**24), self._numbers.dtype)
-            grown[: self._filled] = self._numbers[: self._filled]
-            self._numbers = grown
-        self._numbers[self._filled : self._rows] = piece.to_numpy()
+            self._move(self._numbers.dtype)
+        with np.errstate(over="ignore"):  # what single precision cannot hold becomes infinite
+            self._numbers[self._filled : self._rows] = piece.to_numpy()
         self._filled = self._rows
+
+    def round_from_now_on(self) -> None:
+        """Unless the numbers lie far from 0, as timestamps do, and would lose too much."""
+        if self._numbers is not None and self._numbers.dtype == np.float64:
+            some = pd.Series(self._numbers[: self._filled])
+            if abs(some.mean()) < 10 * some.std() and 1e-20 < some.std() < 1e20:
+                self._move(np.dtype(np.float32))
+
+    def _move(self, dtype: np.dtype[Any]) -> None:
+        """Into a mapping. Unlike the heap, it takes memory only as it fills, and gives all back."""
+        assert self._numbers is not None
+        size = min(32 * self._rows, 2 * self._rows + 2**24) * dtype.itemsize
+        room = mmap.mmap(-1, size + -size % HUGE_PAGE, mmap.MAP_PRIVATE)  # aligned by its size
+        if size > 4 * HUGE_PAGE:  # these fill five times faster, but would swell a short column
+            with suppress(AttributeError, OSError):  # only Linux has them
+                room.madvise(mmap.MADV_HUGEPAGE)
+        old, self._numbers = self._numbers, np.frombuffer(room, dtype)
+        self._numbers[: self._filled] = old[: self._filled]
 
     def whole(self, name: str, rows: int) -> pd.Series:
         self._pad(rows)
@@ -173,12 +198,3 @@ class _Column:
         if rows > self._rows:
             self._pieces.append(pd.Series(np.nan, index=range(rows - self._rows)))
             self._rows = rows
-
-
-def _room_for(rows: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Unlike the heap, a mapping takes memory only as it fills, and gives all of it back."""
-    room = mmap.mmap(-1, rows * dtype.itemsize, mmap.MAP_PRIVATE)
-    if len(room) > 4 * HUGE_PAGE:  # these fill five times faster, but would swell a short column
-        with suppress(AttributeError, OSError):  # only Linux has them
-            room.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(room, dtype)

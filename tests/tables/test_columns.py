@@ -7,7 +7,7 @@ from pandas.testing import assert_frame_equal
 
 from indexer.errors import EvenrankError
 from reranker import tables
-from reranker.tables import standard
+from reranker.tables import reading, standard
 
 CLEAN = "qid,docno,group,label,bm25\n1,007,NA,1,0.5\n1,null,None,,1200.25\n2,007,,0,\n"
 
@@ -212,6 +212,15 @@ def test_pages_are_counted_on_in_a_long_file_in_any_order(read, small_batches, t
     table = read("\n".join(["qid,docno,page,rank", *rows]))
     assert table["rank"].tolist() == (places % 12 + 1).tolist()
     assert_frame_equal(pd.concat(tables.read_batches(tmp_path / "table.csv")), table)
+
+
+def test_rounding_halves_only_the_features_that_lose_nothing_by_it(
+    read, small_batches, monkeypatch
+):
+    monkeypatch.setattr(reading, "LARGE_CELLS", 100)
+    rows = [f"1,d{at},{at / 7},{at / 7 - 3},{1.7e9 + at / 7}" for at in range(90)]
+    text = "\n".join(["qid,docno,score,f,listed", *rows])
+    assert_frame_equal(read(text, may_round=True), read(text).astype({"f": np.float32}))
 
 
 ODD_CELLS = ["", " ", "007", "NA", "nan", "-inf", "1e3", " 2.5", '"3.5"', "'-1.5", "+.5", "5."]

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,7 +23,6 @@ LOGGED = ("logged_clicks", "logged_looks")  # what a click table's labels were m
 MAX_VALUES, LEAST_ROWS = 100, 5
 
 _SAMPLE_RUNS, _RUN_ROWS = 20, 500
-_LARGE_CELLS = 20_000_000
 _ENOUGH_TO_TELL = 50  # rows
 _DATE = r"\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4}"
 _PERSONAL = re.compile(
@@ -123,23 +121,6 @@ def sample(table: pd.DataFrame) -> pd.DataFrame:
         return table
     starts = np.linspace(0, len(table) - _RUN_ROWS, _SAMPLE_RUNS).astype(np.int64)
     return table.take((starts[:, None] + np.arange(_RUN_ROWS)).ravel())
-
-
-def halve_large_table(table: pd.DataFrame) -> None:
-    """Hold a large table's numbers in single precision, as a linear fit does anyway. In place.
-
-    A column that lies far from 0, as timestamps do, would lose digits that matter, and is kept.
-    """
-    if table.size < _LARGE_CELLS:
-        return
-    names = list(filter(may_be_feature, table.columns[table.dtypes == np.float64]))
-    # One array, since the system hands out a large one several times faster than many small ones.
-    for name, halved in zip(names, np.empty((len(names), len(table)), np.float32), strict=True):
-        some = table[name].iloc[:: len(table) // 1000 + 1]
-        if abs(some.mean()) < 10 * some.std() and some.std() > 1e-20:
-            with suppress(FloatingPointError), np.errstate(over="raise"):
-                halved[:] = table[name].to_numpy()
-                table[name] = pd.Series(halved, table.index, copy=False)
 
 
 def other_columns(table: pd.DataFrame, features: Sequence[str] = ()) -> list[str]:

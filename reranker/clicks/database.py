@@ -4,7 +4,7 @@ Whatever comes from a log reaches it as Arrow data, and never as part of a state
 """
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -75,10 +75,10 @@ def insert(database: Database, table: str, rows: Any) -> None:
     database.from_arrow(pa.table(rows)).insert_into(table)
 
 
-def insert_rows(database: Database, table: str, rows: Sequence[object]) -> None:
-    """The same for a tuple or a dict for each row."""
+def as_rows_of(database: Database, table: str) -> Callable[[Sequence[object]], pa.RecordBatch]:
+    """Makes what `insert` takes from a tuple or a dict for each row."""
     columns = pa.struct(pa.table(database.table(table).limit(0)).schema)
-    insert(database, table, pa.RecordBatch.from_struct_array(pa.array(rows, columns)))
+    return lambda rows: pa.RecordBatch.from_struct_array(pa.array(rows, columns))
 
 
 def batches(database: Database, query: str) -> Iterator[pa.RecordBatch]:

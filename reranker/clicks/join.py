@@ -6,7 +6,7 @@ from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
 
-from reranker.clicks.database import ROWS_AT_ONCE, Database, batches, insert, insert_rows, number
+from reranker.clicks.database import ROWS_AT_ONCE, Database, as_rows_of, batches, insert, number
 from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions, by_pair
 from reranker.clicks.ubi import NO_ID
 
@@ -128,7 +128,7 @@ def match_events(database: Database, options: ReadOptions) -> Counter[str]:
     searches = groupby(pages, itemgetter("query_id"))
     placed = (page for _, its_pages in searches for page in _with_offsets(its_pages, skipped))
     while some := list(islice(placed, ROWS_AT_ONCE)):
-        insert_rows(database, "pages", some)
+        insert(database, "pages", as_rows_of(database, "pages")(some))
     counted = database.execute(_MATCH + _SKIPPED).fetchall()
     return skipped + Counter({reason: count for reason, count in counted if count})
 

@@ -1,7 +1,7 @@
 """Read UBI records: note what documents looked like, and store the rest for the join."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,13 +9,14 @@ import msgspec
 import pandas as pd
 
 from indexer.basics.groups import folded
-from reranker.clicks.database import ROWS_AT_ONCE, Database, insert_rows
+from reranker.clicks.database import ROWS_AT_ONCE, Database, as_rows_of, insert
 from reranker.clicks.tally import MAX_POSITION, ClickTally, ReadOptions, by_pair
 from reranker.clicks.ubi import Id, LoggedWindow, ServedSearch, UbiRecord, decode_record
 from reranker.core.candidates import GroupValue
 from reranker.features import ENGINE_SCORE
 from reranker.impressions import TORN, UNREADABLE, check_format, decode_impression, is_torn
 from reranker.tables import group_frame
+from reranker.tables.reading import read_ahead
 
 NO_TEXT = "(no text)"  # the qid of searches that only browse or filter
 IMPRESSION = 0  # in place of an action's bit
@@ -47,12 +48,18 @@ class UbiReader:
         self._seen: defaultdict[object, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         self._documents: defaultdict[Layout, list[tuple[Any, ...]]] = defaultdict(list)
         self._new_documents = 0
+        self._as_rows = {table: as_rows_of(database, table) for table in ("pages", "events")}
 
     def read(self, lines: Iterable[tuple[int, bytes]], source: str) -> None:
         """Take numbered JSON records, queries and events in any order."""
+        for batch in read_ahead(self._batches(lines, source)):
+            for table, rows in batch.items():
+                insert(self._database, table, rows)
+
+    def _batches(self, lines: Iterable[tuple[int, bytes]], source: str) -> Iterator[dict[str, Any]]:
         for number, line in lines:
             if len(self._pages) + len(self._events) + self._new_documents > ROWS_AT_ONCE:
-                self._store()
+                yield self._take()
             try:
                 record = decode_record(line)
                 action = record.action
@@ -69,7 +76,7 @@ class UbiReader:
                 self._tally.skipped[TORN if torn else "records that are not valid UBI"] += 1
                 if not self._tally.first_unreadable:
                     self._tally.first_unreadable = f"{source}, line {number}: {error}"
-        self._store()
+        yield self._take()
 
     def _event(self, record: UbiRecord, action: str) -> None:
         tally, target = self._tally, record.target
@@ -159,11 +166,10 @@ class UbiReader:
             self._qids[text] = qid or NO_TEXT
         return self._qids[text]
 
-    def _store(self) -> None:
-        for table, rows in (("pages", self._pages), ("events", self._events)):
-            if rows:
-                insert_rows(self._database, table, rows)
-                rows.clear()
+    def _take(self) -> dict[str, Any]:
+        """The rows that wait, by table. The documents that wait go to the tally."""
+        waiting = {"pages": self._pages, "events": self._events}
+        self._pages, self._events = [], []
         for (attributes, features), documents in self._documents.items():
             qids, docnos, *values = zip(*documents, strict=True)
             columns = group_frame(dict(zip(attributes, values, strict=False)))
@@ -175,3 +181,4 @@ class UbiReader:
             self._tally.describe(by_pair(pd.DataFrame({"qid": qids, "docno": docnos, **columns})))
         self._documents.clear()
         self._new_documents = 0
+        return {table: self._as_rows[table](rows) for table, rows in waiting.items() if rows}

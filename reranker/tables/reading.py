@@ -124,11 +124,13 @@ def standard_batches(path: Path, naming: Naming) -> Iterator[pd.DataFrame]:
 
 def read_ahead(batches: Iterator[T]) -> Iterator[T]:
     """Another thread reads the next batch while this one is used."""
-    with ThreadPoolExecutor(1) as thread:
+    # No `with`: the garbage collector may close this generator while `threading` holds a lock,
+    # and to wait for a thread there hangs. The thread ends when its executor is dropped.
+    thread = ThreadPoolExecutor(1)
+    reading = thread.submit(next, batches, None)
+    while (batch := reading.result()) is not None:
         reading = thread.submit(next, batches, None)
-        while (batch := reading.result()) is not None:
-            reading = thread.submit(next, batches, None)
-            yield batch
+        yield batch
 
 
 class _Column:

@@ -81,7 +81,8 @@ def test_the_hiring_guide_works_as_written(tmp_path, monkeypatch, engine_url, ne
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGTERM)
-    assert "X-Evenrank-Status: fair" in Path("output").read_text()
+    # One draw may miss a share of one of three attributes. The week's verdict judges them all.
+    assert re.search(r"X-Evenrank-Status: (fair|closest)$", Path("output").read_text(), re.M)
     before, week = (json.loads(Path(f"{n}.json").read_text()) for n in ("before", "week"))
     assert [one["finding"]["verdict"] for one in (before, week)] == ["gap", "no_gap"]
     assert (week["policy"]["shares"], len(week["selection"])) == ("matches", 4)

@@ -55,7 +55,7 @@ def test_the_timeline_shows_the_day_that_fairness_went_live(audited):
     after = impressions(table, repeats=720, minutes=20, start=later, attention=[1, 0.5])
     audit = audited([*after, *before])
     rows = audit.timeline[audit.timeline["group"] == "B"].set_index("start")
-    assert (len(rows), set(rows["seconds"])) == (20, {86_400})
+    assert (len(rows), set(rows["searches"]), set(rows["seconds"])) == (20, {72}, {86_400})
     assert_allclose(rows["promised"], 0.5)
     assert_allclose(rows["delivered"].iloc[:10], 1 / 3)  # by the policy's own attention
     assert rows["delivered"].iloc[10:].mean() == pytest.approx(0.5, abs=0.02)

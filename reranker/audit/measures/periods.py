@@ -31,9 +31,12 @@ def timeline(rates: GroupRates) -> pd.DataFrame | None:
     shares = rows / rows.groupby("start").transform("sum")
     shares["delivered"] = shares["delivered"].fillna(shares["received"])
     table = shares.reset_index().assign(attribute=rates.members.attribute, seconds=width)
+    by_hour = rates.tally.get("hours", rates.stage)
+    searches = pd.Series(by_hour["searches"]).groupby(_start(by_hour.keys * HOUR, width)).sum()
+    table["searches"] = searches[table["start"]].to_numpy(np.int64)
     table["start"] = pd.to_datetime(table["start"], unit="s", utc=True)
     table["group"] = [rates.names[group] for group in table["group"]]
-    return table[["attribute", "start", "seconds", "group", "promised", "delivered"]]
+    return table[["attribute", "start", "seconds", "group", "searches", "promised", "delivered"]]
 
 
 def against_last(rates: GroupRates) -> pd.DataFrame | None:

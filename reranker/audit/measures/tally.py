@@ -252,6 +252,9 @@ class BatchTally(Tally):
             step = DAY if members.is_crowded else HOUR
             hours = (np.maximum(batch.seconds, 0) // step * step // HOUR).astype(np.int64)
             self.get("hours", name, members.attribute).add(cells.keys_by(hours), books)
+            if members is next(iter(self._source.members.values())):
+                keys = (np.maximum(batch.seconds, 0) // HOUR).astype(np.int64)
+                self.get("hours", name).add(keys, {"searches": batch.counted})
 
     def _add_ranks(self, name: str, stage: Stage, members: Roster) -> None:
         rows, ranks, chances = stage.places(stage.ranks < RANKS_KEPT)

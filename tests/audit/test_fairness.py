@@ -227,6 +227,7 @@ def test_cutting_a_table_into_parts_changes_nothing(monkeypatch):
     parts = compare(table, table, k=3)
     for name in ("overall", "by_group"):
         pd.testing.assert_frame_equal(getattr(parts, name), getattr(whole, name))
+    assert parts.unknown("group") == pytest.approx(whole.unknown("group"), nan_ok=True)
     measures = ["qid", "ndcg", "ndkl", "exposure_lost"]
     pd.testing.assert_frame_equal(parts.by_query[measures], whole.by_query[measures])
 

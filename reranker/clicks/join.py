@@ -127,8 +127,9 @@ def match_events(database: Database, options: ReadOptions) -> Counter[str]:
     pages = (page for batch in batches(database, "FROM unplaced") for page in batch.to_pylist())
     searches = groupby(pages, itemgetter("query_id"))
     placed = (page for _, its_pages in searches for page in _with_offsets(its_pages, skipped))
+    as_pages = as_rows_of(database, "pages")
     while some := list(islice(placed, ROWS_AT_ONCE)):
-        insert(database, "pages", as_rows_of(database, "pages")(some))
+        insert(database, "pages", as_pages(some))
     counted = database.execute(_MATCH + _SKIPPED).fetchall()
     return skipped + Counter({reason: count for reason, count in counted if count})
 

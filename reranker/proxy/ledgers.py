@@ -131,9 +131,13 @@ class Ledgers:
             ranked.status, ranked.reason = "degraded", "ledger_unavailable"
         return ranked
 
-    async def first_told(self, name: str, value: Any) -> Any:
-        """What a draw's first page stored under `name`. With no store that answers, `value`."""
-        told = await self._snapshot(Lookup("told:", name, [], msgspec.json.encode(value)))
+    async def first_told(self, name: str, value: Any = None) -> Any:
+        """What a draw's first page stored under `name`. If none has, `value` is stored, if given.
+
+        With no store that answers, it is always `value`.
+        """
+        text = b"" if value is None else msgspec.json.encode(value)
+        told = await self._snapshot(Lookup("told:", name, [], text))
         return msgspec.json.decode(told) if told else value
 
     def book(self, ranked: Ranked, offset: int, size: int) -> None:

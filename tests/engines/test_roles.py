@@ -187,6 +187,24 @@ def test_document_rules_hold_and_every_allowed_hit_is_shown_once(
     assert pages[0].json["aggregations"] == direct.json["aggregations"]
 
 
+@pytest.mark.parametrize(
+    "body",
+    [{}, {"query": {"bool": {"filter": {"exists": {"field": "sku"}}}}, "sort": ["_score", "sku"]}],
+)
+def test_tied_hits_take_turns_for_each_role(body, caller, engine_url, jobs):
+    path, narrow = f"/{jobs}/_search", caller({"search": jobs}, only=NORTH)
+
+    def seen(headers):
+        pages = ({**body, "size": 30, "ext": {"evenrank": {"draw": draw}}} for draw in range(10))
+        hits = [hit for page in pages for hit in send(url, path, page, headers=headers).hits]
+        return {hit["_id"]: hit["_source"]["city"] for hit in hits}
+
+    with proxy_for(engine_url, {jobs: PARITY | {"window": 30}}) as url:
+        by_narrow, by_wide = seen(narrow), seen(ADMIN)
+    assert (len(by_narrow) > 90, set(by_narrow.values())) == (True, {"north"})
+    assert set(by_wide.values()) == {"north", "south"}
+
+
 def test_a_hidden_group_is_called_that(caller, engine_url, jobs):
     with proxy_for(engine_url, {jobs: PARITY}) as url:
         headers = caller({"search": jobs}, hidden="gender")

@@ -156,19 +156,18 @@ def test_an_intersection_of_a_protected_group_is_topped_up(load, serve):
     assert [hit["_source"]["g"] for hit in hits].count("women") == 5
 
 
+@pytest.mark.parametrize("until", ["now", "2099-01-01T10:00:00"])
 @pytest.mark.parametrize(
-    ("key", "prefix", "until"),
-    [
-        ("sku", "", "2099-01-01T10:00:00"),
-        (None, "id-", "2099-01-01T10:00:00"),
-        ("sku", "id-", "now"),
-    ],
-    ids=["a copy of _id", "no key", "another key"],
+    ("key", "prefix", "shards"),
+    [("sku", "", 2), (None, "id-", 2), (None, "id-", 1), ("sku", "id-", 2)],
+    ids=["a copy of _id", "no key", "no key and one shard", "another key"],
 )
-def test_updates_that_move_no_hit_leave_a_walk_whole(key, prefix, until, client, load, serve):
+def test_updates_that_move_no_hit_leave_a_walk_whole(
+    key, prefix, shards, until, client, load, serve
+):
     """As when views are counted. With a time of day in it, a search is named by its first hits."""
     documents = [one | {"_id": prefix + one["sku"]} for one in listings(300, day="2026-01-01")]
-    index = load(documents, MAPPING, shards=2)
+    index = load(documents, MAPPING, shards)
     listed = {"bool": {"filter": {"range": {"day": {"lt": until}}}}}
     body = {"query": listed, "sort": ["_score", "sku"]}
 
@@ -195,6 +194,25 @@ def test_new_matches_far_below_leave_the_shares_of_a_walk_alone(query, client, l
     with serve(index, shares="matches") as url:
         seen = walk(url, f"/{index}/_search", SORTED | {"query": query}, by_sort, add)
     assert len(set(seen)) == len(seen) == 190
+
+
+def test_only_the_first_page_of_a_draw_shuffles_a_tie(shim, client, load, serve):
+    index = load(listings(400), MAPPING, shards=2)
+
+    def page(**paging):
+        shim.seen.clear()
+        ids = send(url, f"/{index}/_search", paging, headers={"X-Evenrank-Key": "k"}).ids
+        bodies = [request.body for request in shim.seen if b'"boost_mode"' in request.body]
+        return ids, sum(b'"ids"' not in body for body in bodies)
+
+    with serve(index, shim.url) as url:
+        first, shuffles = page(size=100)
+        assert shuffles == 1
+        helpers.bulk(client, listings(400), index=index, refresh=True)
+        assert page(size=100) == (first, 0)
+        client.delete(index=index, id=first[0], refresh=True)
+        later, shuffles = page(size=100)
+    assert (len(set(later) - set(first)), len(set(later)), shuffles) == (1, 100, 1)
 
 
 def test_documents_that_join_a_tie_in_the_middle_of_a_walk(client, load, serve):

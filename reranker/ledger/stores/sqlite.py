@@ -180,14 +180,18 @@ class SqliteStore:
     def _snapshot(self, database: sqlite3.Connection, lookup: Lookup, now: float) -> bytes:
         draw = lookup.book + lookup.draw
         showings, unread, snapshot = database.execute(_READ_DRAW, (draw,)).fetchone() or _NO_DRAW
-        if snapshot is None:
-            names = msgspec.json.encode(lookup.names).decode()
-            rows = database.execute(_SNAPSHOT, (now, self._half_life, lookup.book, names))
-            table = np.array([row if row[0] else _EMPTY for row in rows]).reshape(-1, 1 + COLUMNS)
-            table[:, 1 : 1 + PRICE] *= table[:, :1]
-            snapshot = lookup.header + table[:, 1:].astype("<f4").tobytes()
-            database.execute(_WRITE_DRAW, (draw, now + DRAW_SECONDS, showings, unread, snapshot))
-        return bytes(snapshot)
+        if snapshot or not (lookup.header or lookup.names):
+            return snapshot or b""
+        snapshot = lookup.header + self._columns(database, lookup, now)
+        database.execute(_WRITE_DRAW, (draw, now + DRAW_SECONDS, showings, unread, snapshot))
+        return snapshot
+
+    def _columns(self, database: sqlite3.Connection, lookup: Lookup, now: float) -> bytes:
+        names = msgspec.json.encode(lookup.names).decode()
+        rows = database.execute(_SNAPSHOT, (now, self._half_life, lookup.book, names))
+        table = np.array([row if row[0] else _EMPTY for row in rows]).reshape(-1, 1 + COLUMNS)
+        table[:, 1 : 1 + PRICE] *= table[:, :1]
+        return table[:, 1:].astype("<f4").tobytes()
 
     def _drop_draws(self, database: sqlite3.Connection, now: float) -> bool:
         """Drop some draws that expired, or whose clock was ahead. True if there may be more."""

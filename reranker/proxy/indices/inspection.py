@@ -81,8 +81,8 @@ class Layout:
 
 def tagged(params: dict[str, str], body: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
     """The same search, with a `shard_tag` on each hit."""
-    kept = body.get("post_filter") or {"match_all": {}}
-    post_filter = {"bool": {"filter": [kept], "should": [_TAG]}}
+    kept = body.get("post_filter")
+    post_filter = {"bool": {"filter": [kept], "should": [_TAG]}} if kept else _TAG
     return {**params, "include_named_queries_score": "true"}, {**body, "post_filter": post_filter}
 
 

@@ -22,6 +22,7 @@ class Listed(Hit, kw_only=True):
     """A hit in the engine's list, with what we read of it and nothing to display."""
 
     sort: list[Any] | None = None
+    docno: str = ""  # its `_id`, if that was read although a key names it
 
 
 class Shards(Struct, gc=False):

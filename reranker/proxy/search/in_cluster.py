@@ -81,10 +81,7 @@ class InCluster:
 
     def name_in_books(self, window: Sequence[Listed], *more: str) -> str:
         sorted_by = [field for field in self.sort.fields[: self.sort.leading + 1] if field != SCORE]
-        # The quick way may name hits by such a key for one page, and by `_id` for the next.
-        has_two_names = self.can_be_split and self.layout.key and not self.layout.key.is_id
-        names = (str(hit.seq_no) if has_two_names else hit.id for hit in window)
-        return self.run.identity.in_books([*sorted_by, *more], names)
+        return self.run.identity.in_books([*sorted_by, *more], (hit.id for hit in window))
 
     async def rank(self, gathered: Gathered, window: Sequence[Listed]) -> Ranked:
         return await self.run.rank(gathered, self.name_in_books(window))

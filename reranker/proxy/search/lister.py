@@ -31,7 +31,7 @@ class Lister:
 
     def __init__(self, source: InCluster, key: Key | None, by_id: bool) -> None:
         self.source, self.key = source, key
-        self._shard_tags = by_id and key is not None and bool(source.layout.routing_by_tag)
+        self._routings = source.layout.routing_by_tag if by_id and key else {}
         search = source.search
         self._params = without(search.params, DISPLAY)
         self.body = without(search.body, DISPLAY)
@@ -65,12 +65,15 @@ class Lister:
         params, body = self._bare()
         return (await self.ask(params, body | paging)).hits
 
-    async def chosen(self, changes: dict[str, Any], **params: str) -> list[Listed]:
+    async def chosen(
+        self, changes: dict[str, Any], reads_ids: bool = False, **params: str
+    ) -> list[Listed]:
         """Hits of the same search in another order or choice. None in `changes` removes a key."""
         unwanted = SUMMARIES | {"track_total_hits"}
         body = without(self.body, unwanted) | changes | {"track_total_hits": False}
         kept = {name: value for name, value in body.items() if value is not None}
-        return (await self.ask(params | without(self._params, unwanted), kept)).hits
+        params |= without(self._params, unwanted)
+        return (await self.ask(params, kept, reads_ids=reads_ids)).hits
 
     def _bare(self) -> tuple[dict[str, str], dict[str, Any]]:
         """The search without its summaries."""
@@ -85,6 +88,7 @@ class Lister:
         body: dict[str, Any],
         versions: bool = True,
         decoder: Any = LISTED_HITS,
+        reads_ids: bool = False,
     ) -> Answer[Listed]:
         """Send a search with what we read of its hits in place of what it displays."""
         source, reader, key = self.source, self.source.reader, self.key
@@ -92,21 +96,29 @@ class Lister:
         if versions:
             body["seq_no_primary_term"] = True
         params = params | reader.params
-        if self._shard_tags:
+        if self._routings:
             params, body = tagged(params, body)
         if source.id_field:
             body["_source"] = [*reader.source_paths, source.id_field]
-        if key:
+        if key and not reads_ids:
             body["stored_fields"] = "_none_"
-            if key.field not in (SEQ_NO, *reader.doc_values):
-                body["docvalue_fields"] = [*reader.doc_values, key.field]
+        if key and key.field not in (SEQ_NO, *reader.doc_values):
+            body["docvalue_fields"] = [*reader.doc_values, key.field]
         answer: Answer[Listed] = await source.ask(params, body, decoder)
-        if self._shard_tags:
-            for hit in answer.hits:
-                hit.routing = source.layout.routing_by_tag.get(shard_tag(hit))
         if key:
-            _name_by_key(answer, key)
+            self._name_by_key(answer, key.field)
         return answer
+
+    def _name_by_key(self, answer: Answer[Listed], field: str) -> None:
+        routings, by_number = self._routings, field == SEQ_NO
+        if by_number and answer.parsed.shards.total > 1:  # each shard counts its own
+            raise StaleWindow
+        try:
+            for hit in answer.hits:
+                hit.docno, hit.id = hit.id, str(hit.seq_no if by_number else hit.fields[field][0])
+                hit.routing = routings.get(shard_tag(hit)) if routings else None
+        except KeyError:
+            raise StaleWindow from None
 
 
 def usable_key(source: InCluster) -> Key | None:
@@ -114,18 +126,10 @@ def usable_key(source: InCluster) -> Key | None:
     key = source.layout.key
     if key is None or source.reader.source_paths or source.id_field:
         return None
-    needs_ids = source.pins or source.reader.needs_ids or source.reports_ids
+    # The books know some searches by their first hits, whose names must hold from page to page.
+    is_known_by_hits = source.counts_matches or not source.run.identity.is_exact
+    needs_ids = source.pins or source.reader.needs_ids or source.reports_ids or is_known_by_hits
     return key if key.is_id or not needs_ids else None
-
-
-def _name_by_key(answer: Answer[Listed], key: Key) -> None:
-    if key.field == SEQ_NO and answer.parsed.shards.total > 1:  # each shard counts its own
-        raise StaleWindow
-    try:
-        for hit in answer.hits:
-            hit.id = str(hit.seq_no if key.field == SEQ_NO else hit.fields[key.field][0])
-    except KeyError:
-        raise StaleWindow from None
 
 
 def _without_inner_hits(kind: str, clause: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """Let a tie that runs past the window's end take turns: each draw samples the whole of it."""
 
 from collections import defaultdict
-from itertools import chain
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from msgspec.structs import replace
+import numpy as np
 
 from reranker.config import MAX_WINDOW
 from reranker.proxy.protocol.sorts import SCORE
@@ -18,17 +18,15 @@ async def with_ties_sampled(lister: Lister, window: list[Listed]) -> Lineup:
     if first is None:
         return Lineup.of(window)
     places = [at for at in range(first, len(window)) if not source.is_pinned(window[at])]
-    sample = await _sample(lister, window, first)
+    sample = await _draws_sample(lister, window, first, len(places))
     if len(sample) < len(places):  # the index has changed
         return Lineup.of(window)
-    sample = await _as_on_first_page(lister, window, first, sample[: len(places)])
     candidates = list(window)
     for at, hit in zip(places, sample, strict=True):
         candidates[at] = hit
-    in_window, in_sample = {hit.identity for hit in window}, {hit.identity for hit in sample}
-    from_below = [hit for hit in sample if hit.identity not in in_window]
-    waiting = [window[at] for at in places if window[at].identity not in in_sample]
-    return Lineup(window, from_below, candidates, waiting)
+    unsampled = {window[at].identity: window[at] for at in places}
+    from_below = [hit for hit in sample if not unsampled.pop(hit.identity, None)]
+    return Lineup(window, from_below, candidates, list(unsampled.values()))
 
 
 def _start_of_overflowing_tie(lister: Lister, window: list[Listed]) -> int | None:
@@ -56,25 +54,37 @@ def _start_of_overflowing_tie(lister: Lister, window: list[Listed]) -> int | Non
     return first if first < len(window) - 1 else None
 
 
-async def _as_on_first_page(
-    lister: Lister, window: list[Listed], first: int, sample: list[Listed]
+async def _draws_sample(
+    lister: Lister, window: list[Listed], first: int, count: int
 ) -> list[Listed]:
-    """The shuffle goes by sequence number, so each write changes the sample. A walk under way
-    keeps the documents that it started with.
+    """A shuffle visits every match, and each write changes it. So only a draw's first page
+    shuffles. Its ids go into the books, and the draw's other pages look those up.
     """
-    source, key, ids = lister.source, lister.key, [hit.id for hit in sample]
-    field = key.field if key and not key.is_id else "_id"
-    name = source.name_in_books(window, "tie", field, str(len(window)))
-    told = await source.run.service.ledgers.first_told(name, ids)
-    if told == ids:
-        return sample
-    earlier = await _sample(lister, window, first, {"terms": {field: told}})
+    source, ledgers = lister.source, lister.source.run.service.ledgers
+    role = source.visit.headers.get("Authorization", "")  # another may see other documents
+    name = source.name_in_books(window, "tie", role, str(len(window)))
+    shuffled: list[Listed] = []
+    if not (told := await ledgers.first_told(name)):
+        shuffled = await _sample(lister, window, first)
+        ids = list(map(_id_of, shuffled[:count]))
+        if len(ids) < count or (told := await ledgers.first_told(name, ids)) == ids:
+            return shuffled[:count]
+
     by_id = defaultdict(list)  # an id can repeat across indices
-    for hit in {hit.identity: hit for hit in sample + earlier}.values():
-        by_id[hit.id].append(hit)
-    kept = [by_id[docno].pop(0) if by_id[docno] else None for docno in (told + ids)[: len(ids)]]
-    others = chain(*by_id.values())  # for the places of those that have left the tie
-    return [hit or next(others) for hit in kept]
+    for hit in await _sample(lister, window, first, {"ids": {"values": told}}):
+        by_id[_id_of(hit)].append(hit)
+    kept = [by_id[docno].pop(0) if by_id[docno] else None for docno in told[:count]]
+    kept += [None] * (count - len(kept))
+    spare: Iterator[Listed] = iter(())
+    if not all(kept):  # some have left the tie
+        taken = {hit.identity for hit in kept if hit}
+        shuffled = shuffled or await _sample(lister, window, first)
+        spare = (hit for hit in shuffled if hit.identity not in taken)
+    return list(filter(None, (hit or next(spare, None) for hit in kept)))
+
+
+def _id_of(hit: Listed) -> str:
+    return hit.docno or hit.id
 
 
 async def _sample(lister: Lister, window: list[Listed], first: int, *among: Any) -> list[Listed]:
@@ -85,8 +95,34 @@ async def _sample(lister: Lister, window: list[Listed], first: int, *among: Any)
     source, sort, last = lister.source, lister.source.sort, window[-1]
     deciding = source.deciding_keys(window)
     kept = sort.leading if sort.is_by_score else deciding
-    query: dict[str, Any] = lister.body.get("query") or {"match_all": {}}
+    order = [*sort.keys[:kept], SCORE, *sort.keys[max(deciding, sort.leading + 1) :]]
     floor = last.score if sort.is_by_score else lister.body.get("min_score")
+    found = await _shuffled(lister, floor, order, among)
+
+    def has_rule(hits: list[Listed]) -> bool:
+        """OpenSearch's document-level rules add 1 to each score, and a random one is below 1."""
+        return all((hit.sort[kept] if hit.sort else hit.score or 0) >= 1 for hit in hits)
+
+    if sort.is_by_score and last.score and has_rule(found):
+        rounding = float(np.spacing(np.float32(last.score))) / 2
+        lower = await _shuffled(lister, last.score - 1 - rounding, order, among)
+        found = lower if has_rule(lower) else found
+
+    above = {hit.identity for hit in window[:first]}
+    tied = [hit for hit in found if hit.identity not in above and may_join(source, hit, window)]
+    for hit in tied:
+        hit.score, values, hit.sort = last.score, hit.sort, None
+        if values and last.sort:
+            hit.sort = [*values[:kept], *last.sort[kept:deciding], *values[kept + 1 :]]
+    return tied
+
+
+async def _shuffled(
+    lister: Lister, floor: Any, order: list[Any], among: Sequence[Any]
+) -> list[Listed]:
+    """Matches that score `floor` or more, with random scores in place of their own."""
+    source = lister.source
+    query: dict[str, Any] = lister.body.get("query") or {"match_all": {}}
     if floor is not None:
         query = {"function_score": {"query": query, "min_score": floor}}
     shuffled = {
@@ -94,22 +130,12 @@ async def _sample(lister: Lister, window: list[Listed], first: int, *among: Any)
         "random_score": {"seed": int(source.run.identity.draw[:7], 16), "field": "_seq_no"},
         "boost_mode": "replace",
     }
-    tie_breakers = sort.keys[max(deciding, sort.leading + 1) :]
     changes = {
         "query": {"function_score": shuffled},
-        "sort": [*sort.keys[:kept], SCORE, *tie_breakers],
+        "sort": order,
         "min_score": None,
-        "size": min(len(window) + len(source.pins), MAX_WINDOW),
+        "size": min(source.settings.window + len(source.pins), MAX_WINDOW),
     }
-
-    def as_listed(hit: Listed) -> Listed:
-        if not (hit.sort and last.sort):
-            return replace(hit, score=last.score, sort=None)
-        values = [*hit.sort[:kept], *last.sort[kept:deciding], *hit.sort[kept + 1 :]]
-        return replace(hit, score=last.score, sort=values)
-
-    # Each page of a draw sends this again, and it visits every match, so the engine may keep it.
-    found = await lister.chosen(changes, request_cache="true")
-    above = {hit.identity for hit in window[:first]}
-    tied = (hit for hit in found if hit.identity not in above and may_join(source, hit, window))
-    return list(map(as_listed, tied))
+    # Visitors who share a draw send the very same request, so the engine may keep its answer.
+    reads_ids = bool(lister.key and not lister.key.is_id)
+    return await lister.chosen(changes, reads_ids, request_cache="true")

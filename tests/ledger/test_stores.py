@@ -159,6 +159,24 @@ async def test_balances_fade_and_what_has_faded_is_dropped(place):
 
 
 @in_a_loop
+async def test_what_a_first_page_told_lasts_from_the_last_page_that_asked(place):
+    store, now = store_at(place), time.time()
+    await store.exchange([], Lookup(BOOK, "walk", [], b"first"), now)
+    later = Lookup(BOOK, "walk", [], b"later")
+    if "url" in place:  # Valkey has its own clock
+        with redis.from_url(place["url"]) as client:
+            [key] = client.keys(f"*{BOOK}walk")
+            client.expire(key, 60)
+            assert await store.exchange([], later, now) == b"first"
+            assert client.ttl(key) == pytest.approx(DRAW_SECONDS, abs=60)
+    else:
+        for minutes in (20, 40, 60):
+            await store.maintain(now + 60 * minutes)
+            assert await store.exchange([], later, now + 60 * minutes) == b"first"
+    await store.close()
+
+
+@in_a_loop
 async def test_books_of_a_newer_format_are_left_alone(place):
     async with Worker(place) as worker:
         await worker.search(0)

@@ -54,6 +54,7 @@ class Lookup(msgspec.Struct, gc=False):
     """Asks for a draw's snapshot. If it has none, one is made from these accounts.
 
     A snapshot is `header`, and then each account's columns as little-endian 32-bit floats.
+    One with no accounts has no bookings to keep it from expiring, so each lookup does.
     """
 
     book: str

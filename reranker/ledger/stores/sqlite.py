@@ -179,14 +179,16 @@ class SqliteStore:
 
     def _snapshot(self, database: sqlite3.Connection, lookup: Lookup, now: float) -> bytes:
         draw = lookup.book + lookup.draw
-        showings, unread, snapshot = database.execute(_READ_DRAW, (draw,)).fetchone() or _NO_DRAW
-        if snapshot or not (lookup.header or lookup.names):
-            return snapshot or b""
-        snapshot = lookup.header + self._columns(database, lookup, now)
-        database.execute(_WRITE_DRAW, (draw, now + DRAW_SECONDS, showings, unread, snapshot))
+        showings, unread, stored = database.execute(_READ_DRAW, (draw,)).fetchone() or _NO_DRAW
+        snapshot: bytes = stored or lookup.header + self._columns(database, lookup, now)
+        is_kept_by_bookings = stored and lookup.names
+        if snapshot and not is_kept_by_bookings:
+            database.execute(_WRITE_DRAW, (draw, now + DRAW_SECONDS, showings, unread, snapshot))
         return snapshot
 
     def _columns(self, database: sqlite3.Connection, lookup: Lookup, now: float) -> bytes:
+        if not lookup.names:
+            return b""
         names = msgspec.json.encode(lookup.names).decode()
         rows = database.execute(_SNAPSHOT, (now, self._half_life, lookup.book, names))
         table = np.array([row if row[0] else _EMPTY for row in rows]).reshape(-1, 1 + COLUMNS)

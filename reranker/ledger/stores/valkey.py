@@ -94,6 +94,8 @@ if snapshot == '' then
     end
     snapshot = table.concat(parts)
     write_draw(draw, showings, unread, snapshot)
+elseif ARGV[6] == '[]' then
+    redis.call('EXPIRE', draw, {DRAW_SECONDS})
 end
 return snapshot
 """

@@ -78,9 +78,13 @@ def measure(url, name, rng, words, folder) -> Iterator[Row]:
         pages = [{"query": {"term": {"category": f"category-{number}"}}} for number in range(200)]
         draws = ({"ext": {"evenrank": {"draw": number}}} for number in count())
         calls["new"] = lambda body: calls["fair"](body | next(draws))
-        took, what = medians(calls, pages, 400, 400), "A category of 5,000 tied hits"
-        yield Row(what, "HTTP", took["fair"], "direct", took["direct"], 2.5)
-        yield Row(f"{what}, for a new draw", "HTTP", took["new"], "direct", took["direct"], 2.5)
+        for what, bodies in (
+            ("A category of 5,000 tied hits", pages),
+            ("The whole catalogue, tied", [{"query": {"match_all": {}}}]),
+        ):
+            took = medians(calls, bodies, 400, 400)
+            yield Row(what, "HTTP", took["fair"], "direct", took["direct"], 2.5)
+            yield Row(f"{what}, for a new draw", "HTTP", took["new"], "direct", took["direct"], 2.5)
         yield from floors(engine_port, port, name, pages, "a category")
 
 

@@ -3,6 +3,8 @@
 import argparse
 import compileall
 import secrets
+import subprocess
+import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
@@ -37,24 +39,32 @@ def line(row: Row) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def print_suite(suite: str, seed: int) -> None:
+    for package in ("reranker", "indexer"):  # as pip does, and has done for each peer
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
+    always_compile()  # calls in this process are timed as in a program that has run for a while
+    print(f"\n### {suite.capitalize()}, seed {seed}\n")
+    print("| What | Through | evenrank | Peer | Ratio | Target | Peak memory |")
+    print("|---|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        rng = np.random.default_rng(seed)
+        for row in import_module(f"benchmarks.bench_{suite}").run(rng, Path(folder)):
+            print(line(row), flush=True)
+
+
 def main() -> None:
     suites = sorted(p.stem.removeprefix("bench_") for p in Path(__file__).parent.glob("bench_*.py"))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites)}; default: all")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(2**31))
     arguments = parser.parse_args()
-    for package in ("reranker", "indexer"):  # as pip does, and has done for each peer
-        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
-    always_compile()  # calls in this process are timed as in a program that has run for a while
-    print(f"Seed {arguments.seed}")
+    if len(arguments.suites) == 1:
+        print_suite(arguments.suites[0], arguments.seed)
+        return
+    # A process for each, since peak memory would count what earlier suites had started.
     for suite in arguments.suites or suites:
-        print(f"\n### {suite.capitalize()}\n")
-        print("| What | Through | evenrank | Peer | Ratio | Target | Peak memory |")
-        print("|---|---|---|---|---|---|---|")
-        with tempfile.TemporaryDirectory() as folder:
-            rng = np.random.default_rng(arguments.seed)
-            for row in import_module(f"benchmarks.bench_{suite}").run(rng, Path(folder)):
-                print(line(row), flush=True)
+        alone = [sys.executable, "-m", "benchmarks", suite, "--seed", str(arguments.seed)]
+        subprocess.run(alone, check=True)
 
 
 main()

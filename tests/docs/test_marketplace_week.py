@@ -32,15 +32,17 @@ def write_catalogue(rng):
     sellers.to_csv("tiers.csv", index=False)
 
 
-def shop_for_a_week(url, index, rng):
+def shop_for_a_week(url, index):
     """Returns the events, and the fair pages. Those are made to sell three times as much."""
-    events, pages = [], []
+    events, pages, arrivals = [], [], Counter()
     for visitor in range(VISITORS):
         search = {"query": {"match": {"title": f"product{visitor % PRODUCTS}"}}}
         answer = send(url, f"/{index}/_search", search, headers={"X-Evenrank-Key": str(visitor)})
         if is_fair := answer.headers["X-Evenrank-Policy"] == "default":
             pages.append([hit["_source"]["seller"] for hit in answer.hits])
-        if rng.random() < (0.45 if is_fair else 0.15):
+        # By turns, since each run's index draws another split, and chance could hide the gain.
+        arrivals[is_fair] += 1
+        if arrivals[is_fair] % 20 < (9 if is_fair else 3):
             hit = {"object": {"object_id": answer.ids[0]}, "position": {"ordinal": 1}}
             event = {"query_id": answer.json["ext"]["ubi"]["query_id"], "event_attributes": hit}
             events += [event | {"action_name": name} for name in ("click", "purchase")]
@@ -66,7 +68,7 @@ def test_the_guide_runs_a_week(evenrank, engine_url, new_index_name):
     server = "server = { port = 0, admin_port = 0, deadline = 60 }"
     settings.write_text(f'cluster.url = "{engine_url}"\n{server}\n{guides.replace("shop", index)}')
     with served(Path.cwd()) as proxy:
-        events, pages = shop_for_a_week(proxy.url, index, rng)
+        events, pages = shop_for_a_week(proxy.url, index)
         paths = [url.partition("9281")[2] for _, url in curls]
         everyone, one = (send(proxy.admin, path, method="GET").json["books"][0] for path in paths)
     assert everyone["accounts"] > 70 and [a["group"] for a in one["owed_most"]] == ["seller-7"]
